@@ -1,0 +1,1 @@
+"""The environment contract, written once for every backend, form and batch size."""

@@ -1,0 +1,253 @@
+"""The environment that users hold."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import dm_env
+import numpy as np
+from dm_env import StepType, TimeStep, specs
+
+from marl_wrappers.core.edges import edge_for
+from marl_wrappers.core.layout import Group
+from marl_wrappers.core.spaces import Space, batched_spec, spec_of
+from marl_wrappers.core.stack import Stack
+from marl_wrappers.core.step import FinishedEpisode, Step
+from marl_wrappers.core.types import OLT, Agent, EnvType, Nest
+
+REWARD_SPEC = specs.Array((), np.float32, "reward")
+DISCOUNT_SPEC = specs.BoundedArray((), np.float32, 0, 1, "discount")
+
+
+def olt_spec(group: Group) -> OLT:
+    return OLT(group.observation_spec, group.legal_spec, specs.Array((), bool, "terminal"))
+
+
+class Environment(dm_env.Environment):  # type: ignore[misc]
+    """A multi-agent dm_env, from `make`, `wrap`, `make_vector` or a wrapper.
+
+    In a vector, `agents`, `num_agents`, `infos`, `render()` and `environment` give a list with an
+    entry for each row.
+    """
+
+    def __init__(self, stack: Stack) -> None:
+        self._stack = stack
+        self._layout = stack.layout
+        self._edge = edge_for(stack.layout, stack.source.check_masks)
+        self._first_sent = False
+
+    def reset(
+        self, seed: int | Sequence[int] | None = None, options: dict[str, Any] | None = None
+    ) -> TimeStep:
+        """Starts an episode and returns its FIRST timestep, which has reward 0 and discount 1.
+
+        Args:
+            seed: Fixes this episode and all later ones. A vector also takes a seed for each row.
+            options: Passed to the backend, now and whenever `step` starts an episode.
+        """
+        return self._edge.present(self._stack.reset(options, seed))
+
+    def step(self, action: Any) -> TimeStep:
+        """Acts, or on a new environment and after LAST starts an episode and ignores `action`.
+
+        Args:
+            action: A dict by agent (parallel) or the current agent's action (sequential). A vector
+                takes a dict by group of `[envs, agents, ...]`, or an array of `[envs, ...]`.
+
+        Raises:
+            IllegalActionError: Nothing has moved, and the episode can go on.
+        """
+        stack, edge = self._stack, self._edge
+        latest = stack.awaiting()
+        if latest is None:
+            return edge.present(stack.reset(stack.source.options))
+        return edge.present(stack.step(edge.collect(action, latest)))
+
+    def send(self, action: Any) -> None:
+        """Checks the actions and lets worker processes begin on them. `recv` gives the result."""
+        latest = self._stack.awaiting()
+        self._first_sent = latest is None
+        if latest is not None:
+            self._stack.send(self._edge.collect(action, latest))
+
+    def recv(self) -> TimeStep:
+        """Waits for the step that `send` began."""
+        first_sent, self._first_sent = self._first_sent, False
+        if first_sent and self._stack.awaiting() is None:
+            return self.step(None)
+        return self._edge.present(self._stack.recv())
+
+    def seed(self, seed: int | Sequence[int]) -> None:
+        """Seeds the next episode, whether `reset` or `step` starts it, and all later ones."""
+        self._stack.seed(seed)
+
+    def render(self) -> Any:
+        """The backend's picture or text, according to its `render_mode`."""
+        return self._ask("render")
+
+    def close(self) -> None:
+        """Releases the backend and any workers. Closing again does nothing."""
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        return self._stack.source.name
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "An environment cannot be pickled or copied, since backends lose their episode that "
+            "way. Send its id or a function that makes it."
+        )
+
+    @property
+    def env_type(self) -> EnvType:
+        """Parallel or sequential."""
+        return self._layout.env_type
+
+    @property
+    def num_envs(self) -> int | None:
+        """The number of rows of a vector, or None for a single environment."""
+        return self._layout.num_envs
+
+    @property
+    def possible_agents(self) -> list[Agent]:
+        """Every agent that can ever be in play."""
+        return list(self._layout.agents)
+
+    @property
+    def groups(self) -> dict[str, list[Agent]]:
+        """Agents with equal specs, by the name of their group."""
+        return {name: list(group.agents) for name, group in self._layout.groups.items()}
+
+    @property
+    def agents(self) -> list[Any]:
+        """Those in play or awaiting their closing turn; all of them before the first reset."""
+        if self._latest is None:
+            everyone = [self.possible_agents for _ in range(self.num_envs or 1)]
+            return everyone if self.num_envs else everyone[0]
+        return self._ask("agents")  # type: ignore[no-any-return]
+
+    @property
+    def num_agents(self) -> Any:
+        """The length of `agents`."""
+        return [len(row) for row in self.agents] if self.num_envs else len(self.agents)
+
+    @property
+    def current_agent(self) -> Any:
+        """Whose timestep the latest was. A vector gives indices into `possible_agents`."""
+        if not self._layout.sequential:
+            raise AttributeError("A parallel environment has no current_agent. Use `agents`.")
+        step = self._latest
+        if step is None:
+            return None
+        return step.agent if self.num_envs else self._layout.agents[step.agent]
+
+    def agent_iter(self, max_iter: int = 2**63) -> Iterator[Agent]:
+        """Yields the agent of each timestep of this episode, the LAST one included."""
+        if not self._layout.sequential or self.num_envs:
+            raise TypeError("agent_iter() is for a single sequential environment.")
+        if self._latest is None:
+            raise RuntimeError("Call reset() before agent_iter().")
+        for _ in range(max_iter):
+            last = self.env_done()
+            yield self.current_agent
+            if last:
+                return
+
+    def env_done(self) -> Any:
+        """Whether the latest timestep was LAST; an array in a vector."""
+        if self._latest is None:
+            return np.zeros(self.num_envs, bool) if self.num_envs else False
+        return self._latest.step_type == StepType.LAST
+
+    @property
+    def extras(self) -> dict[str, Any]:
+        """`{"state": ...}` for the latest timestep under `with_state`, and otherwise empty."""
+        step = self._stack.source.latest
+        return {} if step is None or step.state is None else {"state": step.state}
+
+    @property
+    def finished_episodes(self) -> list[FinishedEpisode]:
+        """The length and raw returns of the episodes that a vector's latest timestep ended."""
+        if self.num_envs is None:
+            raise AttributeError("Only a vector has finished_episodes. A loop reports the same.")
+        return [] if self._latest is None else list(self._latest.finished)
+
+    @property
+    def infos(self) -> Any:
+        """A copy of the backend's latest side information, by agent."""
+        return self._ask("infos")
+
+    @property
+    def environment(self) -> Any:
+        """The backend's own object."""
+        return self._ask("environment")
+
+    @cached_property
+    def observation_spaces(self) -> dict[Agent, Space]:
+        """Each agent's Gymnasium observation space, without masks or leading axes."""
+        return {a: self._layout.group_of(a).observation_space for a in self._layout.agents}
+
+    @cached_property
+    def action_spaces(self) -> dict[Agent, Space]:
+        """Each agent's Gymnasium action space, without leading axes."""
+        return {a: self._layout.group_of(a).action_space for a in self._layout.agents}
+
+    def observation_spec(self) -> Any:
+        """An `OLT` of specs by agent. A vector's specs have the form of what it returns."""
+        return self._specs(olt_spec)
+
+    def action_spec(self) -> Any:
+        """The action specs, in the form of `observation_spec`."""
+        return self._specs(lambda group: group.action_spec)
+
+    def reward_spec(self) -> Any:
+        """The float32 reward specs, in the form of `observation_spec`."""
+        return self._specs(lambda _: REWARD_SPEC)
+
+    def discount_spec(self) -> Any:
+        """The float32 discount specs, in the form of `observation_spec`."""
+        return self._specs(lambda _: DISCOUNT_SPEC)
+
+    def extra_spec(self) -> dict[str, Any]:
+        """The specs of `extras`."""
+        space = self._layout.state_space
+        if space is None:
+            return {}
+        return {"state": batched_spec(spec_of(space), self._layout.batch_shape)}
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """A copy of all running statistics in the stack, which `np.savez` can store."""
+        return self._stack.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replaces all running statistics, or raises `ValueError` and changes nothing."""
+        self._stack.load_state_dict(state)
+
+    def freeze(self) -> None:
+        """Stops updating all running statistics. They are still applied."""
+        self._stack.set_frozen(True)
+
+    def unfreeze(self) -> None:
+        """Resumes updating all running statistics."""
+        self._stack.set_frozen(False)
+
+    @property
+    def _latest(self) -> Step | None:
+        return self._stack.source.latest
+
+    def _ask(self, question: str) -> Any:
+        answers = self._stack.ask(question)
+        return answers if self.num_envs else answers[0]
+
+    def _specs(self, spec: Callable[[Group], Nest]) -> Any:
+        layout = self._layout
+        by_group = {
+            name: batched_spec(spec(group), layout.leading_shape(name) if self.num_envs else ())
+            for name, group in layout.groups.items()
+        }
+        if self.num_envs is None:
+            return {agent: by_group[seat.group] for agent, seat in layout.seats.items()}
+        return next(iter(by_group.values())) if layout.sequential else by_group

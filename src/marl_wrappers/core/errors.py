@@ -1,0 +1,42 @@
+"""The library's exceptions, and the pieces that its messages share."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from numbers import Integral
+from types import ModuleType
+
+
+class IllegalActionError(ValueError):
+    """An action was refused before any backend moved, so the episode can go on."""
+
+
+class BackendError(ValueError):
+    """An environment gave something that its own spaces, agents or flags rule out."""
+
+
+class WorkerError(RuntimeError):
+    """A worker process raised an exception, died or did not answer in time."""
+
+
+def suggest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """Returns " Did you mean ...?" for the nearest known words, or "" if none is near."""
+    matches = difflib.get_close_matches(word, list(known), n=3, cutoff=cutoff)
+    return f" Did you mean {' or '.join(map(repr, matches))}?" if matches else ""
+
+
+def require(module: str, package: str) -> ModuleType:
+    """Imports an optional module, or says which package provides it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"Cannot import {module} ({error}). Install it with: pip install '{package}'"
+        ) from error
+
+
+def whole_number(name: str, value: object, minimum: int = 1) -> int:
+    """Returns an argument as an int, if it is an integer of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
+    return int(value)

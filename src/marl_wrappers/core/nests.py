@@ -1,0 +1,65 @@
+"""Operations on nests of arrays that skip the tree walk for a plain array."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import optree
+
+from marl_wrappers.core.types import Nest
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list)  # a list of numbers is an array to be, not a nest
+
+
+def map_leaves(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
+    """Applies `function` to the matching leaves of nests with one structure."""
+    if isinstance(nest, (dict, tuple)):
+        return optree.tree_map(function, nest, *others, is_leaf=_is_list)
+    return function(nest, *others)
+
+
+def leaves(nest: Nest) -> list[Any]:
+    """Lists the leaves, dict entries in the order of their sorted keys."""
+    return optree.tree_leaves(nest) if isinstance(nest, (dict, tuple)) else [nest]
+
+
+def take(nest: Nest, index: Any) -> Nest:
+    """Indexes the leading axes of every leaf."""
+    if isinstance(nest, (dict, tuple)):
+        return optree.tree_map(lambda leaf: leaf[index], nest)
+    return nest[index]
+
+
+def put(nest: Nest, index: Any, values: Nest) -> None:
+    """Writes `values` into the leading axes of every leaf."""
+    if isinstance(nest, (dict, tuple)):
+        optree.tree_map_(lambda leaf, value: leaf.__setitem__(index, value), nest, values)
+    else:
+        nest[index] = values
+
+
+def unstack(nest: Nest) -> Iterable[Nest]:
+    """Splits the first axis into one nest for each row."""
+    if not isinstance(nest, (dict, tuple)):
+        return nest  # type: ignore[no-any-return]
+    arrays, structure = optree.tree_flatten(nest)
+    return [structure.unflatten(row) for row in zip(*arrays, strict=True)]
+
+
+def select(rows: Any, chosen: Nest, otherwise: Nest) -> Nest:
+    """`np.where` with a condition on the leading axes."""
+
+    def where(first: Any, second: Any) -> Any:
+        extra_axes = max(np.ndim(first) - rows.ndim, 0)
+        return np.where(rows.reshape(rows.shape + (1,) * extra_axes), first, second)
+
+    return map_leaves(where, chosen, otherwise)
+
+
+def constant(shape: tuple[int, ...], value: Any, dtype: Any) -> np.ndarray:
+    """Builds a read-only array, which is safe to hand out on every step."""
+    array = np.full(shape, value, dtype)
+    array.flags.writeable = False
+    return array

@@ -1,0 +1,159 @@
+"""Copies a backend's values into fresh arrays of the declared shape and dtype."""
+
+import reprlib
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from dm_env import specs
+from gymnasium import spaces
+
+from marl_wrappers.core.errors import BackendError
+from marl_wrappers.core.layout import Group
+from marl_wrappers.core.nests import constant, map_leaves
+from marl_wrappers.core.spaces import Space
+from marl_wrappers.core.types import Nest
+
+MISFIT = (ValueError, TypeError, LookupError, OverflowError)
+"""What a reader raises for a value that does not fit its spec."""
+
+
+class Reader(Protocol):
+    def one(self, value: Any) -> Nest:
+        """Copies one value."""
+
+    def many(self, values: Sequence[Any], leading: tuple[int, ...], out: Nest = None) -> Nest:
+        """Gathers a flat list of values under the leading axes, into `out` if it is given."""
+
+
+def reader_for(spec: Nest) -> Reader:
+    if isinstance(spec, (dict, tuple)):
+        return _NestReader(spec)
+    return _TextReader() if isinstance(spec, specs.StringArray) else _ArrayReader(spec)
+
+
+class _ArrayReader:
+    def __init__(self, spec: specs.Array) -> None:
+        self._shape, self._dtype = spec.shape, spec.dtype
+
+    def one(self, value: Any) -> Any:
+        array = np.array(value, self._dtype)
+        if array.shape != self._shape or value is None:
+            found = "None" if value is None else f"the shape {array.shape}"
+            raise ValueError(f"expected the shape {self._shape}, found {found}")
+        return array if self._shape else array[()]
+
+    def many(self, values: Sequence[Any], leading: tuple[int, ...], out: Nest = None) -> Any:
+        if out is not None and self._shape:
+            if {len(value) for value in values} != {self._shape[0]}:
+                raise ValueError(f"expected the shape {self._shape}")
+            np.concatenate(values, out=out.reshape(-1, *self._shape[1:]), casting="unsafe")
+            return out
+        array = np.array(values, self._dtype)
+        if array.shape[1:] != self._shape:
+            raise ValueError(f"expected the shape {self._shape}, found {array.shape[1:]}")
+        return array if len(leading) == 1 else array.reshape(leading + self._shape)
+
+
+class _TextReader:
+    def one(self, value: Any) -> str:
+        if not isinstance(value, str):
+            raise TypeError(f"expected a string, found {type(value).__name__}")
+        return value
+
+    def many(self, values: Sequence[Any], leading: tuple[int, ...], out: Nest = None) -> Any:
+        return np.array([self.one(value) for value in values], object).reshape(leading)
+
+
+class _NestReader:
+    def __init__(self, spec: dict[Any, Nest] | tuple[Nest, ...]) -> None:
+        self._is_dict = isinstance(spec, dict)
+        parts = spec.items() if isinstance(spec, dict) else enumerate(spec)
+        self._readers = {key: reader_for(part) for key, part in parts}
+
+    def _check_length(self, value: Any) -> None:
+        if not self._is_dict and len(value) != len(self._readers):
+            raise ValueError(f"expected {len(self._readers)} entries, found {len(value)}")
+
+    def one(self, value: Any) -> Nest:
+        self._check_length(value)
+        parts = {key: reader.one(value[key]) for key, reader in self._readers.items()}
+        return parts if self._is_dict else tuple(parts.values())
+
+    def many(self, values: Sequence[Any], leading: tuple[int, ...], out: Nest = None) -> Nest:
+        for value in values:
+            self._check_length(value)
+        parts = {
+            key: reader.many([value[key] for value in values], leading, out and out[key])
+            for key, reader in self._readers.items()
+        }
+        return parts if self._is_dict else tuple(parts.values())
+
+
+class MaskReader:
+    """Reads action masks. None, for the whole or for a part, allows every action."""
+
+    def __init__(self, group: Group, leading: tuple[int, ...]) -> None:
+        def filled(value: bool, axes: tuple[int, ...]) -> Nest:
+            return map_leaves(lambda s: constant(axes + s.shape, value, bool), group.legal_spec)
+
+        self._space = group.action_space
+        self._reader = reader_for(group.legal_spec)
+        self._everything = filled(True, ())
+        self.nothing = filled(False, ())
+        self.unmasked = filled(True, leading)
+
+    def one(self, mask: Any) -> Nest:
+        if mask is None:
+            return map_leaves(lambda leaf: leaf, self._everything)  # a dict is not read-only
+        return self._reader.one(_completed(mask, self._space, self._everything))
+
+    def many(self, masks: Sequence[Any], leading: tuple[int, ...], out: Nest = None) -> Nest:
+        space, everything = self._space, self._everything
+        if isinstance(space, spaces.Discrete):
+            masks = [everything if mask is None else mask for mask in masks]
+        else:
+            masks = [_completed(mask, space, everything) for mask in masks]
+        return self._reader.many(masks, leading)
+
+
+def _completed(mask: Any, space: Space, everything: Nest) -> Any:
+    if mask is None:
+        return everything
+    if type(everything) is np.ndarray:
+        return mask
+    if isinstance(space, spaces.Dict):
+        return {key: _completed(mask.get(key), space[key], everything[key]) for key in space}
+    if isinstance(space, spaces.Tuple):
+        return [_completed(*parts) for parts in zip(mask, space.spaces, everything, strict=True)]
+    if np.ndim(mask[0]) == 0:  # the branches of a MultiDiscrete, end to end
+        return np.split(np.asarray(mask), np.cumsum([len(part) for part in everything])[:-1])
+    return mask
+
+
+def read_all(
+    reader: Reader,
+    values: Sequence[Any],
+    leading: tuple[int, ...],
+    describe: Callable[[int], str],
+    out: Nest = None,
+) -> Nest:
+    """Gathers values; if one does not fit, says whose it is, as `describe(position)`."""
+    try:
+        return reader.many(values, leading, out)
+    except MISFIT:
+        return reader.many(
+            [read_one(reader, value, describe(position)) for position, value in enumerate(values)],
+            leading,
+        )
+
+
+def read_one(reader: Reader, value: Any, description: str) -> Nest:
+    try:
+        return reader.one(value)
+    except MISFIT as error:
+        cause = f"it has no entry {error}" if isinstance(error, KeyError) else error
+        raise BackendError(
+            f"{description} does not fit what the environment declares: {cause}. It was "
+            f"{reprlib.repr(value)}. Correct the value or the declared space."
+        ) from None

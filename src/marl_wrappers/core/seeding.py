@@ -1,0 +1,53 @@
+"""From one seed to a seed for every episode and every row."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from marl_wrappers.core.errors import whole_number
+
+SEED_LIMIT = 2**31
+"""Backends refuse larger seeds, some of them because they keep a seed in a C int."""
+
+
+def derive_seed(seed: int, *path: int) -> int:
+    """A seed that is independent of `seed` itself and of those derived along other paths."""
+    return int(np.random.SeedSequence(seed, spawn_key=path).generate_state(1)[0]) % SEED_LIMIT
+
+
+def row_seeds(seed: Any, num_envs: int | None) -> list[int]:
+    """Checks a user's seed, and gives one for each environment."""
+    if num_envs is None:
+        return [whole_number("seed", seed, 0)]
+    if not isinstance(seed, (Sequence, np.ndarray)) or np.ndim(seed) == 0:
+        # Consecutive, so that no two rows can draw the same one.
+        base = derive_seed(whole_number("seed", seed, 0), 0)
+        return [(base + row) % SEED_LIMIT for row in range(num_envs)]
+    if len(seed) != num_envs:
+        raise ValueError(f"Got {len(seed)} seeds for {num_envs} rows. Give one, or one per row.")
+    return [whole_number("seed", each, 0) for each in seed]
+
+
+class SeedStream:
+    """The seeds of one backend's episodes: the user's own first, then ones that follow from it.
+
+    Many environments draw fresh entropy when they are reset without a seed, so each episode is
+    given one, unless the backend is known to continue its own stream.
+    """
+
+    def __init__(self, backend_continues: bool) -> None:
+        self._backend_continues = backend_continues
+        self._given: int | None = None
+        self._later: np.random.Generator | None = None
+
+    def restart(self, seed: int) -> None:
+        self._given = seed if seed < SEED_LIMIT else derive_seed(seed)
+        if not self._backend_continues:
+            self._later = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(1,)))
+
+    def next(self) -> int | None:
+        seed, self._given = self._given, None
+        if seed is None and self._later is not None:
+            return int(self._later.integers(SEED_LIMIT))
+        return seed

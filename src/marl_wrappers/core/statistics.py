@@ -1,0 +1,95 @@
+"""The stored form of running statistics: checking it and merging it.
+
+A state maps `v1/<name>/count`, `.../mean` and `.../m2` (the sum of squared deviations) to
+float64 arrays. The prefix is the format's version.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+VERSION = "v1"
+FIELDS = ("count", "mean", "m2")
+State = dict[str, np.ndarray]
+
+
+class Moments(Protocol):
+    """One set of running statistics, as the stack sees it."""
+
+    frozen: bool
+
+    def export(self) -> tuple[Any, np.ndarray, np.ndarray]: ...
+
+    def restore(self, count: Any, mean: np.ndarray, m2: np.ndarray) -> None: ...
+
+
+def checked_state(state: Mapping[str, Any], like: Mapping[str, np.ndarray]) -> State:
+    """Copies a state, if it has exactly the entries and shapes of `like`, with usable values."""
+    missing = [key for key in like if key not in state]
+    unexpected = [key for key in state if key not in like]
+    if missing or unexpected:
+        raise ValueError(
+            "These statistics come from other wrappers, other groups or a newer release. "
+            f"Missing: {missing[:6]}. Unexpected: {unexpected[:6]}. "
+            "Build the same stack as the one that saved them."
+        )
+    checked = {}
+    for key, model in like.items():
+        value = np.asarray(state[key])
+        if value.shape != model.shape:
+            raise ValueError(
+                f"The statistic {key!r} has the shape {value.shape}, not {model.shape}. "
+                "It was saved from an environment with other observations."
+            )
+        usable = value.dtype.kind in "iuf" and np.isfinite(value).all()
+        if not usable or (not key.endswith("/mean") and (value < 0).any()):
+            raise ValueError(
+                f"The statistic {key!r} is damaged: it must hold finite numbers, and only a mean "
+                "may be negative. Load another copy."
+            )
+        checked[key] = value.astype(np.float64)
+    return checked
+
+
+def common_state(states: Sequence[State]) -> State | None:
+    """The state that all start from, as when a factory loads one, or None if they differ."""
+    first = states[0]
+    same = all(np.array_equal(state[key], first[key]) for state in states for key in first)
+    return first if same else None
+
+
+def merge_statistics(
+    states: Iterable[Mapping[str, Any]], shared: Mapping[str, Any] | None = None
+) -> State:
+    """Combines `state_dict()`s into the state of one environment that had seen all their data.
+
+    Args:
+        states: States of equal stacks.
+        shared: A state that all of them had loaded before they went on. Its data counts once.
+
+    Returns:
+        A state for `load_state_dict`.
+    """
+    given = list(states)
+    if not given:
+        raise ValueError("merge_statistics needs at least one state.")
+    like = {key: np.asarray(value) for key, value in given[0].items()}
+    parts = [(1, checked_state(state, like)) for state in given]
+    if len(parts) == 1:
+        return parts[0][1]
+    if shared is not None:
+        parts.append((1 - len(given), checked_state(shared, like)))
+    merged: State = {}
+    for name in dict.fromkeys(key.rpartition("/")[0] for key in like):
+        keys = [f"{name}/{field}" for field in FIELDS]
+        moments: list[Any] = [(weight, *(state[key] for key in keys)) for weight, state in parts]
+        # Relative to the fullest part, so that a large mean costs no precision.
+        _, most, origin, spread = max(moments, key=lambda part: float(part[1]))
+        count = sum(weight * n for weight, n, _, _ in moments)
+        mean, m2 = origin, spread
+        if count > most:
+            mean = origin + sum(w * n * (m - origin) for w, n, m, _ in moments) / count
+            m2 = np.maximum(sum(w * (s + n * (m - mean) ** 2) for w, n, m, s in moments), 0)
+        merged.update(zip(keys, map(np.asarray, (count, mean, m2)), strict=True))
+    return merged
