@@ -1,0 +1,235 @@
+"""OpenSpiel's sequential and simultaneous games, on `pyspiel` directly."""
+
+import copy
+import math
+import random
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pyspiel
+from gymnasium import spaces
+from open_spiel.python import observation as observers
+
+from marl_wrappers.adapters.openspiel_games import refusal, try_out
+from marl_wrappers.core.adapter import Adapter, JointStep, ParallelAdapter, SequentialAdapter, Turn
+from marl_wrappers.core.errors import BackendError, IllegalActionError
+from marl_wrappers.core.spaces import AnyText, Space
+from marl_wrappers.core.types import Agent
+
+_CHANCE, _TERMINAL = int(pyspiel.PlayerId.CHANCE), int(pyspiel.PlayerId.TERMINAL)
+_Observe = Callable[[Any, int], Any]
+
+
+def adapt(backend: Any, observation_type: str | None = None) -> Adapter:
+    """Takes a `pyspiel.Game` or an `rl_environment.Environment`."""
+    game = backend
+    if not isinstance(backend, pyspiel.Game):
+        game = backend.game
+        chosen = "observation" if backend.use_observation else "information_state"
+        observation_type = observation_type or chosen
+    kind = game.get_type()
+    if reason := refusal(kind):
+        raise ValueError(reason)
+    if not _written_in_python(game):
+        try_out(kind, game.get_parameters())
+    simultaneous = kind.dynamics == pyspiel.GameType.Dynamics.SIMULTANEOUS
+    return (_SimultaneousAdapter if simultaneous else _TurnAdapter)(game, observation_type, backend)
+
+
+def _written_in_python(game: Any) -> bool:
+    return type(game).__module__ != "pyspiel"
+
+
+def _observation(game: Any, wanted: str | None) -> tuple[Space, _Observe]:
+    kind = game.get_type()
+    order = ["information_state", "observation"]
+    if kind.information == pyspiel.GameType.Information.PERFECT_INFORMATION:
+        order.reverse()
+    tensors = {
+        name: tuple(getattr(game, f"{name}_tensor_shape")())
+        for name in order
+        if getattr(kind, f"provides_{name}_tensor") and getattr(game, f"{name}_tensor_size")()
+    }
+    provided = [*tensors, "string"]
+    name = wanted or provided[0]
+    if name not in provided:
+        raise ValueError(f"observation_type must be one of {provided} for {game}, not {name!r}.")
+    if name == "string":
+        strings = [name for name in order if getattr(kind, f"provides_{name}_string")]
+        # A game that declares no string may have one all the same.
+        return AnyText(), getattr(pyspiel.State, f"{[*strings, 'observation'][0]}_string")
+    shape = tensors[name]
+    return spaces.Box(-np.inf, np.inf, shape, np.float32), _tensor_reader(game, name, shape)
+
+
+def _tensor_reader(game: Any, name: str, shape: tuple[int, ...]) -> _Observe:
+    observer = None
+    if not _written_in_python(game):  # those games' buffers can be silently wrong
+        recall = observers.INFO_STATE_OBS_TYPE if name == "information_state" else None
+        observer = observers.make_observation(game, recall)
+    if observer is None or observer.tensor is None or observer.tensor.size != math.prod(shape):
+        method = f"{name}_tensor"
+        return lambda state, player: np.reshape(getattr(state, method)(player), shape)
+    # The Python observer's own set_from only forwards to this one.
+    fill, view = observer._observation.set_from, observer.tensor.reshape(shape)
+
+    def read(state: Any, player: int) -> Any:
+        fill(state, player)
+        return view
+
+    return read
+
+
+def _reseeded(parameters: Mapping[str, Any], seed: int) -> dict[str, Any]:
+    """A game's parameters with a new `rng_seed`, also in any game that it is built around."""
+    return {
+        key: _reseeded(value, seed) if isinstance(value, dict) else value
+        for key, value in parameters.items()
+    } | ({"rng_seed": seed} if "rng_seed" in parameters else {})
+
+
+class _OpenSpielAdapter(Adapter):
+    _always_check_masks = True  # an illegal move can crash the interpreter
+    _continues_random_stream = True
+    _can_share_backend = True  # a Game holds no episode
+
+    def __init__(self, game: Any, observation_type: str | None, backend: Any) -> None:
+        self._game, self._state = game, game.new_initial_state()
+        self._space, self._observe = _observation(game, observation_type)
+        self._names = [f"player_{player}" for player in range(game.num_players())]
+        self._num_actions = game.num_distinct_actions()
+        if self._num_actions < 1:
+            raise ValueError(f"{game} has no actions. Check its parameters.")
+        self._random = random.Random()
+        parameters, kind = game.get_parameters(), game.get_type()
+        self._samples_inside = _reseeded(parameters, 0) != _reseeded(parameters, 1)
+        # Until `reset` is given a seed, one that the user put in the parameters stands.
+        default_seed = kind.parameter_specification.get("rng_seed")
+        self._own_seed = parameters.get("rng_seed") != default_seed
+        super().__init__(
+            dict.fromkeys(self._names, self._space),
+            dict.fromkeys(self._names, spaces.Discrete(self._num_actions)),
+            backend,
+        )
+
+    def _begin(self, seed: int | None, options: dict[str, Any] | None) -> int:
+        if options:
+            raise ValueError(f"OpenSpiel takes no reset options. Pass {options} to make().")
+        game = self._game
+        if seed is not None:
+            self._random.seed(seed)
+            self._own_seed = False
+        if self._samples_inside and not self._own_seed:
+            # Such games keep their generator on the Game, so seeding means loading again.
+            inner_seed = self._random.getrandbits(30) if seed is None else seed
+            parameters = _reseeded(game.get_parameters(), inner_seed)
+            game = pyspiel.load_game(game.get_type().short_name, parameters)
+        self._current_game, self._state = game, game.new_initial_state()
+        return self._resolve_chance()
+
+    def _resolve_chance(self) -> int:
+        """Plays chance nodes, and returns the player that follows them."""
+        state = self._state
+        while (player := state.current_player()) == _CHANCE:
+            remaining = self._random.random()
+            for outcome, probability in state.chance_outcomes():  # noqa: B007
+                remaining -= probability
+                if remaining < 0:
+                    break
+            state.apply_action(outcome)
+        return player  # type: ignore[no-any-return]
+
+    def _mask(self, player: int) -> bytearray:
+        # Not `legal_actions_mask()`, which corrupts the heap if a game miscounts its actions.
+        mask = bytearray(self._num_actions)
+        try:
+            for action in self._state.legal_actions(player):
+                mask[action] = 1
+        except IndexError:
+            raise BackendError(
+                f"{self._game.get_type().short_name} declares {self._num_actions} actions but "
+                f"offers action {action}, so no spec can describe it."
+            ) from None
+        return mask
+
+    def _illegal(self, agent: Agent, action: int) -> IllegalActionError:
+        return IllegalActionError(
+            f"The action {action} of agent {agent!r} is illegal, and the mask that allowed it had "
+            "been changed in place. Change a copy instead."
+        )
+
+    def state_space(self) -> Space:
+        if isinstance(self._space, spaces.Box):
+            return spaces.Box(-np.inf, np.inf, (len(self._names), *self._space.shape), np.float32)
+        return self._space
+
+    def state(self) -> Any:
+        """All players' tensors, stacked, since OpenSpiel has no tensor of the whole state."""
+        if not isinstance(self._space, spaces.Box):
+            return str(self._state)
+        return [np.array(self._observe(self._state, p)) for p in range(len(self._names))]
+
+    def infos(self) -> Mapping[Agent, Mapping[str, Any]]:
+        return dict.fromkeys(self._names, {"history": self._state.history()})  # noqa: RUF024
+
+    def render(self) -> str:
+        return str(self._state)
+
+
+class _TurnAdapter(_OpenSpielAdapter, SequentialAdapter):
+    def __init__(self, game: Any, observation_type: str | None, backend: Any) -> None:
+        super().__init__(game, observation_type, backend)
+        self._players: dict[Agent, int] = {name: p for p, name in enumerate(self._names)}
+        self._unpaid_turns = {p: Turn(name) for p, name in enumerate(self._names)}
+        self._unpaid_turns[_TERMINAL] = Turn(None)
+        self._legal = bytearray()
+
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> Turn:
+        return self._unpaid_turns[self._begin(seed, options)]
+
+    def step(self, action: int) -> Turn:
+        state = self._state
+        if not self._legal[action]:
+            raise self._illegal(self._names[state.current_player()], action)
+        state.apply_action(action)
+        player = state.current_player()
+        turn = self._unpaid_turns[self._resolve_chance() if player == _CHANCE else player]
+        # Once per move and after chance: read at any other time, some games' rewards repeat.
+        rewards = state.rewards()
+        if any(rewards):
+            return Turn(turn.agent, dict(zip(self._names, rewards, strict=True)))
+        return turn
+
+    def observe(self, agent: Agent) -> tuple[Any, Any]:
+        player = self._players[agent]
+        self._legal = mask = self._mask(player)
+        return self._observe(self._state, player), mask
+
+
+class _SimultaneousAdapter(_OpenSpielAdapter, ParallelAdapter):
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> JointStep:
+        return self._report(self._begin(seed, options), {})
+
+    def step(self, actions: dict[Agent, Any]) -> JointStep:
+        for agent, action in actions.items():
+            if not self._legal[agent][action]:
+                raise self._illegal(agent, action)
+        state, joint = self._state, list(actions.values())
+        if state.is_simultaneous_node():
+            state.apply_actions(joint)
+        else:
+            state.apply_action(joint[state.current_player()])
+        player = self._resolve_chance()
+        return self._report(player, dict(zip(self._names, state.rewards(), strict=True)))
+
+    def _report(self, player: int, rewards: Mapping[Agent, float]) -> JointStep:
+        observations: dict[Agent, Any] = {}
+        self._legal: dict[Agent, bytearray] = {}
+        for index, name in enumerate(self._names):
+            observations[name] = copy.copy(self._observe(self._state, index))
+            mask = self._legal[name] = self._mask(index)
+            if 1 not in mask:
+                mask[0] = 1  # a player without a move passes, which OpenSpiel writes as action 0
+        terminations = dict.fromkeys(observations, player == _TERMINAL)
+        return JointStep(observations, rewards, terminations, legal_actions=self._legal)

@@ -1,0 +1,206 @@
+"""PettingZoo's parallel and AEC environments."""
+
+import contextlib
+import copy
+import functools
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import pettingzoo
+from pettingzoo.env_registry.exceptions import FailedToImport, PettingZooRegistryError
+
+from marl_wrappers.adapters.conventions import MaskSplitter, find_state_space
+from marl_wrappers.core.adapter import (
+    Adapter,
+    Exit,
+    JointStep,
+    ParallelAdapter,
+    SequentialAdapter,
+    Turn,
+)
+from marl_wrappers.core.errors import BackendError, require, suggest
+from marl_wrappers.core.spaces import Space
+from marl_wrappers.core.types import Agent, EnvType
+
+
+def known_ids() -> list[str]:
+    with contextlib.suppress(ImportError):
+        importlib.import_module("mpe2")
+    return sorted({*pettingzoo.aec_registry, *pettingzoo.parallel_registry})
+
+
+def resolve(name: str, env_type: EnvType | None) -> Callable[..., Any]:
+    """A function that makes the environment, and that works in another process too."""
+    if name.startswith("mpe/"):
+        require("mpe2", "mpe2")
+    found = {}
+    for form, registry in ((EnvType.PARALLEL, "parallel"), (EnvType.SEQUENTIAL, "aec")):
+        with contextlib.suppress(PettingZooRegistryError):
+            found[form] = pettingzoo.spec(registry, name)
+    if not found:
+        ids = known_ids()
+        same_name = [each for each in ids if each.rpartition("/")[2].startswith(name)]
+        hint = f" Did you mean {same_name[0]!r}?" if same_name else suggest(name, ids)
+        raise ValueError(f"PettingZoo has no environment {name!r}.{hint}")
+    form = env_type or next(iter(found))
+    if form not in found:
+        raise ValueError(
+            f"{name!r} has no {form} form. Use env_type='{next(iter(found))}', or leave it out."
+        )
+    return functools.partial(_make, "parallel" if form is EnvType.PARALLEL else "aec", found[form])
+
+
+def _make(registry: Any, spec: Any, /, **options: Any) -> Any:
+    try:
+        return pettingzoo.make(registry, spec, **options)
+    except FailedToImport as error:
+        raise ImportError(
+            f"{spec.id} needs more packages ({error.__cause__}). "
+            f"Install them with: pip install 'pettingzoo[{spec.namespace}]'"
+        ) from error
+
+
+class _PettingZooAdapter(Adapter):
+    def __init__(self, env: Any, possible_agents: Sequence[Agent] | None = None) -> None:
+        agents = (
+            getattr(env, "possible_agents", None) if possible_agents is None else possible_agents
+        )
+        if agents is None:
+            raise ValueError(
+                f"{env} has no `possible_agents`, and specs need them. "
+                "Pass possible_agents=[...] with every agent that can appear."
+            )
+        if isinstance(agents, str) or len(set(agents)) != len(agents):
+            raise ValueError(f"possible_agents must list each agent once, not {agents!r}.")
+        self._env = env
+        self._masks = MaskSplitter(_spaces(env.observation_space, agents))
+        super().__init__(self._masks.spaces, _spaces(env.action_space, agents), env)
+
+    def state_space(self) -> Space | None:
+        return find_state_space(self._env, self._env.reset)
+
+    def state(self) -> Any:
+        return self._env.state()
+
+    def render(self) -> Any:
+        return self._env.render()
+
+    def close(self) -> None:
+        self._env.close()
+
+
+def _spaces(space_of: Callable[[Agent], Space], agents: Sequence[Agent]) -> dict[Agent, Space]:
+    found = {}
+    for agent in agents:
+        try:
+            found[agent] = space_of(agent)
+        except (LookupError, AttributeError) as error:
+            raise ValueError(
+                f"The environment gives no space for agent {agent!r} ({error!r}). Its "
+                "observation_space(agent) and action_space(agent) must cover every possible agent."
+            ) from error
+    return found
+
+
+class PettingZooParallelAdapter(_PettingZooAdapter, ParallelAdapter):
+    _infos: Mapping[Agent, Any] = {}
+
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> JointStep:
+        result = self._env.reset(seed=seed, options=options)
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise BackendError(f"reset() must return (observations, infos), not {result!r:.200}.")
+        observations, self._infos = result
+        observations, masks = self._masks.split_all(observations, self._infos)
+        return JointStep(observations, legal_actions=masks, agents=self._env.agents)
+
+    def step(self, actions: dict[Agent, Any]) -> JointStep:
+        env = self._env
+        observations, rewards, terminations, truncations, self._infos = env.step(actions)
+        observations, masks = self._masks.split_all(observations, self._infos)
+        fields = (observations, rewards, terminations, truncations, masks, env.agents)
+        return tuple.__new__(JointStep, fields)  # spares the constructor's Python-level call
+
+    def infos(self) -> Mapping[Agent, Any]:
+        return self._infos or {}
+
+
+class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
+    """Reports the reward of `last()` at each agent's turn, and takes the dead steps itself."""
+
+    def __init__(self, env: Any, possible_agents: Sequence[Agent] | None = None) -> None:
+        super().__init__(env, possible_agents)
+        self._agents: list[Agent] = []
+        self._final_infos: dict[Agent, Any] = {}
+        # Per-step rewards since each agent's turn. `last()` cannot tell them out of turn: some
+        # environments keep there what the agent has already been paid.
+        self._unpaid: dict[Agent, Any] = {}
+
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> Turn:
+        self._env.reset(seed=seed, options=options)
+        self._agents, self._final_infos, self._unpaid = [], {}, {}
+        return self._next_turn()
+
+    def step(self, action: Any) -> Turn:
+        self._env.step(action)
+        return self._next_turn()
+
+    def observe(self, agent: Agent) -> tuple[Any, Any]:
+        return self._masks.split(agent, self._env.observe(agent), self._env.infos.get(agent))
+
+    def interrupt(self) -> Turn:
+        ended = [agent for agent in self._agents if self._env.terminations.get(agent)]
+        exits = [self._exit(agent, self._unpaid.pop(agent, 0), False) for agent in ended]
+        return Turn(None, self._unpaid, truncated=True, exits=exits)
+
+    def infos(self) -> Mapping[Agent, Any]:
+        return {**self._final_infos, **(self._env.infos if self._agents else {})}
+
+    def _next_turn(self) -> Turn:
+        env, unpaid = self._env, self._unpaid
+        exits: dict[Agent, Exit] = {}
+        rewards = {}
+        mover = None
+        while env.agents:
+            for agent, reward in env.rewards.items():
+                if reward:
+                    unpaid[agent] = unpaid.get(agent, 0) + reward
+            agent = env.agent_selection
+            if agent in exits or agent not in env.terminations:
+                raise BackendError(
+                    f"The environment selected {agent!r}, which is not in play. After an agent "
+                    "has finished, step(None) must remove it: call self._was_dead_step(action)."
+                )
+            _, reward, terminated, truncated, info = env.last(observe=False)
+            unpaid.pop(agent, None)
+            if not (terminated or truncated):
+                mover, rewards[agent] = agent, reward
+                break
+            exits[agent] = self._exit(agent, reward, truncated=not terminated)
+            self._final_infos[agent] = copy.copy(info)
+            env.step(None)
+        entries: list[Agent] = []
+        if exits or self._agents != env.agents:
+            before, now = set(self._agents), set(env.agents)
+            entries = [agent for agent in env.agents if agent not in before]
+            for agent in self._agents:
+                if agent not in now and agent not in exits:
+                    exits[agent] = self._vanished(agent)
+            self._agents = list(env.agents)
+        if self._final_infos:
+            rewards.update({a: unpaid.pop(a) for a in unpaid.keys() - self._agents})
+        return Turn(mover, rewards, exits=list(exits.values()), entries=entries)
+
+    def _exit(self, agent: Agent, reward: Any, truncated: bool) -> Exit:
+        observation, mask = copy.deepcopy(self.observe(agent))
+        return Exit(agent, observation, reward, truncated, mask)
+
+    def _vanished(self, agent: Agent) -> Exit:
+        """The exit of an agent that was removed without its closing turn."""
+        env = self._env
+        reward = self._unpaid.pop(agent, 0) + (0 if env.agents else env.rewards.get(agent, 0))
+        truncated = bool(env.truncations.get(agent) and not env.terminations.get(agent))
+        try:
+            return self._exit(agent, reward, truncated)
+        except (LookupError, ValueError):
+            return Exit(agent, None, reward, truncated)

@@ -1,0 +1,1 @@
+"""Preprocessing, written once on arrays for parallel, sequential and vector environments."""

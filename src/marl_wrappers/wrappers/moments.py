@@ -1,0 +1,109 @@
+"""Running means and variances."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from marl_wrappers.core.statistics import VERSION
+from marl_wrappers.core.step import Block
+from marl_wrappers.wrappers.base import Wrapper
+
+EPSILON = 1e-8
+"""Added to a variance before its root is taken."""
+
+
+class RunningMoments:
+    """The count, mean and summed squared deviations of each feature, in float64 (Welford)."""
+
+    def __init__(self, name: str, shape: tuple[int, ...]) -> None:
+        self._name, self._shape = name, shape
+        self.frozen = False
+        self.restore(0, np.zeros(shape), np.zeros(shape))
+
+    def export(self) -> tuple[float, np.ndarray, np.ndarray]:
+        return self.count, self.mean, self.m2
+
+    def restore(self, count: Any, mean: np.ndarray, m2: np.ndarray) -> None:
+        self.count, self.mean, self.m2 = float(count), np.array(mean), np.array(m2)
+
+    def centered(self, values: Any, counted: Any = None) -> Any:
+        """Takes in values (those marked by `counted`), and returns all of them less the mean."""
+        deviations = values - self.mean
+        if self.frozen:
+            return deviations
+        if counted is None and deviations.ndim == len(self._shape):
+            return self._take_one(deviations)
+        rows = deviations.reshape(-1, *self._shape) if counted is None else deviations[counted]
+        if not len(rows):
+            return deviations
+        count = self.count + len(rows)
+        shift = np.add.reduce(rows) / count
+        self._check_finite(shift)
+        deviations = deviations - shift
+        rows = deviations.reshape(rows.shape) if counted is None else deviations[counted]
+        self.mean += shift
+        self.m2 += np.add.reduce(rows * rows) + self.count * shift * shift
+        self.count = count
+        return deviations
+
+    def _take_one(self, deviation: Any) -> Any:
+        self._check_finite(deviation)
+        self.count += 1
+        shift = deviation / self.count
+        remaining = deviation - shift
+        self.mean += shift
+        self.m2 += deviation * remaining
+        return remaining
+
+    def _check_finite(self, values: Any) -> None:
+        if not math.isfinite(np.vdot(values, values)):
+            raise ValueError(
+                f"NaN or an infinite value reached the running statistics {self._name!r}, which "
+                "are unchanged. Put ValidateSpecs beneath this wrapper to find its source."
+            )
+
+    def deviation(self) -> Any:
+        """The standard deviation, or 1 before any data."""
+        return np.sqrt(self.m2 / self.count + EPSILON) if self.count else 1.0
+
+
+class MomentsRegistry:
+    """Makes the moments of one wrapper, under names that no wrapper beneath has taken."""
+
+    def __init__(self, wrapper: Wrapper, kind: str) -> None:
+        # Only statistics of the same kind count, so a state also fits a stack with other
+        # stateless wrappers, and a vector's state fits a single environment.
+        taken = {key.split("/")[1] for key in wrapper.state_dict()}
+        ordinal = sum(name.startswith(f"{kind}.") for name in taken)
+        self._wrapper, self._prefix = wrapper, f"{VERSION}/{kind}.{ordinal}"
+
+    def create(self, name: str, shape: tuple[int, ...]) -> RunningMoments:
+        key = f"{self._prefix}/{name}"
+        if key in self._wrapper._stack.moments:
+            raise ValueError(f"two sets of statistics would be called {key!r}. Rename a group.")
+        moments = self._wrapper._stack.moments[key] = RunningMoments(key, shape)
+        return moments
+
+    def for_group(
+        self, group: str, per_agent: bool, path: str, shape: tuple[int, ...]
+    ) -> list[RunningMoments]:
+        """One set for the group, or one for each of its agents."""
+        agents = self._wrapper._layout.groups[group].agents
+        names = [f"agent:{agent}" for agent in agents] if per_agent else [f"group:{group}"]
+        return [self.create(name + path, shape) for name in names]
+
+
+def rows_by_slot(block: Block) -> Iterator[tuple[int, Any]]:
+    """Each agent that has rows in a block, with the index that picks them."""
+    if block.index is ...:
+        *envs, size = block.terminal.shape
+        for slot in range(size):
+            yield slot, (*[slice(None)] * len(envs), slot)
+    elif isinstance(block.index, tuple):
+        slots = block.index[1]
+        for slot in np.unique(slots):
+            yield slot, slots == slot
+    else:
+        yield block.index, ()
