@@ -1,0 +1,1 @@
+"""Executors, and the loops that run them over an environment."""

@@ -1,0 +1,52 @@
+"""What a loop asks of the code that acts and learns."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dm_env import TimeStep
+
+from marl_wrappers.core.types import OLT, Agent
+
+
+class Executor:
+    """Chooses actions and learns from their outcomes, unchanged in both kinds of loop.
+
+    Subclass it, or just have the methods; only `select_action` is required. The timesteps that it
+    sees hold dicts with only the agents concerned.
+    """
+
+    def select_action(self, agent: Agent, observation: OLT) -> Any:
+        """Returns one agent's action."""
+        raise NotImplementedError(f"{type(self).__name__} must override select_action().")
+
+    def select_actions(self, observations: Mapping[Agent, OLT]) -> dict[Agent, Any]:
+        """Returns an action for each agent that acts now. Override it to batch."""
+        return {agent: self.select_action(agent, seen) for agent, seen in observations.items()}
+
+    def observe_first(self, timestep: TimeStep, extras: dict[str, Any]) -> None:
+        """Sees the first observation of agents that enter, before they act."""
+
+    def observe(
+        self, actions: dict[Agent, Any], next_timestep: TimeStep, next_extras: dict[str, Any]
+    ) -> None:
+        """Sees each action's outcome once; in a turn-based game, at the agent's next turn."""
+
+    def update(self) -> None:
+        """Learns. Called once a step, after its outcomes have been observed."""
+
+
+def complete(executor: Any) -> Executor:
+    """Gives an object the executor methods that it lacks."""
+    if isinstance(executor, Executor):
+        return executor
+    if isinstance(executor, type) or not (
+        hasattr(executor, "select_action") or hasattr(executor, "select_actions")
+    ):
+        raise TypeError(
+            f"An executor is an object with select_action(agent, observation), not {executor!r}."
+        )
+    completed = Executor()
+    for name in ("select_action", "select_actions", "observe_first", "observe", "update"):
+        if hasattr(executor, name):
+            setattr(completed, name, getattr(executor, name))
+    return completed

@@ -1,0 +1,159 @@
+"""Runs an executor over an environment, episode by episode."""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+from dm_env import TimeStep
+from tqdm import tqdm
+
+from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.errors import whole_number
+from marl_wrappers.core.types import EnvType
+from marl_wrappers.loops.counter import Counter
+from marl_wrappers.loops.executor import complete
+from marl_wrappers.loops.loggers import Logger
+from marl_wrappers.loops.transitions import Transitions
+
+_PROGRESS_AFTER_SECONDS = 2
+
+
+class Observer(Protocol):
+    """Watches a loop's episodes, closing turns included, and adds metrics to its results."""
+
+    def observe_first(self, env: Environment, timestep: TimeStep) -> None:
+        """Sees the FIRST timestep."""
+
+    def observe(self, env: Environment, timestep: TimeStep, action: Any) -> None:
+        """Sees each later timestep, with what was passed to `step`."""
+
+    def get_metrics(self) -> Mapping[str, Any]:
+        """Returns the metrics of the episode that has just ended."""
+
+
+class EnvironmentLoop:
+    """Runs an executor over an environment. Every episode begins with a reset.
+
+    Args:
+        env: A single environment.
+        executor: An `Executor`, or any object with `select_action`.
+        counter: Counts `episodes` and `steps`. By default the loop has its own.
+        logger: Gets each episode's result in `write`. By default nothing is written anywhere.
+        should_update: False never calls the executor's `update`.
+        label: Names the progress bar, which a terminal shows on runs of over two seconds.
+        observers: `Observer`s.
+    """
+
+    _env_type: ClassVar[EnvType]
+
+    def __init__(
+        self,
+        env: Environment,
+        executor: Any,
+        counter: Counter | None = None,
+        logger: Logger | None = None,
+        should_update: bool = True,
+        label: str = "train_loop",
+        observers: Iterable[Observer] = (),
+    ) -> None:
+        _check_single(env)
+        if env.env_type is not self._env_type:
+            raise ValueError(f"{env} does not fit a {type(self).__name__}. Use make_loop().")
+        self._env, self._executor = env, complete(executor)
+        self._counter = Counter() if counter is None else counter
+        self._logger, self._should_update, self._label = logger, should_update, label
+        self._observers = tuple(observers)
+
+    def run_episode(self) -> dict[str, Any]:
+        """Plays one episode, logs its result and returns it.
+
+        Returns:
+            `episode_length`, `mean_episode_return`, `mean_raw_return` (before our reward
+            wrappers), `return/<agent>`, `steps_per_second`, the counter's totals and the
+            observers' metrics.
+        """
+        started = time.perf_counter()
+        length, returns, raw_return = self._play()
+        result = {
+            "episode_length": length,
+            "mean_episode_return": sum(returns.values()) / len(returns),
+            "mean_raw_return": raw_return / len(returns),
+            **{f"return/{agent}": total for agent, total in returns.items()},
+            "steps_per_second": length / (time.perf_counter() - started),
+            **self._counter.increment(episodes=1, steps=length),
+        }
+        for observer in self._observers:
+            result.update(observer.get_metrics())
+        if self._logger is not None:
+            self._logger.write(result)
+        return result
+
+    def run(self, num_episodes: int | None = None, num_steps: int | None = None) -> None:
+        """Plays `num_episodes` episodes, or whole episodes until `num_steps` more are taken."""
+        if (num_episodes is None) == (num_steps is None):
+            raise ValueError("Give run() either num_episodes or num_steps.")
+        unit = "episode" if num_steps is None else "step"
+        total = whole_number(f"num_{unit}s", num_episodes if num_steps is None else num_steps, 0)
+        done = 0
+        with tqdm(
+            total=total, desc=self._label, unit=unit, delay=_PROGRESS_AFTER_SECONDS, disable=None
+        ) as progress:
+            while done < total:
+                length = self.run_episode()["episode_length"]
+                advance = min(1 if num_steps is None else length, total - done)
+                progress.update(advance)
+                done += advance
+
+    def _play(self) -> tuple[int, dict[Any, float], float]:
+        env, layout = self._env, self._env._layout
+        transitions = Transitions(env, self._executor)
+        returns = {name: np.zeros((2, len(group.agents))) for name, group in layout.groups.items()}
+        timestep = env.reset()
+        for observer in self._observers:
+            observer.observe_first(env, timestep)
+        acting, length = transitions.deliver(timestep), 0
+        while not timestep.last():
+            action: Any = None
+            if acting:
+                length += 1
+                action = transitions.select(acting)
+                action = action[env.current_agent] if layout.sequential else action
+            timestep = env.step(action)
+            for block in env._latest.blocks:  # type: ignore[union-attr]
+                totals = returns[block.group]
+                totals[0, block.index] += block.reward
+                totals[1, block.index] += block.raw_reward
+            acting = transitions.deliver(timestep)
+            for observer in self._observers:
+                observer.observe(env, timestep, action)
+            if self._should_update and (acting or timestep.last()):  # closing turns come first
+                self._executor.update()
+        by_agent = {a: float(returns[s.group][0, s.slot]) for a, s in layout.seats.items()}
+        return length, by_agent, sum(float(totals[1].sum()) for totals in returns.values())
+
+
+class ParallelEnvironmentLoop(EnvironmentLoop):
+    """The `EnvironmentLoop` for a parallel environment."""
+
+    _env_type = EnvType.PARALLEL
+
+
+class SequentialEnvironmentLoop(EnvironmentLoop):
+    """The `EnvironmentLoop` for a sequential environment."""
+
+    _env_type = EnvType.SEQUENTIAL
+
+
+def make_loop(env: Environment, executor: Any, *args: Any, **kwargs: Any) -> EnvironmentLoop:
+    """Returns the loop that fits the environment. It takes the arguments of `EnvironmentLoop`."""
+    _check_single(env)
+    loop = SequentialEnvironmentLoop if env._layout.sequential else ParallelEnvironmentLoop
+    return loop(env, executor, *args, **kwargs)
+
+
+def _check_single(env: Any) -> None:
+    if not isinstance(env, Environment):
+        raise TypeError(f"A loop takes an environment from make() or wrap(), not {env!r:.100}.")
+    if env.num_envs is not None:
+        raise ValueError("A loop runs a single environment. For a vector, use RolloutWorker.")

@@ -1,0 +1,103 @@
+"""Tabular Q-learning, for small games."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from dm_env import TimeStep
+from gymnasium import spaces
+
+from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.nests import leaves
+from marl_wrappers.core.types import OLT, Agent, Nest
+from marl_wrappers.loops.executor import Executor
+
+
+class QLearningExecutor(Executor):
+    """Independent tabular Q-learning: a table for each agent, with a row for each observation.
+
+    It learns in `update`, so a loop with `should_update=False` leaves the tables as they are.
+
+    Args:
+        env: An environment with `Discrete` actions.
+        learning_rate: The share of each error that is corrected.
+        gamma: The discount per action.
+        epsilon: The chance of a random legal action. Set the attribute to 0 to play greedily.
+        seed: Fixes the exploration and the breaking of ties.
+    """
+
+    def __init__(
+        self,
+        env: Environment,
+        learning_rate: float = 0.2,
+        gamma: float = 0.99,
+        epsilon: float = 0.2,
+        seed: int | None = None,
+    ) -> None:
+        for name, value in (
+            ("learning_rate", learning_rate),
+            ("gamma", gamma),
+            ("epsilon", epsilon),
+        ):
+            if not (isinstance(value, (int, float, np.number)) and 0 <= value <= 1):
+                raise ValueError(f"{name} must be a number between 0 and 1, not {value!r}.")
+        self._starts = {}
+        for agent, space in env.action_spaces.items():
+            if not isinstance(space, spaces.Discrete):
+                raise ValueError(f"Q-learning needs Discrete actions, but {agent!r} has {space}.")
+            self._starts[agent] = int(space.start)
+        self.learning_rate, self.gamma, self.epsilon = learning_rate, gamma, epsilon
+        self._rng = np.random.default_rng(seed)
+        # By agent, observation and action. Only actions that were tried take room.
+        self._tables: dict[Agent, dict[bytes, dict[int, float]]] = {a: {} for a in self._starts}
+        self._rows: dict[Agent, bytes] = {}
+        self._outcomes: list[tuple[Agent, bytes, int, float, float, OLT]] = []
+
+    def select_action(self, agent: Agent, observation: OLT) -> int:
+        self._outcomes.clear()  # any that `update` was meant to learn from, it has by now
+        row = _row_key(observation.observation)
+        choices = self._legal(agent, observation)
+        if self._rng.random() >= self.epsilon:
+            known = self._tables[agent].get(row, {})
+            values = [known.get(action, 0.0) for action in choices]
+            best = max(values)
+            choices = [a for a, value in zip(choices, values, strict=True) if value == best]
+        return choices[int(self._rng.random() * len(choices))]
+
+    def observe_first(self, timestep: TimeStep, extras: dict[str, Any]) -> None:
+        self._rows.update(
+            {a: _row_key(seen.observation) for a, seen in timestep.observation.items()}
+        )
+
+    def observe(
+        self, actions: Mapping[Agent, Any], next_timestep: TimeStep, next_extras: dict[str, Any]
+    ) -> None:
+        _, rewards, discounts, observations = next_timestep
+        for agent, action in actions.items():
+            outcome = float(rewards[agent]), float(discounts[agent]), observations[agent]
+            self._outcomes.append((agent, self._rows[agent], int(action), *outcome))
+            self._rows[agent] = _row_key(observations[agent].observation)
+
+    def update(self) -> None:
+        for agent, row, action, reward, discount, following in self._outcomes:
+            table, target = self._tables[agent], reward
+            if discount > 0:
+                known = table.get(_row_key(following.observation), {})
+                values = (known.get(each, 0.0) for each in self._legal(agent, following))
+                target += self.gamma * discount * max(values, default=0.0)
+            known = table.setdefault(row, {})
+            value = known.get(action, 0.0)
+            known[action] = value + self.learning_rate * (target - value)
+        self._outcomes.clear()
+
+    def _legal(self, agent: Agent, observation: OLT) -> list[int]:
+        return (observation.legal_actions.nonzero()[0] + self._starts[agent]).tolist()  # type: ignore[no-any-return]
+
+
+def _row_key(observation: Nest) -> bytes:
+    """A digest, so that a row's size does not depend on the observation's."""
+    digest = hashlib.blake2b(digest_size=16)
+    for leaf in leaves(observation):
+        digest.update(leaf.encode() + b"\0" if isinstance(leaf, str) else leaf.tobytes())
+    return digest.digest()

@@ -1,0 +1,63 @@
+"""Uniformly random legal play."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.nests import map_leaves
+from marl_wrappers.core.spaces import Space, bounds, space_parts
+from marl_wrappers.core.types import OLT, Agent, Nest
+from marl_wrappers.loops.executor import Executor
+
+
+def random_actions(space: Space, legal_actions: Nest, rng: np.random.Generator) -> Nest:
+    """Draws legal actions, with the leading axes that the masks have."""
+    return map_leaves(lambda part, mask: _draw(part, mask, rng), space_parts(space), legal_actions)
+
+
+def _draw(space: Any, mask: Any, rng: np.random.Generator) -> Any:
+    if isinstance(space, spaces.Discrete):
+        return _choose(mask, rng) + space.start
+    if isinstance(space, spaces.MultiDiscrete):
+        choices = np.stack([_choose(branch, rng) for branch in mask], axis=-1)
+        return (choices.reshape(choices.shape[:-1] + space.shape) + space.start).astype(space.dtype)
+    low, high = bounds(space)
+    if low.dtype.kind != "f":
+        return rng.integers(low, high, mask.shape, low.dtype, endpoint=True)
+    # Uniform between two bounds, half-normal beyond one, and normal without any.
+    below, above = np.isfinite(low), np.isfinite(high)
+    least, most = np.where(below, low, 0), np.where(above, high, 0)
+    share, normal = rng.random(mask.shape), rng.standard_normal(mask.shape)
+    drawn = np.select(
+        [below & above, below, above],
+        [(1 - share) * least + share * most, least + abs(normal), most - abs(normal)],
+        normal,
+    )
+    return np.clip(drawn.astype(low.dtype), low, high)
+
+
+def _choose(mask: np.ndarray, rng: np.random.Generator) -> Any:
+    """A uniform choice among the True places of the last axis, or 0 where there is none."""
+    if mask.ndim == 1:
+        (allowed,) = mask.nonzero()
+        return allowed[int(rng.random() * len(allowed))] if len(allowed) else np.int64(0)
+    counts = mask.cumsum(-1, np.int32)
+    return (counts > rng.random((*mask.shape[:-1], 1)) * counts[..., -1:]).argmax(-1)
+
+
+class RandomExecutor(Executor):
+    """Plays uniformly among the legal actions, in any action space.
+
+    Args:
+        env: The environment, whose action spaces are read.
+        seed: Fixes the choices.
+    """
+
+    def __init__(self, env: Environment, seed: int | None = None) -> None:
+        self._spaces = env.action_spaces
+        self._rng = np.random.default_rng(seed)
+
+    def select_action(self, agent: Agent, observation: OLT) -> Any:
+        return random_actions(self._spaces[agent], observation.legal_actions, self._rng)
