@@ -1,0 +1,50 @@
+"""Times rivals in turn, and reports the median of their ratios."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+Work = Callable[[], int]
+"""Does a little work, and returns how many steps or moves that was."""
+
+
+class Row(NamedTuple):
+    """One line of the report. `ratio` should be at least its targets, or at most if `cost`."""
+
+    work: str
+    ratio: float
+    must: float | None
+    aim: float | None
+    detail: str
+    cost: bool = False
+
+
+class Race(NamedTuple):
+    """Each side's seconds per unit of work, round by round."""
+
+    rounds: Mapping[str, list[float]]
+
+    def ratio(self, numerator: str, denominator: str) -> float:
+        pairs = zip(self.rounds[numerator], self.rounds[denominator], strict=True)
+        return statistics.median(first / second for first, second in pairs)
+
+    def microseconds(self) -> str:
+        return ", ".join(
+            f"{side} {statistics.median(times) * 1e6:,.1f} µs"
+            for side, times in self.rounds.items()
+        )
+
+
+def race(sides: Mapping[str, Work], rounds: int = 15, seconds: float = 0.15) -> Race:
+    """Gives each side `seconds` in turn, after one round that warms up and does not count."""
+    results: dict[str, list[float]] = {side: [] for side in sides}
+    for _ in range(rounds + 1):
+        gc.collect()
+        for side, work in sides.items():
+            units, started = 0, time.perf_counter()
+            while (elapsed := time.perf_counter() - started) < seconds:
+                units += work()
+            results[side].append(elapsed / units)
+    return Race({side: times[1:] for side, times in results.items()})

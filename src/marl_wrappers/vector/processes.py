@@ -1,0 +1,115 @@
+"""Starts worker processes, talks to them without ever waiting on a dead one, and ends them."""
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import time
+import types
+from collections.abc import Iterable, Iterator
+from multiprocessing.connection import wait
+from typing import Any
+
+from marl_wrappers.core.errors import WorkerError
+from marl_wrappers.vector.worker import serve
+
+_CHECK_SECONDS = 0.2
+_CLOSE_SECONDS = 2
+
+
+class Worker:
+    """A spawned process. Forking is unsafe beside the threads of PyTorch or JAX."""
+
+    def __init__(self, arena: Any, rows: range) -> None:
+        self.rows, self._owner = rows, os.getpid()
+        self._asked = 0
+        context = multiprocessing.get_context("spawn")
+        self.connection, far_end = context.Pipe()
+        self.process = context.Process(target=serve, args=(far_end, arena, rows), daemon=True)
+        with far_end, _main_module_hidden():
+            self.process.start()
+
+    def __str__(self) -> str:
+        first, last = self.rows[0], self.rows[-1]
+        return (
+            f"The worker of row {first}" if first == last else f"The worker of rows {first}-{last}"
+        )
+
+    def ask(self, method: str, *arguments: Any) -> None:
+        self._asked += 1
+        with contextlib.suppress(ConnectionError):  # `answers` reports the death
+            self.connection.send((self._asked, method, arguments))
+
+    def receive(self) -> tuple[bool, Any]:
+        """Reads one message: whether it answers the latest request, and the result or error."""
+        try:
+            number, failure, result = self.connection.recv()
+        except (EOFError, ConnectionError):
+            return True, self.death()
+        if failure is not None:
+            result = WorkerError(f"{self} raised an exception.\n\n{failure}")
+        return number == self._asked, result  # an older one's wait was interrupted
+
+    def death(self) -> "WorkerLostError":
+        self.process.join(_CHECK_SECONDS)
+        return WorkerLostError(f"{self} died with exit code {self.process.exitcode}.")
+
+
+class WorkerLostError(WorkerError):
+    """The worker died or is stuck, so it cannot be asked again."""
+
+
+@contextlib.contextmanager
+def _main_module_hidden() -> Iterator[None]:
+    """Stops the child from running the user's script again. cloudpickle carries what it needs."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
+def answers(workers: Iterable[Worker], timeout: float | None, patient: bool) -> dict[Worker, Any]:
+    """Each worker's result or `WorkerError`. Unless `patient`, a lost worker raises at once."""
+    waiting = {worker.connection: worker for worker in workers}
+    results: dict[Worker, Any] = {}
+    deadline = float("inf") if timeout is None else time.monotonic() + timeout
+    while waiting:
+        # This sleeps rather than spins: when cores are scarce, spinning takes the workers' time.
+        ready = wait(list(waiting), min(_CHECK_SECONDS, max(deadline - time.monotonic(), 0)))
+        for connection, worker in list(waiting.items()):
+            if connection in ready:
+                done, result = worker.receive()
+            elif ready:
+                continue
+            elif not worker.process.is_alive():  # a child of its own may keep the pipe open
+                done, result = True, worker.death()
+            else:
+                done = time.monotonic() >= deadline
+                result = WorkerLostError(
+                    f"{worker} is stuck: it gave no answer within the timeout of {timeout} seconds."
+                )
+            if done:
+                if isinstance(result, WorkerLostError) and not patient:
+                    raise result
+                results[waiting.pop(connection)] = result
+    return results
+
+
+def stop(workers: list[Worker], grace: float = _CLOSE_SECONDS) -> None:
+    """Lets the workers close their environments, and kills those that take too long."""
+    own = [worker for worker in workers if worker._owner == os.getpid()]  # not a fork's to stop
+    workers.clear()
+    try:
+        for worker in own:
+            with contextlib.suppress(OSError):
+                worker.connection.send(None)
+            worker.connection.close()
+        deadline = time.monotonic() + grace
+        for worker in own:
+            worker.process.join(max(deadline - time.monotonic(), 0))
+    finally:
+        for worker in own:
+            worker.process.kill()
+            worker.process.join()
+            worker.process.close()
