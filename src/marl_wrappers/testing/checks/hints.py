@@ -1,0 +1,146 @@
+"""Warnings: what is often a mistake, but may be meant."""
+
+import contextlib
+import re
+from collections import Counter, defaultdict
+from itertools import islice
+from numbers import Integral
+
+import numpy as np
+
+from marl_wrappers.testing.check import Fault, Skip, check
+from marl_wrappers.testing.steps import fingerprint
+from marl_wrappers.testing.subject import Episode, Subject, choose, first_difference
+
+_LIMIT_NAME = re.compile(r"(max|limit).*(step|cycle|frame|time)|(step|time).*(max|limit)|horizon")
+_SHORTEST_UNNAMED_LIMIT = 10
+_FEWEST_SIGHTS = 5
+_FEWEST_MOVES = 100
+
+
+@check("Build each observation from the current state, also when not rendering.", warning=True)
+def observations_change(subject: Subject) -> None:
+    longest, place = 0, None
+    for episode in subject.episodes:
+        seen = defaultdict(list)
+        for step in episode:
+            for (field, agent), value in step.fingerprints.items():
+                if field == "observation":
+                    seen[agent].append(value)
+        for values in seen.values():
+            if len(set(values)) > 1:
+                return
+            if len(values) > longest:
+                longest, place = len(values), episode[-1].place
+    if longest < _FEWEST_SIGHTS:
+        raise Skip("the episodes are too short to tell")
+    found = f"that none ever changes, in up to {longest} observations by one agent"
+    raise Fault("a step to change some observation", found, place=place)
+
+
+@check("Check that step() uses the actions that it is given.", warning=True)
+def actions_have_effect(subject: Subject) -> None:
+    episodes = subject.repeatable_episodes()
+    recorded = [step for episode in episodes for step in episode]
+    played = subject.play(subject.probe(), subject.random_policy(1))
+    changed = 0
+    for first, second in zip(recorded, played, strict=False):
+        if first_difference([(first, second)], ""):
+            return
+        if number := first.place.number:
+            pair = (step.place.actions[number - 1] for step in (first, second))
+            changed += len(set(map(fingerprint, pair))) - 1
+    if changed < _FEWEST_MOVES:
+        raise Skip("too few moves differed to tell")
+    found = f"the same observations and rewards, although {changed} moves differed"
+    raise Fault("other actions to lead to other episodes", found)
+
+
+@check(
+    "Make the generator from the seed in reset(). If the game has no chance, say so with "
+    "metadata['deterministic'] = True.",
+    warning=True,
+)
+def seed_has_effect(subject: Subject) -> None:
+    if subject.episodes[0][0].probe.deterministic:
+        raise Skip("the game declares that it has no chance")
+    episodes = subject.repeatable_episodes()
+    if first_difference(subject.replay(subject.probe(), episodes, subject.seeds(1)), ""):
+        return
+    moves = sum(len(episode) - 1 for episode in episodes)
+    if moves < _FEWEST_MOVES:
+        raise Skip("too few moves were played to tell")
+    raise Fault("another seed to give other episodes", f"the same ones, over {moves} moves")
+
+
+@check("Add a time limit, or raise max_steps so that the end gets checked too.", warning=True)
+def episode_ends(subject: Subject) -> None:
+    if subject.recording.finished:
+        return
+    last = subject.episodes[0][-1].place
+    if last.number < subject.max_steps:
+        raise Skip("a fault stopped play before the budget did")
+    raise Fault(f"an end within {subject.max_steps} moves", "play going on", place=last)
+
+
+@check(
+    "Set the truncation flag alone when time runs out, so that learners go on bootstrapping. If "
+    "the length is a rule of the game and agents can observe it, termination is right.",
+    warning=True,
+)
+def time_limit_is_truncation(subject: Subject) -> None:
+    probe, finished = subject.episodes[0][0].probe, subject.recording.finished
+    if not probe.can_truncate:
+        raise Skip("the backend has no truncation")
+    if not finished:
+        raise Skip("no episode ended")
+    limit = max(map(_rounds, finished))
+    longest = [episode[-1] for episode in finished if _rounds(episode) == limit]
+    if any(step.truncated - step.terminated for step in longest):
+        return
+    attributes = getattr(getattr(probe.backend, "unwrapped", probe.backend), "__dict__", {})
+    names = [
+        name
+        for name, value in attributes.items()
+        if _LIMIT_NAME.search(name.lower()) and isinstance(value, Integral) and value == limit
+    ]
+    usual = len(longest) > max(1, len(finished) / 2) and limit >= _SHORTEST_UNNAMED_LIMIT
+    if names or usual:
+        found = f"termination after exactly {limit} steps in {len(longest)} of {len(finished)}"
+        found += f" episodes, and {names[0]} is {limit}" if names else " episodes"
+        raise Fault("truncation at a time limit", found, place=longest[0].place)
+    if len(finished) == 1:
+        raise Skip("only one episode ended")
+
+
+def _rounds(episode: Episode) -> int:
+    """The most actions that one agent took."""
+    return max(Counter(agent for step in episode for agent in step.movers).values())
+
+
+@check("Copy an action before changing it: `action = np.clip(action, ...)`.", warning=True)
+def actions_stay_unchanged(subject: Subject) -> None:
+    first = subject.episodes[0]
+    if not first[0].probe.used_directly:
+        raise Skip("only this library calls an adapter, and it passes copies")
+    if len(first) == 1:
+        raise Skip("no action could be taken")
+    _watch_actions(subject, ints_as_arrays=False)
+    # Indexing a batch can give 0-d arrays. A backend is free to refuse them.
+    with contextlib.suppress(TypeError, ValueError, LookupError, AssertionError):
+        _watch_actions(subject, ints_as_arrays=True)
+
+
+def _watch_actions(subject: Subject, ints_as_arrays: bool) -> None:
+    policy, step = subject.random_policy(), subject.reset(subject.probe(), next(subject.seeds()))
+    for _ in islice(subject.episodes[0], 1, subject.short_run):
+        actions = choose(step, policy)
+        if not actions:
+            return
+        if ints_as_arrays:
+            actions = {a: np.array(x) if isinstance(x, int) else x for a, x in actions.items()}
+        step = subject.step(step, actions)
+        for agent, given in step.place.actions[-1].items():
+            if fingerprint(given) != fingerprint(actions.get(agent)):
+                expected = f"the caller's action {given!r} to stay as it is"
+                raise Fault(expected, repr(actions.get(agent)), agent)

@@ -1,0 +1,215 @@
+"""The environment as users get it, with its wrappers and options."""
+
+import copy
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from dm_env import StepType, TimeStep, specs
+from gymnasium import spaces
+
+from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.nests import leaves
+from marl_wrappers.core.spaces import space_parts
+from marl_wrappers.core.types import OLT, Agent
+from marl_wrappers.loops.loggers import InMemoryLogger
+from marl_wrappers.loops.loop import make_loop
+from marl_wrappers.loops.random import RandomExecutor
+from marl_wrappers.testing.check import Fault, Skip, check
+from marl_wrappers.testing.probes import episode_of
+from marl_wrappers.testing.steps import Actions, Place
+from marl_wrappers.testing.subject import Subject
+from marl_wrappers.wrappers.context import AppendAgentId, FrameStack
+from marl_wrappers.wrappers.episodes import TimeLimit, ValidateSpecs
+from marl_wrappers.wrappers.observations import FlattenObservation
+from marl_wrappers.wrappers.rewards import ClipReward
+from marl_wrappers.wrappers.standardize import StandardizeObservation, StandardizeReward
+
+_WRAPPED_MOVES = 10
+_SEE_ABOVE = "Fix the failures of the raw backend first. If there are none, look at the wrappers."
+
+
+class _Player(RandomExecutor):
+    """Seeds an environment, plays at random, and keeps the subject's place up to date."""
+
+    def __init__(self, subject: Subject, env: Environment) -> None:
+        super().__init__(env, int(subject.rng().integers(2**31)))
+        self._subject = subject
+        self._place = subject.place = Place(subject.seed, [])
+        env.seed(subject.seed)
+
+    def select_actions(self, observations: Mapping[Agent, OLT]) -> Actions:
+        actions = dict(super().select_actions(observations))
+        self._place = self._subject.place = self._place.after(copy.deepcopy(actions))
+        return actions
+
+
+def _by_agent(env: Environment, value: Any) -> dict[Agent, Any]:
+    return {env.current_agent: value} if env._layout.sequential else value
+
+
+def _timesteps(
+    subject: Subject, env: Environment, moves: int
+) -> Iterator[tuple[Actions, TimeStep]]:
+    """Each timestep and the actions before it. `step` starts the later episodes."""
+    player = _Player(subject, env)
+    timestep = env.reset()
+    yield {}, timestep
+    while True:
+        seen = _by_agent(env, timestep.observation)
+        acting = {agent: olt for agent, olt in seen.items() if not olt.terminal}
+        if acting and moves == 0:
+            return
+        moves -= bool(acting)
+        actions = player.select_actions(acting) if acting else {}
+        timestep = env.step(actions.get(env.current_agent) if env._layout.sequential else actions)
+        yield actions, timestep
+
+
+def _expect(step_type: StepType, timestep: TimeStep, when: str) -> None:
+    if timestep.step_type != step_type:
+        raise Fault(f"{step_type.name} {when}", StepType(timestep.step_type).name)
+
+
+@check("Make `mw.make` work on it: the message says what is missing.")
+def loads(subject: Subject) -> None:
+    if subject.load_failure:
+        raise subject.load_failure
+
+
+@check("Follow the traceback. The seed and the actions bring the exception back.")
+def plays_without_error(subject: Subject) -> None:
+    if subject.recording.crash:
+        raise subject.recording.crash
+    if all(len(episode) == 1 for episode in subject.episodes):
+        raise Skip("no action could be taken")
+
+
+@check("Put at least one of the possible agents in play in reset().")
+def lists_agents(subject: Subject) -> None:
+    for start, *_ in subject.episodes:
+        if not start.movers:
+            raise Fault("an agent that can act after reset", "none", place=start.place)
+
+
+@check("Give each agent an observation space and an action space that never change.")
+def specs_exist(subject: Subject) -> None:
+    env = subject.make()
+    for name in ("observation_spec", "action_spec", "reward_spec", "discount_spec"):
+        by_agent = getattr(env, name)()
+        for agent in env.possible_agents:
+            if not all(isinstance(leaf, specs.Array) for leaf in leaves(by_agent.get(agent))):
+                raise Fault(f"specs from {name}()", repr(by_agent.get(agent)), agent)
+    other = subject.make()
+    if difference := env._layout.difference(other._layout):
+        raise Fault("the same agents and specs on every instance", f"that {difference}")
+
+
+@check(_SEE_ABOVE)
+def reset_gives_first(subject: Subject) -> None:
+    env = subject.make()
+    _, timestep = next(_timesteps(subject, env, 0))
+    _expect(StepType.FIRST, timestep, "from reset()")
+    for agent, seen in _by_agent(env, timestep.observation).items():
+        if not isinstance(seen, OLT):
+            raise Fault("an OLT", type(seen).__name__, agent)
+
+
+@check("Pass on each acting agent's action, once and in the backend's own action space.")
+def actions_reach_backend(subject: Subject) -> None:
+    env = subject.make()
+    adapter, received = episode_of(env).adapter, []
+    real_step = adapter.step
+
+    def noting_step(action: Any) -> Any:
+        received.append(copy.deepcopy(_by_agent(env, action)))
+        return real_step(action)
+
+    adapter.step = noting_step
+    for actions, _ in _timesteps(subject, env, subject.short_run):
+        if [set(each) for each in received] != ([set(actions)] if actions else []):
+            raise Fault(f"one step of the backend, with actions of {list(actions)}", str(received))
+        for agent, action in actions.items():
+            arrived = received[0][agent]
+            if env._stack._action_hooks:  # wrappers translate it
+                space = episode_of(env).layout.group_of(agent).action_space
+                if not space.contains(arrived):
+                    raise Fault(f"the backend to get an action in {space}", repr(arrived), agent)
+            elif not all(map(np.array_equal, leaves(action), leaves(arrived))):
+                raise Fault(f"the backend to get {action!r}", repr(arrived), agent)
+        received.clear()
+
+
+@check(_SEE_ABOVE)
+def step_gives_mid(subject: Subject) -> None:
+    env, seen_mid = subject.make(), False
+    for actions, timestep in _timesteps(subject, env, subject.short_run):
+        if actions and not timestep.last():
+            _expect(StepType.MID, timestep, "within an episode")
+            seen_mid = True
+            for agent, reward in _by_agent(env, timestep.reward).items():
+                if not (isinstance(reward, np.float32) and math.isfinite(reward)):
+                    raise Fault("a finite float32 reward", repr(reward), agent)
+    if not seen_mid:
+        raise Skip("every episode ends on its first step")
+
+
+@check("Make reset() work after an episode has ended. " + _SEE_ABOVE)
+def last_then_reset(subject: Subject) -> None:
+    env = subject.make()
+    timesteps = (timestep for _, timestep in _timesteps(subject, env, subject.max_steps))
+    for timestep in timesteps:
+        if timestep.last():
+            if env.agents:
+                raise Fault("nobody in play after LAST", str(env.agents))
+            _expect(StepType.FIRST, next(timesteps), "from the step after LAST")
+            return
+    raise Skip("no episode ended")
+
+
+@check(_SEE_ABOVE)
+def timesteps_fit_specs(subject: Subject) -> None:
+    for _ in _timesteps(subject, ValidateSpecs(subject.make()), subject.max_steps):
+        pass
+
+
+def _run_loop(subject: Subject, env: Environment, episodes: int) -> None:
+    env, logger = TimeLimit(env, max(1, subject.short_run // episodes)), InMemoryLogger()
+    make_loop(env, _Player(subject, env), logger=logger).run(num_episodes=episodes)
+    returns = [result["mean_episode_return"] for result in logger.data]
+    if len(returns) != episodes or not np.isfinite(returns).all():
+        raise Fault(f"{episodes} finite returns", str(returns))
+
+
+@check(_SEE_ABOVE)
+def loop_runs_one_episode(subject: Subject) -> None:
+    _run_loop(subject, subject.make(), 1)
+
+
+@check("Make reset() work on an instance that has been used. " + _SEE_ABOVE)
+def loop_runs_several_episodes(subject: Subject) -> None:
+    _run_loop(subject, subject.make(), 3)
+
+
+@check(_SEE_ABOVE)
+def wrappers_stack(subject: Subject) -> None:
+    env = subject.make()
+    parts = leaves(tuple(map(space_parts, env.observation_spaces.values())))
+    if not any(isinstance(part, spaces.Text) for part in parts):
+        env = AppendAgentId(StandardizeObservation(FlattenObservation(env)))
+        env = FrameStack(env, 2)
+    env = ValidateSpecs(ClipReward(StandardizeReward(env)))
+    for _ in _timesteps(subject, env, min(subject.max_steps, _WRAPPED_MOVES)):
+        pass
+
+
+@check("Make close() do nothing when there is nothing left to release.")
+def closes_twice(subject: Subject) -> None:
+    start = subject.episodes[0][0]
+    env = subject.make()
+    episode_of(env).adapter.reset(start.place.seed, None)
+    env.close()
+    env.close()
+    if start.probe.used_directly:  # our environment shields its backend from the second call
+        env.environment.close()

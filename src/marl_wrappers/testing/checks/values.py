@@ -1,0 +1,83 @@
+"""Raw observations and the global state against their declared spaces."""
+
+from itertools import islice
+
+from marl_wrappers.core.spaces import supported_space
+from marl_wrappers.testing.check import Fault, Skip, check, step_check
+from marl_wrappers.testing.spaces import misfits
+from marl_wrappers.testing.steps import RawStep, fingerprint
+from marl_wrappers.testing.subject import Subject
+
+_UNSEEN = "no observation of the declared shape was seen"
+
+
+def _observations_fit(step: RawStep, kind: str) -> bool:
+    examined = False
+    for agent, observation in step.observations.items():
+        lacks_final = observation is None and agent not in step.movers  # another check's matter
+        if agent in step.probe.spaces and not lacks_final:
+            if agent not in step.misfits:
+                space = step.probe.spaces[agent]
+                step.misfits[agent] = list(misfits(space, observation, "observation"))
+            for misfit in step.misfits[agent]:
+                if misfit.kind == kind:
+                    raise Fault(misfit.expected, misfit.found, agent)
+            examined |= all(misfit.kind != "shape" for misfit in step.misfits[agent])
+    return examined
+
+
+@step_check(
+    "Return the declared structure and shape on every step, the last one included.",
+    unexercised="no observation was seen",
+)
+def observation_shape(step: RawStep) -> bool:
+    return _observations_fit(step, "shape")
+
+
+@step_check("Cast the observation with astype(), or declare its real dtype.", unexercised=_UNSEEN)
+def observation_dtype(step: RawStep) -> bool:
+    return _observations_fit(step, "dtype")
+
+
+@step_check("Widen the declared space, or clip the observation.", unexercised=_UNSEEN)
+def observation_bounds(step: RawStep) -> bool:
+    return _observations_fit(step, "bounds")
+
+
+@step_check("Look for a division by zero or an overflow.", unexercised=_UNSEEN)
+def observation_finite(step: RawStep) -> bool:
+    return _observations_fit(step, "finite")
+
+
+@check("Make state() fit state_space on every step, also after an agent has finished.")
+def state_fits_space(subject: Subject) -> None:
+    recorded = sum(map(len, subject.episodes))
+    probe = subject.probe()
+    declared = probe.state_space()
+    if declared is None:
+        raise Skip("there is no global state")
+    space = supported_space(declared, "The global state's space")
+    # A run of its own: state() may draw or cache what observations then wrongly rely on.
+    for _ in islice(subject.play(probe), recorded):
+        for misfit in misfits(space, probe.adapter.state(), "state"):
+            raise Fault(misfit.expected, misfit.found)
+
+
+@step_check(
+    "Return a copy of the array. Whoever stores it, as a replay buffer does, sees it change.",
+    unexercised="no array was handed out by PettingZoo or Gym; an adapter may reuse its own",
+)
+def arrays_stay_unchanged(step: RawStep) -> bool:
+    if not (step.probe.used_directly and step.earlier):
+        return False
+    # The oldest step that is held shows a ring of buffers.
+    for earlier in (step.earlier[-1], step.earlier[0]):
+        for field, values in (
+            ("observation", earlier.observations),
+            ("action mask", earlier.masks),
+        ):
+            for agent, value in values.items():
+                if fingerprint(value) != earlier.fingerprints[field, agent]:
+                    expected = f"the {field} of step {earlier.place.number} to keep its values"
+                    raise Fault(expected, "that it was overwritten", agent)
+    return True

@@ -1,0 +1,136 @@
+"""The results of the checks, as objects, as text and as JSON-ready data."""
+
+import dataclasses
+import textwrap
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+
+from marl_wrappers.core.types import Agent
+
+Status = Literal["passed", "failed", "warning", "skipped", "expected failure"]
+_ACTIONS_SHOWN = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckResult:
+    """What one check found. Fields that do not apply are None.
+
+    Attributes:
+        check: The check's name.
+        status: `"passed"`, `"failed"`, `"warning"`, `"skipped"` or `"expected failure"`.
+        reason: Why it was skipped, or why it was expected to fail.
+        expected: What should have been there.
+        found: What was there.
+        fix: The likely way to put it right.
+        agent: Whose value it was.
+        step: After how many moves of the episode; 0 is the reset.
+        seed: What that episode was reset with.
+        actions: The moves that lead there, each as `{agent: action}`.
+        traceback: Of the exception, if there was one.
+    """
+
+    check: str
+    status: Status
+    reason: str | None = None
+    expected: str | None = None
+    found: str | None = None
+    fix: str | None = None
+    agent: Agent | None = None
+    step: int | None = None
+    seed: int | None = None
+    actions: list[dict[Agent, Any]] | None = dataclasses.field(default=None, repr=False)
+    traceback: str | None = dataclasses.field(default=None, repr=False)
+
+    def __str__(self) -> str:
+        places = {"agent": self.agent, "step": self.step}
+        where = ", ".join(f"{k} {value!r}" for k, value in places.items() if value is not None)
+        title = f"{self.status.upper()} {self.check}" + (f" ({where})" if where else "")
+        lines = [f"{title}: {self.reason}" if self.reason else title]
+        if self.found is not None:
+            lines += [f"  expected: {self.expected}", f"  found:    {self.found}"]
+            lines += [f"  fix:      {self.fix}"]
+        if self.actions is not None:
+            rest = len(self.actions) - _ACTIONS_SHOWN
+            more = f" and {rest} more, all in the result's `actions`" if rest > 0 else ""
+            shown = _plain(self.actions[:_ACTIONS_SHOWN])
+            lines.append(f"  replay:   seed {self.seed}, actions {shown}{more}")
+        if self.traceback:
+            lines.append(textwrap.indent(self.traceback.rstrip(), "    "))
+        return "\n".join(lines)
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """The result of every check on one environment. Print it to read it.
+
+    Attributes:
+        environment: The id, or the factory's name.
+        seed: With `max_steps`, what repeats the whole run.
+        max_steps: The step budget.
+        results: A `CheckResult` for each check.
+    """
+
+    environment: str
+    seed: int
+    max_steps: int
+    results: list[CheckResult] = dataclasses.field(repr=False)
+
+    @property
+    def passed(self) -> bool:
+        """Whether no check failed. Warnings, skips and expected failures do not count."""
+        return not self.failures
+
+    @property
+    def failures(self) -> list[CheckResult]:
+        """The checks that failed, and were not expected to."""
+        return self._with("failed")
+
+    @property
+    def warnings(self) -> list[CheckResult]:
+        """What is often a mistake, but may be meant."""
+        return self._with("warning")
+
+    @property
+    def skipped(self) -> list[CheckResult]:
+        """The checks that could not be exercised."""
+        return self._with("skipped")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report in types that `json.dump` takes, with the `version` of this format."""
+        fields = {**vars(self), "results": [vars(result) for result in self.results]}
+        return {"version": 1, "passed": self.passed, **_plain(fields)}
+
+    def __str__(self) -> str:
+        counts = Counter(result.status for result in self.results)
+        tally = ", ".join(f"{status}: {count}" for status, count in sorted(counts.items()))
+        sections = [f"{self.environment} {'passed' if self.passed else 'FAILED'} ({tally})"]
+        raised_in: dict[str | None, str] = {}
+        for result in self.failures + self.warnings:
+            if result.traceback and result.found in raised_in:
+                same = f"the same exception as in {raised_in[result.found]}"
+                sections.append(str(CheckResult(result.check, result.status, same)))
+            else:
+                raised_in[result.found] = result.check
+                sections.append(str(result))
+        notes = [
+            f"{result.status} {result.check}: {result.reason}"
+            for result in self.results
+            if result.reason
+        ]
+        return "\n\n".join([*sections, "\n".join(notes)]).rstrip()
+
+    def _with(self, status: Status) -> list[CheckResult]:
+        return [result for result in self.results if result.status == status]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, (np.ndarray, np.generic)):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(part) for key, part in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_plain(part) for part in value]
+    return value if isinstance(value, str | int | float | None) else str(value)

@@ -1,0 +1,135 @@
+"""The one view of a raw step that the checks are written against."""
+
+import dataclasses
+import math
+import zlib
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from marl_wrappers.core.types import Agent
+from marl_wrappers.testing.spaces import Misfit
+
+if TYPE_CHECKING:
+    from marl_wrappers.testing.probes import Probe
+
+Actions = dict[Agent, Any]
+
+
+class Place(NamedTuple):
+    """The moment after the first `number` of an episode's actions."""
+
+    seed: int
+    actions: list[Actions]
+    number: int = 0
+
+    def after(self, actions: Actions) -> "Place":
+        self.actions.append(actions)
+        return self._replace(number=self.number + 1)
+
+
+@dataclasses.dataclass
+class RawStep:
+    """What a backend said after a reset or a move, before anything was cast, copied or padded.
+
+    In a turn-based game it includes the closing turns that follow the move.
+
+    Attributes:
+        probe: The backend, and what it declares.
+        place: The seed and the actions that lead here.
+        before: Who was in play before this step.
+        gone: Who left on an earlier step of this episode.
+        earned: The sum of each agent's rewards in this episode so far.
+        agents: Who the backend says is in play now.
+        movers: Who must act next.
+        terminated: Whose termination flag is set.
+        truncated: Whose truncation flag is set.
+        rewards: Each payment of this step.
+        totals: What the backend itself says agents have earned in this episode.
+        observations: The backend's own objects.
+        masks: Likewise, and None where it has no mask.
+        fingerprints: Of each observation and mask, when it was handed out.
+        misfits: How each observation departs from its space, once a check has asked.
+        earlier: The last few steps, also from past episodes, whose values are still held.
+    """
+
+    probe: "Probe"
+    place: Place
+    before: tuple[Agent, ...] = ()
+    gone: frozenset[Agent] = frozenset()
+    earned: dict[Agent, float] = dataclasses.field(default_factory=dict)
+    agents: tuple[Agent, ...] = ()
+    movers: tuple[Agent, ...] = ()
+    terminated: set[Agent] = dataclasses.field(default_factory=set)
+    truncated: set[Agent] = dataclasses.field(default_factory=set)
+    rewards: list[tuple[Agent, Any]] = dataclasses.field(default_factory=list)
+    totals: dict[Agent, float] = dataclasses.field(default_factory=dict)
+    observations: dict[Agent, Any] = dataclasses.field(default_factory=dict)
+    masks: dict[Agent, Any] = dataclasses.field(default_factory=dict)
+    fingerprints: dict[tuple[str, Agent], Hashable] = dataclasses.field(default_factory=dict)
+    misfits: dict[Agent, list[Misfit]] = dataclasses.field(default_factory=dict)
+    earlier: tuple["RawStep", ...] = ()
+
+    def see(self, agent: Agent, observation: Any, mask: Any) -> None:
+        self.observations[agent], self.masks[agent] = observation, mask
+        self.fingerprints["observation", agent] = fingerprint(observation)
+        self.fingerprints["action mask", agent] = fingerprint(mask)
+
+    def pay(self, rewards: Mapping[Agent, Any]) -> None:
+        for agent, reward in rewards.items():
+            self.rewards.append((agent, reward))
+            self.earned[agent] = self.earned.get(agent, 0.0) + amount(reward)
+
+    def flag(self, agent: Agent, terminated: Any, truncated: Any) -> None:
+        if terminated:
+            self.terminated.add(agent)
+        if truncated:
+            self.truncated.add(agent)
+
+    def flagged(self, agent: Agent) -> bool:
+        return agent in self.terminated or agent in self.truncated
+
+    @property
+    def left(self) -> list[Agent]:
+        """Who has left on this step."""
+        staying = set(self.agents)
+        return [agent for agent in self.before if agent not in staying]
+
+    def outcome(self) -> dict[tuple[str, Agent | None], Any]:
+        """All that must be equal when the step is played again, by field and agent."""
+        return {
+            ("agents in play", None): self.agents,
+            ("agents to move", None): self.movers,
+            ("terminated agents", None): self.terminated,
+            ("truncated agents", None): self.truncated,
+            **self.fingerprints,
+            # As text, so that NaN equals itself.
+            **{("return so far", agent): str(total) for agent, total in self.earned.items()},
+        }
+
+    def without_values(self) -> "RawStep":
+        """A copy that is small enough to keep, whatever the size of the observations."""
+        return dataclasses.replace(self, observations={}, masks={}, earlier=())
+
+
+def amount(reward: Any) -> float:
+    """A reward as a float, or NaN if it is not one number."""
+    if isinstance(reward, (int, float)):
+        return float(reward)
+    try:
+        array = np.asarray(reward)
+    except ValueError:
+        return math.nan
+    return float(array.item()) if array.size == 1 and array.dtype.kind in "biuf" else math.nan
+
+
+def fingerprint(value: Any) -> Hashable:
+    """A small stand-in for a value as it is now."""
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return value.shape, zlib.crc32(np.ascontiguousarray(value))
+    if isinstance(value, Mapping):
+        return frozenset((key, fingerprint(part)) for key, part in value.items())
+    if isinstance(value, (list, tuple)):
+        return hash(tuple(map(fingerprint, value)))
+    return zlib.crc32(repr(value).encode(errors="replace"))

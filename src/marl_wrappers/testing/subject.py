@@ -1,0 +1,206 @@
+"""The environment under test: its instances, random play on them, and one shared recording."""
+
+import contextlib
+import copy
+import dataclasses
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.reading import MISFIT
+from marl_wrappers.core.seeding import SeedStream, derive_seed
+from marl_wrappers.core.types import Agent, Nest
+from marl_wrappers.factory import Recipe
+from marl_wrappers.loops.random import random_actions
+from marl_wrappers.testing.check import Check, Fault, Skip
+from marl_wrappers.testing.probes import Probe, probe_for
+from marl_wrappers.testing.spaces import offers_a_choice
+from marl_wrappers.testing.steps import Actions, Place, RawStep
+
+Policy = Callable[[RawStep, Agent, Nest], Nest]
+"""From a step, a mover and its legal actions to an action."""
+Episode = list[RawStep]
+
+_STEPS_HELD = 8
+_SHORT_RUN = 100
+
+
+@dataclasses.dataclass
+class Recording:
+    """One run of random play on one instance, and what the checks of every step made of it."""
+
+    episodes: list[Episode] = dataclasses.field(default_factory=list)
+    crash: Fault | None = None
+    faults: dict[Check, Fault] = dataclasses.field(default_factory=dict)
+    exercised: set[Check] = dataclasses.field(default_factory=set)
+
+    @property
+    def finished(self) -> list[Episode]:
+        return [steps for steps in self.episodes if len(steps) > 1 and not steps[-1].agents]
+
+    def examine(self, step: RawStep, checks: Iterable[Check]) -> None:
+        for check in checks:
+            try:
+                if check not in self.faults and check.function(step):
+                    self.exercised.add(check)
+            except Exception as error:
+                self.faults[check] = Fault.of(error, step.place)
+        if step.place.number == 0:
+            self.episodes.append([])
+        self.episodes[-1].append(step.without_values())
+
+
+class Subject:
+    """Makes instances of an environment and plays on them, within a budget of steps.
+
+    Attributes:
+        place: Where play has got to, for the report of an exception.
+        short_run: The budget of checks that gain little from long play.
+    """
+
+    def __init__(self, recipe: Recipe, seed: int, max_steps: int, checks: Sequence[Check]) -> None:
+        self.seed, self.max_steps, self.short_run = seed, max_steps, min(max_steps, _SHORT_RUN)
+        self.place: Place | None = None
+        self._recipe = recipe
+        self._step_checks = [check for check in checks if check.unexercised]
+        self._open: list[Environment] = []
+
+    def make(self) -> Environment:
+        """A new instance with all wrappers and options, which is closed after the check."""
+        self._open.append(env := self._recipe())
+        if env.num_envs is not None:
+            raise ValueError(f"{env} is a vector. Check the factory of one of its rows.")
+        return env
+
+    def probe(self) -> Probe:
+        """The raw backend of a new instance."""
+        return probe_for(self.make())
+
+    def clean_up(self) -> None:
+        self.place = None
+        while self._open:
+            with contextlib.suppress(Exception):  # closing has a check of its own
+                self._open.pop().close()
+
+    def seeds(self, variant: int = 0) -> Iterator[int]:
+        """A seed for each episode. Each variant gives others."""
+        stream = SeedStream(backend_continues=False)
+        stream.restart(derive_seed(self.seed, 2, variant) if variant else self.seed)
+        return iter(stream.next, None)
+
+    def rng(self, variant: int = 0) -> np.random.Generator:
+        return np.random.default_rng(derive_seed(self.seed, 3, variant))
+
+    def random_policy(self, variant: int = 0) -> Policy:
+        rng = self.rng(variant)
+        return lambda step, agent, legal: random_actions(step.probe.action_space(agent), legal, rng)
+
+    def reset(self, probe: Probe, seed: int) -> RawStep:
+        self.place = Place(seed, [])
+        return probe.reset(self.place)
+
+    def step(self, previous: RawStep, actions: Actions) -> RawStep:
+        """Gives the backend these very objects, and keeps a copy of them."""
+        self.place = previous.place.after(copy.deepcopy(actions))
+        return previous.probe.step(previous, self.place, actions)
+
+    def play(
+        self, probe: Probe, policy: Policy | None = None, seeds: Iterable[int] | None = None
+    ) -> Iterator[RawStep]:
+        """Plays episode after episode, for `max_steps` moves. By default it is the recorded run."""
+        policy, moves = policy or self.random_policy(), 0
+        for seed in seeds or self.seeds():
+            yield (step := self.reset(probe, seed))
+            while actions := choose(step, policy):
+                yield (step := self.step(step, actions))
+                moves += 1
+                if moves == self.max_steps:
+                    return
+            if step.place.number == 0:
+                return
+
+    def replay(
+        self, probe: Probe, episodes: Iterable[Episode], seeds: Iterable[int] | None = None
+    ) -> Iterator[tuple[RawStep, RawStep]]:
+        """Yields each recorded step and its repetition. Stop as soon as the two differ."""
+        for episode, seed in zip(episodes, seeds or itertools.repeat(None), strict=False):
+            start = episode[0].place
+            step = self.reset(probe, start.seed if seed is None else seed)
+            yield episode[0], step
+            for recorded, actions in zip(episode[1:], start.actions, strict=False):
+                yield recorded, (step := self.step(step, copy.deepcopy(actions)))
+
+    @cached_property
+    def load_failure(self) -> Fault | None:
+        try:
+            self.probe()
+        except Exception as error:
+            return Fault.of(error, None)
+        return None
+
+    @cached_property
+    def recording(self) -> Recording:
+        recording = Recording()
+        held: deque[RawStep] = deque(maxlen=_STEPS_HELD)
+        try:
+            for step in self.play(self.probe()):
+                recording.examine(dataclasses.replace(step, earlier=tuple(held)), self._step_checks)
+                held.append(step)
+        except Exception as error:
+            recording.crash = Fault.of(error, self.place)
+        self.place = None
+        return recording
+
+    @property
+    def episodes(self) -> list[Episode]:
+        """The recorded episodes. The check is skipped if there is none."""
+        if not self.recording.episodes:
+            raise Skip("the backend could not be reset")
+        return self.recording.episodes
+
+    @cached_property
+    def unrepeatable(self) -> Fault | None:
+        """How a new instance departs from the recording, or None if it repeats all of it."""
+        return first_difference(self.replay(self.probe(), self.episodes), "on a new instance")
+
+    def repeatable_episodes(self) -> list[Episode]:
+        """The recorded episodes, for a check that means nothing unless they can be repeated."""
+        if self.unrepeatable:
+            raise Skip("episodes do not repeat under one seed, so runs cannot be compared")
+        return self.episodes
+
+
+def choose(step: RawStep, policy: Policy) -> Actions:
+    """An action for each mover, or none if the episode is over or a fault blocks it."""
+    probe, actions = step.probe, {}
+    for agent in step.movers:
+        if step.flagged(agent) or agent not in step.agents:
+            return {}
+        try:
+            legal = probe.legal_actions(agent, step.masks.get(agent))
+        except MISFIT:
+            return {}
+        if not offers_a_choice(probe.action_space(agent), legal):
+            return {}
+        actions[agent] = probe.native(agent, policy(step, agent, legal))
+    return actions
+
+
+def first_difference(pairs: Iterable[tuple[RawStep, RawStep]], when: str) -> Fault | None:
+    for first, second in pairs:
+        expected, found = first.outcome(), second.outcome()
+        for key in {**expected, **found}:
+            if expected.get(key) != found.get(key):
+                field, agent = key
+                shown = f"{found.get(key)} instead of {expected.get(key)}"
+                return Fault(
+                    f"the same {field} from the same seed and actions {when}",
+                    f"another {field}" if key in second.fingerprints else shown,
+                    agent,
+                    second.place,
+                )
+    return None

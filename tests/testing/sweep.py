@@ -1,0 +1,79 @@
+"""Runs the conformance checks over every environment of the installed backends.
+
+    python -m tests.testing.sweep [--max-steps N] [--every N] [FAMILY ...]
+
+The family `broken` scores these checks and PettingZoo's own on the deliberately broken
+environments.
+"""
+
+import argparse
+import importlib
+import os
+import time
+from collections import defaultdict
+
+import gymnasium
+import pettingzoo
+
+from marl_wrappers.adapters import openspiel_games
+from marl_wrappers.testing import check_environment
+
+
+def _pettingzoo(wanted):
+    importlib.import_module("mpe2")
+    forms = {"sequential": pettingzoo.aec_registry, "parallel": pettingzoo.parallel_registry}
+    return [
+        (f"pettingzoo:{name}", {"env_type": form})
+        for form, registry in forms.items()
+        for name in sorted(registry)
+        if name.partition("/")[0] in wanted
+    ]
+
+
+def _registered_by(package):
+    importlib.import_module(package)
+    specs = gymnasium.registry.values()
+    return [(f"gymnasium:{package}:{s.id}", {}) for s in specs if package in str(s.entry_point)]
+
+
+FAMILIES = {
+    "pettingzoo": lambda: _pettingzoo({"classic", "butterfly", "sisl"}),
+    "mpe2": lambda: _pettingzoo({"mpe"}),
+    "openspiel": lambda: [(f"openspiel:{name}", {}) for name in openspiel_games.known_ids()],
+    "lbforaging": lambda: _registered_by("lbforaging"),
+    "rware": lambda: _registered_by("rware"),
+}
+
+
+def sweep(family, max_steps, every):
+    started, tally = time.process_time(), defaultdict(int)
+    targets = FAMILIES[family]()[::every]
+    for name, options in targets:
+        report = check_environment(name, max_steps=max_steps, **options)
+        for result in report.failures + report.warnings:
+            tally[result.status, result.check] += 1
+            label = " ".join([name, *options.values()])
+            print(f"{label}: {result.status} {result.check}: {result.found:.150}", flush=True)
+    print(f"== {family}: {len(targets)} environments, {time.process_time() - started:.0f} CPU s")
+    for (status, check), count in sorted(tally.items()):
+        print(f"== {count:5} {status} {check}", flush=True)
+
+
+def main():
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("families", nargs="*", default=["broken", *FAMILIES], metavar="FAMILY")
+    parser.add_argument("--max-steps", type=int, default=1000)
+    parser.add_argument("--every", type=int, default=1, help="take every Nth environment")
+    arguments = parser.parse_args()
+    for unknown in set(arguments.families) - {"broken", *FAMILIES}:
+        parser.error(f"{unknown!r} is not one of {['broken', *FAMILIES]}")
+    for family in arguments.families:
+        if family == "broken":
+            importlib.import_module("tests.testing.comparison").compare()
+        else:
+            sweep(family, arguments.max_steps, arguments.every)
+
+
+if __name__ == "__main__":
+    main()
