@@ -1,0 +1,1 @@
+"""Training batches from vector environments, outside simulators and Ray actors."""

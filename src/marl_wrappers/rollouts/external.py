@@ -1,0 +1,175 @@
+"""The base class for simulators that own their loop."""
+
+import abc
+import threading
+import uuid
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from dm_env import specs
+
+from marl_wrappers.adapters.conventions import MaskSplitter
+from marl_wrappers.core.errors import suggest, whole_number
+from marl_wrappers.core.gate import ActionGate
+from marl_wrappers.core.layout import Group, Layout, make_groups
+from marl_wrappers.core.reading import MaskReader, read_one, reader_for
+from marl_wrappers.core.spaces import Space, supported_space
+from marl_wrappers.core.step import Block
+from marl_wrappers.core.types import Agent, EnvType
+from marl_wrappers.rollouts.mailbox import Mailbox, View
+
+_JOIN_SECONDS = 1
+_REWARDS = reader_for(specs.Array((), np.float64))
+
+
+class ExternalMultiAgentEnv(abc.ABC):
+    """A simulator that asks for actions, instead of being stepped. Override `run`.
+
+    Give its factory to a `RolloutWorker`. The methods may be called from any number of threads.
+    Those that take observations wait until a `sample()` deals with them.
+
+    Args:
+        observation_space: A Gymnasium space for all agents, or a dict of them by agent. An
+            `"action_mask"` entry becomes `legal_actions`, as in PettingZoo.
+        action_space: A space for all agents, or a dict of them by agent.
+        possible_agents: Every agent that a call may name.
+        max_open_episodes: Starting more episodes than this at once is an error.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space | dict[Agent, Space],
+        action_space: Space | dict[Agent, Space],
+        possible_agents: Sequence[Agent],
+        max_open_episodes: int = 100,
+    ) -> None:
+        self.possible_agents = agents = list(possible_agents)
+        if isinstance(possible_agents, str) or not agents or len(set(agents)) < len(agents):
+            raise ValueError(
+                f"possible_agents must list one or more agents, each once, not {possible_agents!r}."
+            )
+        self._intake = _Intake(
+            _by_agent("observation_space", observation_space, agents),
+            _by_agent("action_space", action_space, agents),
+        )
+        limit = whole_number("max_open_episodes", max_open_episodes)
+        self._mailbox = Mailbox(self._intake.layout, limit)
+
+    @abc.abstractmethod
+    def run(self) -> None:
+        """Plays episodes, in a thread of its own. What it raises reaches the caller of `sample()`.
+
+        If it returns, open episodes end as truncated, and the last batch may be short.
+        """
+
+    def start_episode(self, episode_id: Hashable = None, training_enabled: bool = True) -> Hashable:
+        """Opens an episode and returns its id, which is made up if you give none.
+
+        With `training_enabled=False` the episode gets actions, but no batch has its rows.
+        """
+        episode_id = uuid.uuid4().hex if episode_id is None else episode_id
+        self._mailbox.start(episode_id, training_enabled)
+        return episode_id
+
+    def get_action(
+        self, episode_id: Hashable, observations: Mapping[Agent, Any]
+    ) -> dict[Agent, Any]:
+        """Returns the policies' action for each agent in `observations`. This is one step."""
+        return self._mailbox.act(episode_id, self._intake.views(observations), None)
+
+    def log_action(
+        self, episode_id: Hashable, observations: Mapping[Agent, Any], actions: Mapping[Agent, Any]
+    ) -> None:
+        """Records a step whose actions came from elsewhere. No policy is called."""
+        views = self._intake.views(observations)
+        self._mailbox.act(episode_id, views, self._intake.actions(actions, views))
+
+    def log_returns(self, episode_id: Hashable, rewards: Mapping[Agent, float]) -> None:
+        """Adds to the reward of each agent's latest action, or of its first if it has none yet."""
+        self._mailbox.pay(episode_id, self._intake.rewards(rewards))
+
+    def end_episode(
+        self, episode_id: Hashable, observations: Mapping[Agent, Any], truncated: bool = False
+    ) -> None:
+        """Ends an episode for all its agents. One that is left out keeps its last observation."""
+        self._mailbox.end(episode_id, self._intake.views(observations), truncated)
+
+    def close(self) -> None:
+        """Makes every waiting or later call raise `RuntimeError`. Call it from an override."""
+        self._mailbox.close()
+        thread = self._mailbox.thread
+        if thread is not None and thread is not threading.current_thread():
+            thread.join(_JOIN_SECONDS)
+
+
+def _by_agent(name: str, given: Any, agents: list[Agent]) -> dict[Agent, Any]:
+    if not isinstance(given, dict):
+        return dict.fromkeys(agents, given)
+    if given.keys() != set(agents):
+        raise ValueError(
+            f"{name} must be one space or a dict with one for each of {agents}, but has the keys "
+            f"{list(given)}. For values that are dicts, use gymnasium.spaces.Dict."
+        )
+    return {agent: given[agent] for agent in agents}
+
+
+class _Intake:
+    """Checks and copies what the simulator gives, in its own thread, so that errors show there."""
+
+    def __init__(self, observed: dict[Agent, Any], acted: dict[Agent, Any]) -> None:
+        self._splitter = MaskSplitter(observed)
+        loners = [
+            Group(
+                (agent,),
+                supported_space(space, f"{agent!r}'s observation space"),
+                supported_space(acted[agent], f"{agent!r}'s action space", text=False),
+            )
+            for agent, space in self._splitter.spaces.items()
+        ]
+        self.layout = Layout(EnvType.PARALLEL, tuple(observed), make_groups(loners, None))
+        self._gate = ActionGate(self.layout, check_masks=True)
+        self._readers = {
+            name: (reader_for(group.observation_spec), MaskReader(group, ()))
+            for name, group in self.layout.groups.items()
+        }
+
+    def views(self, observations: Mapping[Agent, Any]) -> dict[Agent, View]:
+        views = {}
+        for agent, given in self._items("observations", observations):
+            reader, masks = self._readers[self.layout.seats[agent].group]
+            observation, mask = self._splitter.split(agent, given, None)
+            views[agent] = (
+                read_one(reader, observation, f"The observation of agent {agent!r}"),
+                read_one(masks, mask, f"The action mask of agent {agent!r}"),
+            )
+        return views
+
+    def actions(self, actions: Mapping[Agent, Any], views: dict[Agent, View]) -> dict[Agent, Any]:
+        given, checked = self._items("actions", actions), {}
+        if actions.keys() != views.keys():
+            raise ValueError(
+                f"log_action() needs an action for each observation, but got observations of "
+                f"{list(views)} and actions of {list(actions)}."
+            )
+        for agent, action in given:
+            _, group, slot = self.layout.seats[agent]
+            block = Block(group, slot, *views[agent], np.False_, None, None, None, None, None)
+            checked[agent] = self._gate.check(action, block)
+        return checked
+
+    def rewards(self, rewards: Mapping[Agent, Any]) -> dict[Agent, float]:
+        return {
+            agent: float(read_one(_REWARDS, reward, f"The reward of agent {agent!r}"))
+            for agent, reward in self._items("rewards", rewards)
+        }
+
+    def _items(self, name: str, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            raise TypeError(f"{name} must be a dict by agent, not {given!r:.100}.")
+        for agent in given.keys() - self.layout.seats.keys():
+            raise ValueError(
+                f"{name} names the agent {agent!r}, which is not among possible_agents."
+                + suggest(str(agent), map(str, self.layout.agents))
+            )
+        return given.items()

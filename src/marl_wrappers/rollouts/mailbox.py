@@ -1,0 +1,193 @@
+"""Carries a simulator's calls from its threads to the worker, and keeps its open episodes."""
+
+import collections
+import dataclasses
+import itertools
+import queue
+import threading
+from collections.abc import Hashable, Iterable, Mapping
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from marl_wrappers.core.layout import Layout
+from marl_wrappers.core.nests import map_leaves
+from marl_wrappers.core.types import Agent, Nest
+from marl_wrappers.rollouts.tape import Sightings
+
+_REMEMBERED_IDS = 1000
+
+View = tuple[Nest, Nest]
+"""An observation and its mask."""
+
+
+class Call(NamedTuple):
+    """One call of the simulator, which waits for `reply`."""
+
+    sightings: dict[Agent, Sightings]
+    actions: dict[Agent, Any] | None
+    """None asks the policies."""
+    training: bool
+    gained: tuple[int, int]
+    """The environment steps and agent steps whose outcomes this call is the first to show."""
+    ended: "_Episode | None"
+    reply: Future[dict[Agent, Any]]
+
+
+@dataclasses.dataclass
+class _Step:
+    number: int | None = None
+    """Given when the first of its outcomes is known."""
+
+
+@dataclasses.dataclass
+class _Episode:
+    number: int
+    training: bool
+    steps: int = 0
+    rows: int = 0
+    rewards: dict[Agent, float] = dataclasses.field(default_factory=dict)
+    awaiting: dict[Agent, tuple[_Step, View]] = dataclasses.field(default_factory=dict)
+
+
+class Mailbox:
+    """Safe to use from many threads. A caller waits, so calls cannot pile up between batches."""
+
+    def __init__(self, layout: Layout, max_open: int) -> None:
+        self.layout, self._max_open = layout, max_open
+        self.calls: queue.SimpleQueue[Call | BaseException | None] = queue.SimpleQueue()
+        """Ends with what `run` raised, or with None if it returned."""
+        self.thread: threading.Thread | None = None
+        self.closed = False
+        self._lock = threading.Lock()
+        self._open: dict[Hashable, _Episode] = {}
+        self._recent: collections.deque[Hashable] = collections.deque(maxlen=_REMEMBERED_IDS)
+        self._replies: set[Future[Any]] = set()
+        self._episode_numbers, self._step_numbers = itertools.count(), itertools.count()
+
+    def start(self, episode_id: Hashable, training: bool) -> None:
+        with self._lock:
+            self._check_served()
+            if episode_id in self._open or episode_id in self._recent:
+                state = "is open already" if episode_id in self._open else "has ended"
+                raise ValueError(
+                    f"The episode {episode_id!r} {state}. Give each episode a new id, or leave "
+                    "the id out and use the one that start_episode() returns."
+                )
+            if len(self._open) >= self._max_open:
+                raise RuntimeError(
+                    f"Too many episodes are open: the limit is {self._max_open}. Call "
+                    "end_episode() on those that are over, or raise max_open_episodes."
+                )
+            self._open[episode_id] = _Episode(next(self._episode_numbers), training)
+
+    def pay(self, episode_id: Hashable, rewards: Mapping[Agent, float]) -> None:
+        with self._lock:
+            owed = self._episode(episode_id).rewards
+            for agent, reward in rewards.items():
+                owed[agent] = owed.get(agent, 0.0) + reward
+
+    def act(
+        self, episode_id: Hashable, views: dict[Agent, View], actions: dict[Agent, Any] | None
+    ) -> dict[Agent, Any]:
+        with self._lock:
+            episode, step = self._episode(episode_id), _Step()
+            if not views:
+                return {}
+            reply = self._post(episode, views, actions, ending=False, discount=1)
+            episode.awaiting.update((agent, (step, view)) for agent, view in views.items())
+            episode.steps += 1
+        return self._wait(reply)
+
+    def end(self, episode_id: Hashable, views: dict[Agent, View], truncated: bool) -> None:
+        with self._lock:
+            episode = self._episode(episode_id)
+            del self._open[episode_id]
+            self._recent.append(episode_id)
+            final = {agent: views.get(agent, old) for agent, (_, old) in episode.awaiting.items()}
+            reply = self._post(episode, final, {}, ending=True, discount=bool(truncated))
+        self._wait(reply)
+
+    def open_ids(self) -> list[Hashable]:
+        with self._lock:
+            return list(self._open)
+
+    def answer(self, replies: Iterable[tuple[Call, dict[Agent, Any]]]) -> None:
+        with self._lock:
+            for call, actions in replies:
+                if not call.reply.done():
+                    call.reply.set_result(actions)
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+            self.calls.put(_closed())
+            for reply in self._replies:
+                if not reply.done():
+                    reply.set_exception(_closed())
+
+    def _post(
+        self,
+        episode: _Episode,
+        views: dict[Agent, View],
+        actions: dict[Agent, Any] | None,
+        ending: bool,
+        discount: int,
+    ) -> Future[dict[Agent, Any]]:
+        sightings, steps, rows = {}, 0, 0
+        for agent, (observation, legal) in views.items():
+            step, _ = episode.awaiting.get(agent, (None, None))
+            if step is not None:
+                rows += 1
+                if step.number is None:
+                    step.number, steps = next(self._step_numbers), steps + 1
+            sightings[agent] = Sightings(
+                observation,
+                legal if discount else map_leaves(np.zeros_like, legal),
+                terminal=ending,
+                reward=episode.rewards.pop(agent, 0.0),
+                discount=discount,
+                first=step is None,
+                agent_index=self.layout.seats[agent].number,
+                episode_id=episode.number,
+                t=episode.steps,
+                step=-1 if step is None else step.number,
+                state=None,
+            )
+        episode.rows += rows
+        ended = episode if ending else None
+        call = Call(sightings, actions, episode.training, (steps, rows), ended, Future())
+        self._replies.add(call.reply)
+        self.calls.put(call)
+        return call.reply
+
+    def _wait(self, reply: Future[dict[Agent, Any]]) -> dict[Agent, Any]:
+        try:
+            return reply.result()
+        finally:
+            with self._lock:
+                self._replies.discard(reply)
+
+    def _episode(self, episode_id: Hashable) -> _Episode:
+        self._check_served()
+        if episode_id not in self._open:
+            state = "has ended" if episode_id in self._recent else "is unknown"
+            raise ValueError(
+                f"The episode {episode_id!r} {state}. Use the id of an open episode, from "
+                "start_episode()."
+            )
+        return self._open[episode_id]
+
+    def _check_served(self) -> None:
+        if self.closed:
+            raise _closed()
+        if self.thread is None:
+            raise RuntimeError(
+                "Nothing answers this simulator yet. Give its factory to a RolloutWorker, whose "
+                "sample() starts run()."
+            )
+
+
+def _closed() -> RuntimeError:
+    return RuntimeError("This simulator has been closed, so its run() should end.")

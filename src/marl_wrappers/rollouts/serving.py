@@ -1,0 +1,145 @@
+"""Answers an outside simulator with policies, and records it."""
+
+import queue
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from marl_wrappers.core.errors import WorkerError
+from marl_wrappers.core.nests import take
+from marl_wrappers.core.reading import reader_for
+from marl_wrappers.core.types import Agent
+from marl_wrappers.rollouts.external import ExternalMultiAgentEnv
+from marl_wrappers.rollouts.fragments import Fragments
+from marl_wrappers.rollouts.mailbox import Call
+from marl_wrappers.rollouts.policies import Decisions, PolicyCaller, policy_names
+from marl_wrappers.rollouts.tape import Sightings, sighting_spec
+
+_Rows = list[tuple[Call, Agent]]
+
+
+class SimulatorServer:
+    def __init__(
+        self,
+        simulator: ExternalMultiAgentEnv,
+        callers: Mapping[str, PolicyCaller],
+        fragments: Fragments,
+        first_episode: int,
+        timeout: float | None,
+    ) -> None:
+        self._simulator, self._mailbox = simulator, simulator._mailbox
+        self._callers, self._fragments = callers, fragments
+        self._first_episode, self._timeout = first_episode, timeout
+        self._names = policy_names(self._mailbox.layout, callers)
+        self._readers = {n: reader_for(sighting_spec(c.group)[:-1]) for n, c in callers.items()}
+        self._action_readers = {n: reader_for(c.group.action_spec) for n, c in callers.items()}
+        self._thread = threading.Thread(target=self._run, name="simulator", daemon=True)
+        self._asking: list[Call] = []
+        self._questions: dict[str, tuple[_Rows, Sightings]] = {}
+        self._returned = False
+        self._failure: BaseException | None = None
+
+    def _run(self) -> None:
+        try:
+            self._simulator.run()
+            for episode_id in self._mailbox.open_ids():
+                self._mailbox.end(episode_id, {}, truncated=True)
+        except BaseException as error:
+            error.add_note(f"Raised in {type(self._simulator).__name__}.run().")
+            self._mailbox.calls.put(error)
+        else:
+            self._mailbox.calls.put(None)
+
+    def advance(self) -> bool:
+        """Answers the waiting calls and records the next ones. Returns whether more can follow."""
+        self._start()
+        if self._failure is not None:
+            raise self._failure
+        if self._returned:
+            return False
+        self._answer()
+        calls = self._receive()
+        told = [call for call in calls if call.actions is not None]
+        for name, (rows, _) in self._record(told).items():
+            logged = [(c.actions or {})[agent] for c, agent in rows if c.training and not c.ended]
+            if logged:
+                actions = self._action_readers[name].many(logged, (len(logged),))
+                self._fragments.tapes[name].decisions.append(Decisions(actions, None))
+        self._mailbox.answer((call, {}) for call in told)
+        # These are answered by the next call, so after a full batch by the next policies.
+        self._asking = [call for call in calls if call.actions is None]
+        self._questions = self._record(self._asking)
+        return True
+
+    def _start(self) -> None:
+        if self._mailbox.thread is None:
+            self._mailbox.thread = self._thread
+            self._thread.start()
+        elif self._mailbox.thread is not self._thread:
+            raise ValueError("Another worker runs this simulator. Let the factory make a new one.")
+
+    def _receive(self) -> list[Call]:
+        """Waits for one message, and takes all others that have come."""
+        inbox = self._mailbox.calls
+        try:
+            messages = [inbox.get(timeout=self._timeout)]
+        except queue.Empty:
+            raise WorkerError(
+                f"The simulator has been silent for {self._timeout} seconds: it has not called "
+                "get_action(), log_action() or end_episode(). Call sample() again to wait longer, "
+                "or raise the worker's timeout."
+            ) from None
+        messages += [inbox.get() for _ in range(inbox.qsize())]
+        for message in messages:
+            if message is None:
+                self._returned = True
+            elif isinstance(message, BaseException):
+                self._failure = self._failure or message
+        return [message for message in messages if isinstance(message, Call)]
+
+    def _record(self, calls: list[Call]) -> dict[str, tuple[_Rows, Sightings]]:
+        fragments = self._fragments
+        members: dict[str, _Rows] = {}
+        for call in calls:
+            for agent in call.sightings:
+                members.setdefault(self._names[agent], []).append((call, agent))
+            if call.training:
+                fragments.count(call.gained[fragments.by_agent_steps])
+                if episode := call.ended:
+                    length = episode.rows if fragments.by_agent_steps else episode.steps
+                    fragments.end([self._first_episode + episode.number], length)
+        recorded = {}
+        for name, rows in members.items():
+            values = [call.sightings[agent][:-1] for call, agent in rows]
+            seen = Sightings(*self._readers[name].many(values, (len(rows),)), state=None)  # type: ignore[misc]
+            seen.episode_id[:] += self._first_episode
+            if (training := _training(seen, rows)) is not None:
+                fragments.tapes[name].sightings.append(training)
+            recorded[name] = rows, seen
+        return recorded
+
+    def _answer(self) -> None:
+        decided = {}
+        for name, (_, seen) in self._questions.items():
+            caller = self._callers[name]
+            decided[name] = caller(seen.observation, seen.legal_actions, seen.agent_index)
+            self._fragments.tapes[name].admit(decided[name].columns or {})
+        replies = {call.reply: dict.fromkeys(call.sightings) for call in self._asking}
+        for name, (rows, _) in self._questions.items():
+            if (training := _training(decided[name], rows)) is not None:
+                self._fragments.tapes[name].decisions.append(training)
+            actions = self._callers[name].checker.rows(decided[name].action, 1)
+            for (call, agent), action in zip(rows, actions, strict=True):
+                replies[call.reply][agent] = action
+        self._mailbox.answer((call, replies[call.reply]) for call in self._asking)
+        self._asking, self._questions = [], {}
+
+
+def _training(values: Any, rows: _Rows) -> Any:
+    """The rows that belong in batches, or None if none does."""
+    kept = [call.training for call, _ in rows]
+    if all(kept):
+        return values
+    return take(values, np.array(kept)) if any(kept) else None

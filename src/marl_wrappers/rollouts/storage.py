@@ -1,0 +1,94 @@
+"""The stored form of a batch.
+
+An `.npz` file holds numbered arrays and a `header`: the bytes of a JSON object with `format`,
+`version`, `env_steps` and `columns`. That last is a tree of `{"dict": [[key, tree], ...]}`,
+`{"tuple": [tree, ...]}`, `{"array": name}` and `{"text": name}`. An array of text is stored as the
+bytes of a JSON list.
+"""
+
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from marl_wrappers.core.types import Nest
+
+FORMAT = "marl_wrappers.SampleBatch"
+VERSION = 1
+
+
+def _json_bytes(value: Any) -> np.ndarray:
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
+
+
+def _describe(nest: Nest, place: str, arrays: dict[str, Any]) -> dict[str, Any]:
+    """Moves the arrays of a nest into `arrays`, and returns its tree."""
+    if isinstance(nest, tuple):
+        return {"tuple": [_describe(part, f"{place}[{n}]", arrays) for n, part in enumerate(nest)]}
+    if isinstance(nest, dict):
+        if not all(isinstance(key, (str, int)) for key in nest):
+            raise ValueError(f"Cannot save {place}: the keys {list(nest)} must be str or int.")
+        return {"dict": [[k, _describe(v, f"{place}[{k!r}]", arrays)] for k, v in nest.items()]}
+    array, name = np.asarray(nest), str(len(arrays))
+    if not array.dtype.hasobject:
+        arrays[name] = array
+        return {"array": name}
+    if not all(isinstance(value, str) for value in array.flat):
+        raise ValueError(
+            f"Cannot save {place} without pickle: it holds objects other than strings. "
+            "Turn them into numbers or text, or delete the column."
+        )
+    arrays[name] = _json_bytes(array.tolist())
+    return {"text": name}
+
+
+def _build(tree: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Nest:
+    if "dict" in tree:
+        return {key: _build(part, arrays) for key, part in tree["dict"]}
+    if "tuple" in tree:
+        return tuple(_build(part, arrays) for part in tree["tuple"])
+    if "text" in tree:
+        return np.array(json.loads(arrays[tree["text"]].tobytes()), object)
+    return arrays[tree["array"]]
+
+
+def write(path: str | os.PathLike[str], columns: Nest, env_steps: int) -> None:
+    arrays: dict[str, Any] = {}
+    header = {"format": FORMAT, "version": VERSION, "env_steps": env_steps}
+    arrays["header"] = _json_bytes(header | {"columns": _describe(columns, "batch", arrays)})
+    target = Path(path).resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            np.savez(file, allow_pickle=False, **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike[str]) -> tuple[Nest, int]:
+    with open(path, "rb") as file:
+        try:
+            arrays = np.lib.npyio.NpzFile(file, allow_pickle=False)
+            header = json.loads(arrays["header"].tobytes()) if "header" in arrays else {}
+            if header.get("format") != FORMAT:
+                problem = "it is an archive of something else. Give a file that save() wrote"
+            elif header["version"] != VERSION:
+                problem = (
+                    f"it has format version {header['version']}, and this release reads version "
+                    f"{VERSION}. Upgrade marl-wrappers"
+                )
+            else:
+                return _build(header["columns"], arrays), header["env_steps"]
+        except MemoryError:
+            raise
+        except Exception as error:  # damage can surface as nearly anything in zipfile or NumPy
+            problem = f"it is cut off, damaged or no .npz file ({error}). Load another copy"
+    raise ValueError(f"Cannot load {os.fspath(path)} as a SampleBatch: {problem}.")

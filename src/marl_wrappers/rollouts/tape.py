@@ -1,0 +1,156 @@
+"""Records what one policy's agents saw and did, and pairs each action with its outcome.
+
+A step only appends arrays to lists. The pairing is done once for a whole fragment, in the same
+way for parallel games, turn-based games and outside simulators.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from dm_env import specs
+
+from marl_wrappers.core.layout import Group
+from marl_wrappers.core.nests import leaves, map_leaves, take
+from marl_wrappers.core.spaces import Space, spec_of
+from marl_wrappers.core.types import Nest
+from marl_wrappers.rollouts.policies import Decisions
+from marl_wrappers.rollouts.sample_batch import COLUMNS, Columns, form_of, join
+
+
+class Sightings(NamedTuple):
+    """Timesteps of single agents, in the order of time. Each but a terminal one gets an action."""
+
+    observation: Nest
+    legal_actions: Nest
+    terminal: Any
+    reward: Any
+    discount: Any
+    first: Any
+    agent_index: Any
+    episode_id: Any
+    t: Any
+    step: Any
+    """Numbers the environment step whose outcome this shows. Later steps have higher numbers."""
+    state: Nest
+
+
+def sighting_spec(group: Group, state_space: Space | None = None) -> Sightings:
+    flag, amount, number = (specs.Array((), dtype) for dtype in (bool, np.float32, np.int64))
+    return Sightings(
+        group.observation_spec,
+        group.legal_spec,
+        **dict.fromkeys(("terminal", "first"), flag),
+        **dict.fromkeys(("reward", "discount"), amount),
+        **dict.fromkeys(("agent_index", "episode_id", "t", "step"), number),
+        state=None if state_space is None else spec_of(state_space),
+    )
+
+
+def _no_rows(spec: Nest) -> Nest:
+    return map_leaves(lambda leaf: np.zeros((0, *leaf.shape), leaf.dtype), spec)
+
+
+class Tape:
+    """The sightings and decisions that no batch has used up yet."""
+
+    def __init__(self, name: str, group: Group, state_space: Space | None) -> None:
+        self._name = name
+        self.sightings = [_no_rows(sighting_spec(group, state_space))]
+        self.decisions = [Decisions(_no_rows(group.action_spec), None)]
+        """Their rows answer the sightings that are not terminal, in order. The last may wait."""
+        self._model: Columns = {}
+        self._form: Any = None
+
+    def admit(self, columns: Columns) -> None:
+        """Refuses a policy's columns if they cannot share a batch with those recorded."""
+        form = form_of(columns) if columns else {}
+        if form == self._form:
+            return
+        if taken := [name for name in columns if name in COLUMNS or not isinstance(name, str)]:
+            raise ValueError(
+                f"Policy {self._name!r} cannot attach columns named {taken}. A name must be a "
+                f"string other than {list(COLUMNS)}."
+            )
+        if any(chunk.columns is not None for chunk in self.decisions):
+            raise ValueError(
+                f"Policy {self._name!r} attached columns with the shapes {form}, but actions that "
+                f"still await their batch have {self._form}. Attach the same columns every time."
+            )
+        self._form, self._model = form, map_leaves(lambda leaf: leaf[:0].copy(), columns)
+
+    def pair(self) -> tuple[np.ndarray, np.ndarray]:
+        """Finds the rows whose outcome is known, and gives the step and the episode of each."""
+        self.sightings = [seen := join(self.sightings)]
+        order = np.lexsort((seen.agent_index, seen.episode_id))
+        earlier, later = order[:-1], order[1:]
+        linked = (
+            ~seen.terminal[earlier]
+            & (seen.agent_index[earlier] == seen.agent_index[later])
+            & (seen.episode_id[earlier] == seen.episode_id[later])
+        )
+        previous = np.full(len(order), -1)
+        previous[later[linked]] = earlier[linked]
+        self._after = np.flatnonzero(previous >= 0)
+        self._before = previous[self._after]
+        return seen.step[self._after], seen.episode_id[self._after]
+
+    def remove(self, chosen: np.ndarray) -> Columns:
+        """Gives the chosen ones of the rows that `pair` has just found, and forgets them."""
+        (seen,), decided = self.sightings, self._decided()
+        before, after = self._before[chosen], self._after[chosen]
+        action, attached = take(decided, np.cumsum(~seen.terminal)[before] - 1)
+        rows = {
+            "observation": take(seen.observation, before),
+            "legal_actions": take(seen.legal_actions, before),
+            "action": action,
+            "reward": seen.reward[after] + np.where(seen.first[before], seen.reward[before], 0),
+            "discount": seen.discount[after],
+            "terminal": seen.terminal[after],
+            "next_observation": take(seen.observation, after),
+            "next_legal_actions": take(seen.legal_actions, after),
+            "agent_index": seen.agent_index[before],
+            "episode_id": seen.episode_id[before],
+            "t": seen.t[before],
+            "next_t": seen.t[after],
+        }
+        if seen.state is not None:
+            rows["state"], rows["next_state"] = take(seen.state, before), take(seen.state, after)
+        needed = ~seen.terminal
+        needed[before] = False
+        self._keep_decisions(decided, needed)
+        needed[self._after[~chosen]] = True
+        self.sightings = [take(seen, np.flatnonzero(needed))]
+        return rows | (attached or {})
+
+    def truncate(self) -> None:
+        """Ends every life at its latest sighting, because no outcome will follow."""
+        self.pair()
+        (seen,) = self.sightings
+        answered = np.zeros_like(seen.terminal)
+        answered[self._before] = True
+        self._keep_decisions(self._decided(), answered)
+        self.sightings = [seen._replace(terminal=~answered)]
+
+    def _decided(self) -> Decisions:
+        return join([self._filled(chunk) for chunk in self.decisions])  # type: ignore[no-any-return]
+
+    def _filled(self, chunk: Decisions) -> Decisions:
+        """Gives actions that no policy chose the policy's columns: NaN, or else zeros."""
+        if chunk.columns is not None:
+            return chunk
+        count = len(leaves(chunk.action)[0])
+
+        def unknown(model: np.ndarray) -> np.ndarray:
+            zeros = np.zeros((count, *model.shape[1:]), model.dtype)
+            return zeros + np.nan if model.dtype.kind == "f" else zeros
+
+        return Decisions(chunk.action, map_leaves(unknown, self._model))
+
+    def _keep_decisions(self, decided: Decisions, needed: np.ndarray) -> None:
+        count = len(leaves(decided.action)[0])
+        rows = np.flatnonzero(needed[~self.sightings[0].terminal][:count])
+        kept = take(decided, rows)
+        # Where no row has columns, the policy is free to attach others from now on.
+        self.decisions = [
+            kept if len(rows) and self._form is not None else Decisions(kept[0], None)
+        ]
