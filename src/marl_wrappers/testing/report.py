@@ -2,7 +2,7 @@
 
 import dataclasses
 import textwrap
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -115,10 +115,13 @@ class Report:
             else:
                 raised_in[result.found] = result.check
                 sections.append(str(result))
+        by_reason = defaultdict(list)
+        for result in self.results:
+            if result.reason:
+                by_reason[result.status, result.reason].append(result.check)
         notes = [
-            f"{result.status} {result.check}: {result.reason}"
-            for result in self.results
-            if result.reason
+            f"{status} {', '.join(checks)}: {reason}"
+            for (status, reason), checks in by_reason.items()
         ]
         return "\n\n".join([*sections, "\n".join(notes)]).rstrip()
 

@@ -127,7 +127,7 @@ def amount(reward: Any) -> float:
 def fingerprint(value: Any) -> Hashable:
     """A small stand-in for a value as it is now."""
     if isinstance(value, np.ndarray) and value.dtype != object:
-        return value.shape, zlib.crc32(np.ascontiguousarray(value))
+        return value.shape, zlib.crc32(np.ascontiguousarray(value).data)
     if isinstance(value, Mapping):
         return frozenset((key, fingerprint(part)) for key, part in value.items())
     if isinstance(value, (list, tuple)):

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -124,12 +123,12 @@ class Subject:
                 return
 
     def replay(
-        self, probe: Probe, episodes: Iterable[Episode], seeds: Iterable[int] | None = None
+        self, probe: Probe, episodes: Iterable[Episode], seeds: Iterator[int] | None = None
     ) -> Iterator[tuple[RawStep, RawStep]]:
         """Yields each recorded step and its repetition. Stop as soon as the two differ."""
-        for episode, seed in zip(episodes, seeds or itertools.repeat(None), strict=False):
+        for episode in episodes:
             start = episode[0].place
-            step = self.reset(probe, start.seed if seed is None else seed)
+            step = self.reset(probe, next(seeds) if seeds else start.seed)
             yield episode[0], step
             for recorded, actions in zip(episode[1:], start.actions, strict=False):
                 yield recorded, (step := self.step(step, copy.deepcopy(actions)))

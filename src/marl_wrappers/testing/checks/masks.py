@@ -1,7 +1,7 @@
 """Action masks."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,15 @@ from marl_wrappers.testing.spaces import offers_a_choice
 from marl_wrappers.testing.steps import RawStep
 from marl_wrappers.testing.subject import Subject
 
+_NO_MASKS = "there is no mask to read"
 
-def _masks(step: RawStep, agents: Any) -> dict[Agent, Any]:
+
+def _masks(step: RawStep, agents: Iterable[Agent]) -> dict[Agent, Any]:
     known = (agent for agent in agents if agent in step.probe.spaces)
     return {agent: step.masks[agent] for agent in known if step.masks.get(agent) is not None}
 
 
-@step_check("Give the mask one entry for each declared action.", unexercised="there are no masks")
+@step_check("Give the mask one entry for each declared action.", unexercised=_NO_MASKS)
 def mask_size(step: RawStep) -> bool:
     masks = _masks(step, [*step.movers, *(step.truncated - step.terminated)])
     for agent, mask in masks.items():
@@ -34,7 +36,7 @@ def mask_size(step: RawStep) -> bool:
 
 @step_check(
     "Add an action that passes, skip the agent's turn, or end its game.",
-    unexercised="there are no masks that can be read",
+    unexercised=_NO_MASKS,
 )
 def mask_not_empty(step: RawStep) -> bool:
     examined = False
@@ -75,7 +77,7 @@ def allowed_actions_accepted(subject: Subject) -> None:
         here.append(choice)
         return choice + space.start
 
-    if len(subject.episodes[0][0].place.actions) == 0:
+    if not subject.episodes[0][0].place.actions:
         raise Skip("no action could be taken")
     for _ in subject.play(subject.probe(), least_tried):
         pass

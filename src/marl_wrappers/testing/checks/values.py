@@ -1,14 +1,19 @@
 """Raw observations and the global state against their declared spaces."""
 
+from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
-from marl_wrappers.core.spaces import supported_space
+from marl_wrappers.core.spaces import Space, supported_space
 from marl_wrappers.testing.check import Fault, Skip, check, step_check
 from marl_wrappers.testing.spaces import misfits
 from marl_wrappers.testing.steps import RawStep, fingerprint
 from marl_wrappers.testing.subject import Subject
 
 _UNSEEN = "no observation of the declared shape was seen"
+_ADAPTER = "no array of PettingZoo or Gym was held over a step; an adapter may reuse its own"
+_COPY = "Return a copy of the array. Whoever stores it, as a replay buffer does, sees it change."
+_STATES_HELD = 8
 
 
 def _observations_fit(step: RawStep, kind: str) -> bool:
@@ -49,24 +54,37 @@ def observation_finite(step: RawStep) -> bool:
     return _observations_fit(step, "finite")
 
 
-@check("Make state() fit state_space on every step, also after an agent has finished.")
-def state_fits_space(subject: Subject) -> None:
+def _states(subject: Subject, most: int) -> Iterator[tuple[Space, Any]]:
+    """Plays on its own, since state() may draw or cache what observations wrongly rely on."""
     recorded = sum(map(len, subject.episodes))
     probe = subject.probe()
     declared = probe.state_space()
     if declared is None:
         raise Skip("there is no global state")
     space = supported_space(declared, "The global state's space")
-    # A run of its own: state() may draw or cache what observations then wrongly rely on.
-    for _ in islice(subject.play(probe), recorded):
-        for misfit in misfits(space, probe.adapter.state(), "state"):
+    for _ in islice(subject.play(probe), min(recorded, most)):
+        yield space, probe.adapter.state()
+
+
+@check("Make state() fit state_space on every step, also after an agent has finished.")
+def state_fits_space(subject: Subject) -> None:
+    for space, state in _states(subject, subject.max_steps):
+        for misfit in misfits(space, state, "state"):
             raise Fault(misfit.expected, misfit.found)
 
 
-@step_check(
-    "Return a copy of the array. Whoever stores it, as a replay buffer does, sees it change.",
-    unexercised="no array was handed out by PettingZoo or Gym; an adapter may reuse its own",
-)
+@check(_COPY)
+def state_stays_unchanged(subject: Subject) -> None:
+    if not subject.episodes[0][0].probe.used_directly:
+        raise Skip(_ADAPTER)
+    held = [(state, fingerprint(state)) for _, state in _states(subject, _STATES_HELD)]
+    if len(held) < 2:
+        raise Skip("no action could be taken")
+    if any(fingerprint(state) != original for state, original in held):
+        raise Fault("each array from state() to keep its values", "that one was overwritten")
+
+
+@step_check(_COPY, unexercised=_ADAPTER)
 def arrays_stay_unchanged(step: RawStep) -> bool:
     if not (step.probe.used_directly and step.earlier):
         return False
