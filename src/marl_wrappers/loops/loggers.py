@@ -67,8 +67,13 @@ class CSVLogger:
         cells = {_as_text(str(name)): _as_text(value) for name, value in row.items()}
         if self._columns is None or not cells.keys() <= set(self._columns):
             self._columns = self._rewrite(list(cells))
-        with self._path.open("a", encoding="utf-8", newline="") as file:
-            csv.DictWriter(file, self._columns).writerow(cells)
+        size = self._path.stat().st_size
+        try:
+            with self._path.open("a", encoding="utf-8", newline="") as file:
+                csv.DictWriter(file, self._columns).writerow(cells)
+        except OSError:
+            os.truncate(self._path, size)  # half a row would be read as other numbers
+            raise
 
     def _rewrite(self, names: list[str]) -> list[str]:
         """Gives the file a header with these names and a whole last line, and returns it."""
@@ -88,6 +93,8 @@ class CSVLogger:
                 writer = csv.writer(new)
                 writer.writerow(columns)
                 writer.writerows(row + [""] * (len(columns) - len(row)) for row in rows if row)
+                new.flush()
+                os.fsync(new.fileno())
         draft.replace(self._path)
         return columns
 

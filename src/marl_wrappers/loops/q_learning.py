@@ -11,10 +11,13 @@ from gymnasium import spaces
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.nests import leaves
 from marl_wrappers.core.types import OLT, Agent, Nest
-from marl_wrappers.loops.executor import Executor
+from marl_wrappers.loops.random import SeededExecutor
+
+_KEY_BYTES = 16
+_ENTRY = np.dtype([("row", f"V{_KEY_BYTES}"), ("action", "<i8"), ("value", "<f8")])
 
 
-class QLearningExecutor(Executor):
+class QLearningExecutor(SeededExecutor):
     """Independent tabular Q-learning: a table for each agent, with a row for each observation.
 
     It learns in `update`, so a loop with `should_update=False` leaves the tables as they are.
@@ -23,7 +26,8 @@ class QLearningExecutor(Executor):
         env: An environment with `Discrete` actions.
         learning_rate: The share of each error that is corrected.
         gamma: The discount per action.
-        epsilon: The chance of a random legal action. Set the attribute to 0 to play greedily.
+        epsilon: The chance of a random legal action. Play is greedy after `set_phase("eval")`,
+            or with the attribute set to 0.
         seed: Fixes the exploration and the breaking of ties.
     """
 
@@ -48,17 +52,17 @@ class QLearningExecutor(Executor):
                 raise ValueError(f"Q-learning needs Discrete actions, but {agent!r} has {space}.")
             self._starts[agent] = int(space.start)
         self.learning_rate, self.gamma, self.epsilon = learning_rate, gamma, epsilon
-        self._rng = np.random.default_rng(seed)
+        super().__init__(seed)
         # By agent, observation and action. Only actions that were tried take room.
         self._tables: dict[Agent, dict[bytes, dict[int, float]]] = {a: {} for a in self._starts}
         self._rows: dict[Agent, bytes] = {}
-        self._outcomes: list[tuple[Agent, bytes, int, float, float, OLT]] = []
+        self._outcomes: dict[Agent, tuple[bytes, int, float, float, OLT]] = {}
 
     def select_action(self, agent: Agent, observation: OLT) -> int:
         self._outcomes.clear()  # any that `update` was meant to learn from, it has by now
         row = _row_key(observation.observation)
         choices = self._legal(agent, observation)
-        if self._rng.random() >= self.epsilon:
+        if self._evaluating or self._rng.random() >= self.epsilon:
             known = self._tables[agent].get(row, {})
             values = [known.get(action, 0.0) for action in choices]
             best = max(values)
@@ -76,11 +80,11 @@ class QLearningExecutor(Executor):
         _, rewards, discounts, observations = next_timestep
         for agent, action in actions.items():
             outcome = float(rewards[agent]), float(discounts[agent]), observations[agent]
-            self._outcomes.append((agent, self._rows[agent], int(action), *outcome))
+            self._outcomes[agent] = (self._rows[agent], int(action), *outcome)
             self._rows[agent] = _row_key(observations[agent].observation)
 
     def update(self) -> None:
-        for agent, row, action, reward, discount, following in self._outcomes:
+        for agent, (row, action, reward, discount, following) in self._outcomes.items():
             table, target = self._tables[agent], reward
             if discount > 0:
                 known = table.get(_row_key(following.observation), {})
@@ -91,13 +95,37 @@ class QLearningExecutor(Executor):
             known[action] = value + self.learning_rate * (target - value)
         self._outcomes.clear()
 
+    def get_metrics(self) -> dict[str, float]:
+        """The `epsilon` in force, and `table_rows`, the number of observations learned about."""
+        return {
+            "epsilon": 0.0 if self._evaluating else self.epsilon,
+            "table_rows": sum(map(len, self._tables.values())),
+        }
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """The tables and the random state, as arrays that `np.savez` can store."""
+        state = super().state_dict()
+        for agent, table in self._tables.items():
+            entries = ((row, *tried) for row, known in table.items() for tried in known.items())
+            state[f"table/{agent}"] = np.fromiter(entries, _ENTRY)
+        return state
+
+    def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
+        """Takes on a `state_dict()`, between episodes. The three rates stay as they are."""
+        super().load_state_dict(state)
+        self._outcomes.clear()
+        for agent, table in self._tables.items():
+            table.clear()
+            for row, action, value in state[f"table/{agent}"].tolist():
+                table.setdefault(row, {})[action] = value
+
     def _legal(self, agent: Agent, observation: OLT) -> list[int]:
         return (observation.legal_actions.nonzero()[0] + self._starts[agent]).tolist()  # type: ignore[no-any-return]
 
 
 def _row_key(observation: Nest) -> bytes:
     """A digest, so that a row's size does not depend on the observation's."""
-    digest = hashlib.blake2b(digest_size=16)
+    digest = hashlib.blake2b(digest_size=_KEY_BYTES)
     for leaf in leaves(observation):
         digest.update(leaf.encode() + b"\0" if isinstance(leaf, str) else leaf.tobytes())
     return digest.digest()

@@ -1,5 +1,7 @@
 """Uniformly random legal play."""
 
+import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -47,7 +49,39 @@ def _choose(mask: np.ndarray, rng: np.random.Generator) -> Any:
     return (counts > rng.random((*mask.shape[:-1], 1)) * counts[..., -1:]).argmax(-1)
 
 
-class RandomExecutor(Executor):
+class SeededExecutor(Executor):
+    """An executor whose random state can be saved, and is not used up by evaluations."""
+
+    def __init__(self, seed: int | None) -> None:
+        self._rng = np.random.default_rng(seed)
+        self._generators = {"train": self._rng, "eval": self._rng.spawn(1)[0]}
+        self._evaluating = False
+
+    def set_phase(self, phase: str) -> None:
+        """Hears whether the next episodes are `"heatup"`, `"train"` or `"eval"`."""
+        self._evaluating = phase == "eval"
+        self._rng = self._generators["eval" if self._evaluating else "train"]
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """All that decides the episodes to come, as arrays that `np.savez` can store."""
+        return {
+            f"random/{name}": np.array(json.dumps(generator.bit_generator.state))
+            for name, generator in self._generators.items()
+        }
+
+    def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
+        """Takes on a `state_dict()`, between episodes."""
+        expected = self.state_dict().keys()
+        if expected != state.keys():
+            raise ValueError(
+                f"This state comes from another kind of executor or from other agents. It has "
+                f"{sorted(state)[:6]}, and {type(self).__name__} needs {sorted(expected)[:6]}."
+            )
+        for name, generator in self._generators.items():
+            generator.bit_generator.state = json.loads(str(state[f"random/{name}"]))
+
+
+class RandomExecutor(SeededExecutor):
     """Plays uniformly among the legal actions, in any action space.
 
     Args:
@@ -56,8 +90,8 @@ class RandomExecutor(Executor):
     """
 
     def __init__(self, env: Environment, seed: int | None = None) -> None:
+        super().__init__(seed)
         self._spaces = env.action_spaces
-        self._rng = np.random.default_rng(seed)
 
     def select_action(self, agent: Agent, observation: OLT) -> Any:
         return random_actions(self._spaces[agent], observation.legal_actions, self._rng)

@@ -1,0 +1,1 @@
+"""The `marl-wrappers` command: argument parsing and printing only."""

@@ -1,0 +1,203 @@
+"""The entry point, and the short commands.
+
+Each command imports what it needs when it runs, so that `--help` answers at once.
+"""
+
+import contextlib
+import fnmatch
+import functools
+import json
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from marl_wrappers.cli import values
+from marl_wrappers.cli.options import (
+    ENV_ARGS,
+    Debug,
+    Env,
+    EnvArgs,
+    NoColor,
+    Quiet,
+    Seed,
+    Wrappers,
+    option,
+)
+from marl_wrappers.cli.run import run
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
+
+
+def main() -> None:
+    """Runs the command in `sys.argv`."""
+    arguments = sys.argv[1:]
+    start = next((n for n, each in enumerate(arguments) if each.split("=")[0] == ENV_ARGS), None)
+    if start is not None:
+        pairs = arguments[start].split("=", 1)[1:] + arguments[start + 1 :]
+        arguments[start:] = [f"{ENV_ARGS}={pair}" for pair in pairs]
+    sys.path.append(os.getcwd())  # for module:factory
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    debug = "--debug" in arguments
+    if not debug:
+        warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    try:
+        app(arguments, prog_name="marl-wrappers")
+    except Exception as error:
+        if debug:
+            raise
+        explained = isinstance(error, ValueError | OSError | ImportError)
+        text = str(error) if explained else f"{type(error).__name__}: {error} (--debug shows where)"
+        sys.exit(f"Error: {text}")
+
+
+def _show_version(given: bool) -> None:
+    if given:
+        import importlib.metadata
+
+        typer.echo(importlib.metadata.version("marl-wrappers"))
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool, option("Show the version.", None, "--version", callback=_show_version)
+    ] = False,
+    no_color: NoColor = False,
+    debug: Debug = False,
+) -> None:
+    """Look at, check, record and run multi-agent environments."""
+
+
+@app.command("list")
+def list_ids(
+    pattern: Annotated[
+        str, typer.Argument(metavar="[PATTERN]", help="Part of an id, or a pattern with * and ?.")
+    ] = "",
+    no_color: NoColor = False,
+    debug: Debug = False,
+) -> None:
+    """List the ids of the installed backends."""
+    from marl_wrappers.adapters.registry import known_ids
+    from marl_wrappers.core.errors import suggest
+
+    ids = known_ids()
+    found = [each for each in ids if fnmatch.fnmatchcase(each.lower(), f"*{pattern.lower()}*")]
+    if not found:
+        names = {each.partition(":")[2] for each in ids}
+        raise ValueError(f"No id matches {pattern!r}.{suggest(pattern, sorted(names))}")
+    typer.echo("\n".join(found))
+
+
+@app.command()
+def inspect(
+    env: Env,
+    wrapper: Wrappers = None,
+    no_color: NoColor = False,
+    debug: Debug = False,
+    env_args: EnvArgs = None,
+) -> None:
+    """Show an environment's agents, groups and specs."""
+    from marl_wrappers.cli.printing import print_environment
+    from marl_wrappers.factory import make
+
+    with make(env, **_make_options(env, env_args, wrapper)) as made:
+        print_environment(made)
+
+
+@app.command()
+def check(
+    env: Env,
+    as_json: Annotated[bool, option("Print the report as JSON.", None, "--json")] = False,
+    seed: Seed = None,
+    max_steps: Annotated[int | None, option("The most moves in one play.", "N", min=1)] = None,
+    wrapper: Wrappers = None,
+    no_color: NoColor = False,
+    debug: Debug = False,
+    env_args: EnvArgs = None,
+) -> None:
+    """Run the conformance checks. Exits with 1 if any fails."""
+    from marl_wrappers.factory import make
+    from marl_wrappers.testing import check_environment
+
+    with contextlib.redirect_stdout(sys.stderr):  # an environment's prints are not the report
+        subject: Any = env
+        options = _make_options(env, env_args, wrapper)
+        if options.keys() & {"seed", "max_steps"}:  # which the checks would take for their own
+            subject, options = functools.partial(make, env, **options), {}
+        own = {"seed": seed, "max_steps": max_steps}
+        options |= {name: value for name, value in own.items() if value is not None}
+        report = check_environment(subject, **options)
+    typer.echo(json.dumps(report.to_dict(), indent=2) if as_json else str(report))
+    raise typer.Exit(0 if report.passed else 1)
+
+
+@app.command()
+def collect(
+    env: Env,
+    output: Annotated[Path, option("The .npz file to write.", "FILE", "--output", "-o")],
+    steps: Annotated[int, option("Steps, over all environments.", "N", min=1)],
+    num_envs: Annotated[int, option("Environments side by side (1).", "N", min=1)] = 1,
+    num_workers: Annotated[int, option("Processes that step them (0).", "N", min=0)] = 0,
+    seed: Seed = None,
+    wrapper: Wrappers = None,
+    quiet: Quiet = False,
+    no_color: NoColor = False,
+    debug: Debug = False,
+    env_args: EnvArgs = None,
+) -> None:
+    """Record random legal play as a sample batch."""
+    from marl_wrappers import experiments
+
+    batch = experiments.collect(
+        env,
+        output,
+        steps=steps,
+        num_envs=num_envs,
+        num_workers=num_workers,
+        seed=seed,
+        env_args=values.keywords(ENV_ARGS, env_args or ()),
+        wrappers=values.wrappers(wrapper or ()),
+    )
+    if not quiet:
+        typer.echo(f"Wrote {batch.env_steps} steps ({batch.agent_steps} rows) to {output}")
+
+
+app.command()(run)
+
+
+@app.command()
+def plot(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Folders of runs.")],
+    output: Annotated[
+        Path, option("A .png, .svg or .pdf (curves.png).", "FILE", "--output", "-o")
+    ] = Path("curves.png"),
+    metric: Annotated[str, option("A column (mean_raw_return).", "NAME")] = "mean_raw_return",
+    smooth: Annotated[int, option("Episodes in each point's mean (10).", "N", min=1)] = 10,
+    quiet: Quiet = False,
+    no_color: NoColor = False,
+    debug: Debug = False,
+) -> None:
+    """Draw learning curves, with the spread across runs."""
+    from marl_wrappers.experiments import plot_runs
+
+    plot_runs(runs, output, metric=metric, smooth=smooth)
+    if not quiet:
+        typer.echo(f"Wrote {output}")
+
+
+def _make_options(env: str, env_args: EnvArgs, wrappers: Wrappers) -> dict[str, Any]:
+    from marl_wrappers.experiments.building import make_options
+
+    arguments = values.keywords(ENV_ARGS, env_args or ())
+    return make_options(env, arguments, values.wrappers(wrappers or ()))

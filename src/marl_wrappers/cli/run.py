@@ -1,0 +1,102 @@
+"""The `run` command. A flag that is left out is None, so a resumed run keeps its own value."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from marl_wrappers.cli import values
+from marl_wrappers.cli.options import (
+    ENV_ARGS,
+    Debug,
+    Env,
+    EnvArgs,
+    NoColor,
+    Quiet,
+    Seed,
+    Wrappers,
+    option,
+)
+
+_INTERRUPTED = 130
+_NOT_SETTINGS = ("wrapper", "set_", "no_summary", "quiet", "no_color", "debug")
+
+
+def _count(help: str, metavar: str = "N", least: int = 1) -> Any:
+    return option(help, metavar, min=least)
+
+
+def _switch(help: str, *names: str) -> Any:
+    return option(help, None, *names)
+
+
+def run(
+    context: typer.Context,
+    env: Env,
+    executor: Annotated[
+        str | None, option("random (default), q-learning or module:factory.", "NAME")
+    ] = None,
+    set_: Annotated[
+        list[str] | None, option("An argument of the executor. Repeatable.", "KEY=VALUE", "--set")
+    ] = None,
+    wrapper: Wrappers = None,
+    episodes: Annotated[int | None, _count("Episodes in all (100 with no other limit).")] = None,
+    steps: Annotated[int | None, _count("Steps in all; the last episode is finished.")] = None,
+    heatup_steps: Annotated[int | None, _count("Random actions first.", least=0)] = None,
+    stop_at: Annotated[
+        float | None, option("Stop when the smoothed evaluation return gets here.", "RETURN")
+    ] = None,
+    output_dir: Annotated[Path, option("The folder of all runs (runs).", "DIR")] = Path("runs"),
+    run_id: Annotated[str | None, option("This run's folder (named after ENV).", "NAME")] = None,
+    resume: Annotated[bool, _switch("Go on with the stored run.", "--resume", "--load")] = False,
+    force: Annotated[bool, _switch("Replace the stored run.", "--force")] = False,
+    seed: Seed = None,
+    num_runs: Annotated[int | None, _count("Independent runs (1).")] = None,
+    num_workers: Annotated[int | None, _count("Processes that share them (0).", least=0)] = None,
+    save_freq: Annotated[int | None, _count("Steps between checkpoints.", "STEPS")] = None,
+    checkpoint_secs: Annotated[
+        float | None, option("Seconds between checkpoints (300).", "SECONDS")
+    ] = None,
+    keep_checkpoints: Annotated[int | None, _count("Checkpoints to keep (5).")] = None,
+    restore: Annotated[
+        Path | None, option("Start from another run's checkpoint or folder.", "PATH")
+    ] = None,
+    evaluate: Annotated[
+        bool | None, _switch("No learning, and frozen statistics.", "--evaluate")
+    ] = None,
+    eval_every: Annotated[
+        int | None, _count("Evaluate after this many training episodes.", "EPISODES")
+    ] = None,
+    eval_episodes: Annotated[int | None, _count("Episodes in each evaluation (5).")] = None,
+    tensorboard: Annotated[bool | None, _switch("Write event files.")] = None,
+    dump_gifs: Annotated[bool | None, _switch("Film the first and each best episode.")] = None,
+    dump_mp4: Annotated[bool | None, _switch("The same, as MP4.")] = None,
+    sampler: Annotated[Path | None, option("Environment arguments to draw.", "FILE")] = None,
+    curriculum: Annotated[Path | None, option("Environment arguments by lesson.", "FILE")] = None,
+    lesson: Annotated[int | None, _count("The first lesson (0).", least=0)] = None,
+    no_summary: Annotated[bool, _switch("No closing summary.", "--no-summary")] = False,
+    quiet: Quiet = False,
+    no_color: NoColor = False,
+    debug: Debug = False,
+    env_args: EnvArgs = None,
+) -> None:
+    """Run an experiment in OUTPUT_DIR/RUN_ID."""
+    from marl_wrappers.cli.printing import ProgressBar, print_summary
+    from marl_wrappers.experiments import run_experiment
+
+    settings = {name: value for name, value in context.params.items() if name not in _NOT_SETTINGS}
+    settings.update(
+        executor_args=values.keywords("--set", set_ or ()) or None,
+        wrappers=values.wrappers(wrapper or ()) or None,
+        env_args=values.keywords(ENV_ARGS, env_args or ()) or None,
+    )
+    bar, interrupted = ProgressBar(hidden=quiet), False
+    try:
+        run_experiment(**settings, on_progress=bar.show)
+    except KeyboardInterrupt:
+        interrupted = True
+    finally:
+        bar.close()
+    if bar.summaries and not (quiet or no_summary):
+        print_summary(bar.summaries, interrupted)
+    raise typer.Exit(_INTERRUPTED if interrupted else 0)

@@ -1,0 +1,109 @@
+"""From names and arguments to an environment, its wrappers and an executor."""
+
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import marl_wrappers
+from marl_wrappers import wrappers as wrapper_package
+from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.errors import suggest
+from marl_wrappers.factory import Recipe, WrapperEntry
+from marl_wrappers.loops.executor import complete
+from marl_wrappers.loops.q_learning import QLearningExecutor
+from marl_wrappers.loops.random import RandomExecutor
+
+BUILT_IN_EXECUTORS: dict[str, Any] = {"random": RandomExecutor, "q-learning": QLearningExecutor}
+NamedWrappers = Iterable[tuple[str, Mapping[str, Any] | None]]
+
+
+def make_options(env: str, arguments: Mapping[str, Any], wrappers: NamedWrappers) -> dict[str, Any]:
+    """The keywords for `make`, with each name looked up and checked."""
+    recipe = Recipe.of(env, arguments)
+    _check_keywords(env, recipe.factory, recipe.backend_options, positional=0)
+    entries: list[WrapperEntry] = []
+    for name, given in wrappers:
+        wrapper = _look_up("wrapper", name, _built_in_wrappers())
+        _check_keywords(name, wrapper, given or {}, positional=1)
+        entries.append((wrapper, given))
+    return {**arguments, **({"env_preprocess_wrappers": entries} if entries else {})}
+
+
+def make_executor(name: str, arguments: Mapping[str, Any], env: Environment, seed: int) -> Any:
+    """Calls the factory, with the environment and the seed if it has a place for them."""
+    factory = _look_up("executor", name, BUILT_IN_EXECUTORS)
+    parameters = inspect.signature(factory).parameters
+    keywords = {**({"seed": seed} if "seed" in parameters else {}), **arguments}
+    first = next(iter(parameters.values()), None)
+    takes_env = (
+        first is not None
+        and first.kind < first.KEYWORD_ONLY
+        and first.name not in keywords
+        and (first.default is first.empty or first.name == "env")
+    )
+    _check_keywords(name, factory, keywords, positional=int(takes_env))
+    executor = factory(env, **keywords) if takes_env else factory(**keywords)
+    complete(executor)  # refuses anything that cannot act
+    return executor
+
+
+def _built_in_wrappers() -> dict[str, Any]:
+    modules = [
+        importlib.import_module(f"{wrapper_package.__name__}.{found.name}")
+        for found in pkgutil.iter_modules(wrapper_package.__path__)
+        if found.name != "base"
+    ]
+    return {
+        name: value
+        for module in modules
+        for name, value in vars(module).items()
+        if name in marl_wrappers.__all__ and value.__module__ == module.__name__
+    }
+
+
+def _look_up(kind: str, name: str, built_in: Mapping[str, Any]) -> Callable[..., Any]:
+    for known, found in built_in.items():
+        if _letters(known) == _letters(name):
+            return found  # type: ignore[no-any-return]
+    module, _, attribute = name.partition(":")
+    if not all(part.isidentifier() for part in f"{module}.{attribute}".split(".")):
+        hint = suggest(module, built_in.keys() - {module}) or f" Built in are {sorted(built_in)}."
+        raise ValueError(
+            f"There is no {kind} {name!r}.{hint} Arguments are KEY=VALUE, and your own {kind} is "
+            "'module:factory'."
+        )
+    try:
+        found = pkgutil.resolve_name(name)
+    except ModuleNotFoundError as error:
+        raise ValueError(f"Cannot import the {kind} {name!r}: {error}.") from error
+    except AttributeError as error:
+        names = dir(importlib.import_module(module))
+        raise ValueError(
+            f"Module {module!r} has no {attribute!r}.{suggest(attribute, names)}"
+        ) from error
+    if not callable(found):
+        raise ValueError(f"The {kind} {name!r} must be a class or a function, not {found!r:.100}.")
+    return found  # type: ignore[no-any-return]
+
+
+def _letters(name: str) -> str:
+    return name.lower().replace("-", "").replace("_", "")
+
+
+def _check_keywords(name: str, function: Any, given: Mapping[str, Any], positional: int) -> None:
+    signature = inspect.signature(function.__init__ if _is_wrapper(function) else function)
+    positional += _is_wrapper(function)
+    try:
+        signature.bind(*[None] * positional, **given)
+    except TypeError as error:
+        known = list(signature.parameters)[positional:]
+        hints = [suggest(key, known) for key in given if key not in known]
+        cause = f"cannot take {list(given)}" if any(hints) else f"cannot be called: {error}"
+        raise ValueError(f"{name} {cause}.{''.join(hints)} Its arguments are {known}.") from None
+
+
+def _is_wrapper(function: Any) -> bool:
+    """Our wrappers have a `__new__` that takes anything, which hides their real signature."""
+    return isinstance(function, type) and issubclass(function, Environment)

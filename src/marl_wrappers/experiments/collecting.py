@@ -1,0 +1,55 @@
+"""Random legal play, recorded to a file."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from marl_wrappers.core.errors import whole_number
+from marl_wrappers.experiments.building import NamedWrappers, make_options
+from marl_wrappers.factory import Recipe
+from marl_wrappers.rollouts.sample_batch import SampleBatch
+from marl_wrappers.rollouts.worker import RolloutWorker
+
+
+def collect(
+    env: str,
+    output: str | os.PathLike[str],
+    *,
+    steps: int,
+    num_envs: int = 1,
+    num_workers: int = 0,
+    seed: int | None = None,
+    env_args: Mapping[str, Any] | None = None,
+    wrappers: NamedWrappers = (),
+) -> SampleBatch:
+    """Plays at random, and saves the batch for `SampleBatch.load`.
+
+    Args:
+        env: An id, as for `make`, or `"module:factory"`.
+        output: The file. One that exists is replaced once the new one is whole.
+        steps: Joint steps or moves, summed over all environments.
+        num_envs: The environments that play side by side.
+        num_workers: The processes that step them.
+        seed: Fixes the batch, whatever `num_workers` is.
+        env_args: Keywords for `make`.
+        wrappers: As for `run_experiment`.
+
+    Returns:
+        The batch.
+    """
+    path = Path(output)
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder. Name a file, such as {path / 'batch.npz'}.")
+    recipe = Recipe.of(env, make_options(env, env_args or {}, wrappers))
+    with RolloutWorker(
+        recipe,
+        rollout_fragment_length=whole_number("steps", steps),
+        num_envs=num_envs,
+        num_workers=num_workers,
+        seed=seed,
+    ) as worker:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        batch = worker.sample()
+    batch.save(path)
+    return batch

@@ -1,0 +1,129 @@
+"""`run_experiment`: checks all that can be checked, claims the folder, and plays the runs."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from marl_wrappers.core.errors import suggest
+from marl_wrappers.experiments import checkpoints, folder
+from marl_wrappers.experiments.events import require_tensorboard
+from marl_wrappers.experiments.interrupts import stop_requests
+from marl_wrappers.experiments.progress import RunSummary
+from marl_wrappers.experiments.run import Run
+from marl_wrappers.experiments.settings import Settings
+from marl_wrappers.experiments.stage import globals_kept
+from marl_wrappers.experiments.videos import require_video
+from marl_wrappers.experiments.workers import play_in_workers
+
+
+def run_experiment(
+    env: str,
+    *,
+    output_dir: str | os.PathLike[str] = "runs",
+    run_id: str | None = None,
+    resume: bool = False,
+    force: bool = False,
+    on_progress: Callable[[list[RunSummary]], None] | None = None,
+    **settings: Any,
+) -> list[RunSummary]:
+    """Plays the runs of an experiment in `output_dir/run_id`, as `marl-wrappers run` does.
+
+    Args:
+        env: An id, as for `make`, or `"module:factory"`.
+        output_dir: The folder of all experiments.
+        run_id: This one's folder. By default it is named after `env`.
+        resume: Goes on with a stored run. Settings that are left out keep their stored values.
+        force: Replaces a stored run.
+        on_progress: Gets the summaries of the runs that have begun, a few times a second and
+            when a run ends.
+        **settings: The command's flags, with underscores: `episodes=100`, `eval_every=10`.
+            `--set` is the dict `executor_args`, `--env-args` the dict `env_args`, and `--wrapper`
+            is `wrappers=[("FrameStack", {"n": 4})]`. A `sampler` or `curriculum` is a path or a
+            dict. None means left out.
+
+    Returns:
+        A summary of each run.
+
+    Raises:
+        ValueError: A setting is wrong, and no file has been made.
+        KeyboardInterrupt: After Ctrl-C, once the runs are saved.
+    """
+    if not isinstance(env, str):
+        raise TypeError(f"A run stores its environment by id or as 'module:factory', not {env!r}.")
+    name = re.sub(r"[^\w.-]+", "-", env).strip("-.") if run_id is None else run_id
+    home = folder.folder_for(Path(output_dir), name)
+    record = folder.read_record(home)
+    given = {key: value for key, value in settings.items() if value is not None}
+    chosen = _settle(home, record, {"env": env, **given}, resume, force)
+    if chosen.tensorboard:
+        require_tensorboard()
+    if chosen.dump_gifs or chosen.dump_mp4:
+        require_video(chosen.dump_mp4)
+    folders = folder.run_folders(home, chosen.num_runs)
+    with globals_kept(), contextlib.closing(Run(chosen, 0, folders[0])) as first:
+        first.try_out(restoring=bool(chosen.restore) and not resume)
+        with stop_requests() as should_stop, folder.locked(home):
+            if folder.read_record(home) != record:
+                raise ValueError(f"Another process has just written {home}. Try again.")
+            if force and record:
+                folder.clear(home, record["settings"]["num_runs"])
+            folder.write_record(home, chosen, record if resume else None)
+            summaries = _play(chosen, folders, first, on_progress, should_stop)
+    if should_stop():
+        raise KeyboardInterrupt
+    return summaries
+
+
+def _settle(
+    home: Path, record: dict[str, Any] | None, given: dict[str, Any], resume: bool, force: bool
+) -> Settings:
+    if resume and force:
+        raise ValueError("--resume keeps a run and --force replaces it. Choose one.")
+    if resume and not home.exists():
+        others = [path.parent.name for path in home.parent.glob(f"*/{folder.SETTINGS}")]
+        raise ValueError(
+            f"There is no run in {home} to resume.{suggest(home.name, others)} "
+            "To start it, leave out --resume."
+        )
+    if record and resume:
+        return Settings.checked(record["settings"], str(home / folder.SETTINGS)).resumed(given)
+    if record and not force:
+        raise ValueError(
+            f"The run {home} exists already. Go on with --resume, replace it with --force, or "
+            "choose another --run-id."
+        )
+    if "restore" in given:
+        source = checkpoints.locate(Path(given["restore"]).resolve())
+        if source.is_relative_to(home.resolve()):
+            raise ValueError(f"--force would delete {source}. Restore it under another --run-id.")
+        given = given | {"restore": source}
+    return Settings.new(given)
+
+
+def _play(
+    settings: Settings,
+    folders: list[Path],
+    first: Run,
+    on_progress: Callable[[list[RunSummary]], None] | None,
+    should_stop: Callable[[], bool],
+) -> list[RunSummary]:
+    latest: dict[Path, RunSummary | None] = dict.fromkeys(folders)
+
+    def report(summary: RunSummary) -> None:
+        latest[summary.folder] = summary
+        if on_progress:
+            on_progress([each for each in latest.values() if each])
+
+    if min(settings.num_workers, settings.num_runs) > 1:
+        first.close()
+        play_in_workers(settings, folders, report, should_stop)
+    else:
+        for index, path in enumerate(folders):
+            with contextlib.closing(Run(settings, index, path) if index else first) as run:
+                run.play(report, should_stop)
+            if should_stop():
+                break
+    return [each for each in latest.values() if each]

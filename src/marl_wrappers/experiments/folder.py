@@ -1,0 +1,109 @@
+"""An experiment's folder: its name, its lock and its `settings.json`."""
+
+import contextlib
+import importlib.metadata
+import json
+import os
+import platform
+import shutil
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from marl_wrappers.experiments.atomic import replacing
+from marl_wrappers.experiments.checkpoints import CHECKPOINTS, DAMAGED
+from marl_wrappers.experiments.episodes_file import EPISODES
+from marl_wrappers.experiments.events import TENSORBOARD
+from marl_wrappers.experiments.settings import Settings
+from marl_wrappers.experiments.videos import VIDEOS
+
+VERSION = 1
+SETTINGS = "settings.json"
+_FORMAT, _LOCK = "marl-wrappers run", ".lock"
+_PACKAGES = ("marl-wrappers", "numpy", "pettingzoo", "open_spiel", "gymnasium")
+
+
+def folder_for(output_dir: Path, run_id: str) -> Path:
+    folder = output_dir / run_id
+    plain = run_id.isprintable() and run_id.strip(". ") and not set(run_id) & set("/\\")
+    if not plain or folder.resolve().parent != output_dir.resolve():
+        raise ValueError(
+            f"The run id {run_id!r} must name one folder inside {output_dir}, and not be a path "
+            "or a link to another place. Use --output-dir to put the run elsewhere."
+        )
+    return folder
+
+
+def run_folders(folder: Path, num_runs: int) -> list[Path]:
+    return [folder] if num_runs == 1 else [folder / f"run-{index}" for index in range(num_runs)]
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    """A run's `settings.json`, or None if nothing has been written there yet."""
+    if not folder.exists() or set(os.listdir(folder)) <= {_LOCK, ".draft.json"}:
+        return None
+    try:
+        record = json.loads((folder / SETTINGS).read_bytes())
+    except (FileNotFoundError, ValueError):
+        record = None
+    if not isinstance(record, dict) or record.get("format") != _FORMAT:
+        raise ValueError(
+            f"{folder} has files but no readable {SETTINGS} of a run, so it is left alone, even "
+            "with --force. Choose another --run-id."
+        )
+    if record["version"] > VERSION:
+        raise ValueError(
+            f"{folder} has format version {record['version']}, and this release reads up to "
+            f"{VERSION}. Upgrade marl-wrappers."
+        )
+    return record
+
+
+def write_record(folder: Path, settings: Settings, earlier: dict[str, Any] | None) -> None:
+    """Stores the settings, with the versions under which the run began."""
+    now = {name: importlib.metadata.version(name) for name in _PACKAGES}
+    now["python"] = platform.python_version()
+    versions = earlier["versions"] if earlier else now
+    if changed := [f"{name} {old}" for name, old in versions.items() if now.get(name, old) != old]:
+        warnings.warn(
+            f"This run began under {', '.join(changed)}. Other versions may give other rows.",
+            stacklevel=2,
+        )
+    record = {
+        "format": _FORMAT,
+        "version": VERSION,
+        "versions": versions,
+        "settings": settings.model_dump(),
+    }
+    with replacing(folder / SETTINGS) as draft:
+        draft.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Holds the folder for this process. The system lets go when the process dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise ValueError(
+            f"{folder} is in use by another process. Wait for it, or choose another --run-id."
+        ) from None
+    with held:
+        yield
+
+
+def clear(folder: Path, num_runs: int) -> None:
+    """Removes what runs wrote, and leaves any files of the user's beside it."""
+    for run in run_folders(folder, num_runs):
+        for name in (CHECKPOINTS, DAMAGED, VIDEOS, TENSORBOARD):
+            if (run / name).exists():
+                shutil.rmtree(run / name)
+        (run / EPISODES).unlink(missing_ok=True)
+        if run != folder:
+            (run / _LOCK).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                run.rmdir()

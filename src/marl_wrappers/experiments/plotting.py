@@ -1,0 +1,100 @@
+"""Learning curves, with the spread across an experiment's runs."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from marl_wrappers.core.errors import require, suggest, whole_number
+from marl_wrappers.experiments.episodes_file import EPISODES, number_in, read_rows
+
+_MAX_POINTS = 1000
+_STYLES = {"train": "-", "eval": "--"}
+Curve = tuple[np.ndarray, np.ndarray]
+
+
+def plot_runs(
+    runs: Iterable[str | os.PathLike[str]] | str | os.PathLike[str],
+    output: str | os.PathLike[str] | None = None,
+    *,
+    metric: str = "mean_raw_return",
+    smooth: int = 10,
+) -> Any:
+    """Draws a metric against steps: the mean of each experiment's runs, and one deviation around.
+
+    Training, with its heatup, is a solid line and evaluation a dashed one.
+
+    Args:
+        runs: Folders of experiments or of single runs, or `episodes.csv` files.
+        output: Where to save the picture, in the format that its ending names.
+        metric: A column of `episodes.csv`.
+        smooth: Each point is the mean of this many episodes, up to its own.
+
+    Returns:
+        The Matplotlib figure.
+    """
+    whole_number("smooth", smooth)
+    figure = require("matplotlib.figure", "marl-wrappers[plot]").Figure(layout="constrained")
+    axes = figure.add_subplot()
+    lines, labels = [], []
+    for number, run in enumerate([runs] if isinstance(runs, str | os.PathLike) else runs):
+        read = [_curves(path, metric, smooth) for path in _files(Path(run))]
+        if not any(read):
+            raise ValueError(f"{run} has no episode with a number for {metric!r} yet.")
+        for phase, style in _STYLES.items():
+            if curves := [each[phase] for each in read if phase in each]:
+                steps, mean, spread = _across(curves)
+                marker, color = "o" if len(steps) == 1 else "", f"C{number}"
+                lines += axes.plot(steps, mean, style, marker=marker, color=color)
+                labels.append(f"{run}, {phase}")
+                if len(curves) > 1:
+                    axes.fill_between(steps, mean - spread, mean + spread, color=color, alpha=0.2)
+                    labels[-1] += f", {len(curves)} runs"
+    axes.set_xlabel("steps")
+    for text in (axes.set_ylabel(metric), *axes.legend(lines, labels).get_texts()):
+        text.set_parse_math(False)  # a dollar sign in a name is no formula
+    if output is not None:
+        Path(output).parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(output, format=Path(output).suffix[1:] or "png")
+    return figure
+
+
+def _files(run: Path) -> list[Path]:
+    found = [run] if run.is_file() else [*run.glob(EPISODES), *run.glob(f"run-*/{EPISODES}")]
+    if not found:
+        others = [str(path) for path in run.parent.glob("*/") if path != run]
+        raise ValueError(f"{run} is not a run with an {EPISODES}.{suggest(str(run), others, 0.8)}")
+    return sorted(found)
+
+
+def _curves(path: Path, metric: str, smooth: int) -> dict[str, Curve]:
+    points: dict[str, list[tuple[float, float]]] = {}
+    for row in read_rows(path):
+        column = metric if metric in row else f"'{metric}"  # as a spreadsheet gets it
+        if column not in row:
+            hint = suggest(metric, row) or f" It has {list(row)[:20]}."
+            raise ValueError(f"{path} has no column {metric!r}.{hint}")
+        if row[column].strip() and np.isfinite(value := number_in(row, column, path)):
+            phase = "eval" if row["phase"] == "eval" else "train"
+            points.setdefault(phase, []).append((number_in(row, "steps", path), value))
+    return {phase: _smoothed(np.array(each), smooth) for phase, each in points.items()}
+
+
+def _smoothed(points: np.ndarray, window: int) -> Curve:
+    steps, values = points[np.argsort(points[:, 0], kind="stable")].T
+    totals, ends = np.append(0, values.cumsum()), np.arange(1, len(values) + 1)
+    starts = np.maximum(ends - window, 0)
+    means = (totals[ends] - totals[starts]) / (ends - starts)
+    # The episodes of one evaluation share a step, and make one point.
+    last = np.append(steps[1:] != steps[:-1], True)
+    return steps[last], means[last]
+
+
+def _across(curves: list[Curve]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The mean and deviation at each step, of the runs that have come so far."""
+    grid = np.unique(np.concatenate([steps for steps, _ in curves]))
+    grid = grid[np.linspace(0, len(grid) - 1, min(len(grid), _MAX_POINTS)).round().astype(int)]
+    values = [np.interp(grid, steps, means, right=np.nan) for steps, means in curves]
+    return grid, np.nanmean(values, 0), np.nanstd(values, 0)

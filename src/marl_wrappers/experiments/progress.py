@@ -1,0 +1,122 @@
+"""How far a run has come: the counters that a checkpoint stores, and their summary."""
+
+import dataclasses
+from pathlib import Path
+from statistics import fmean
+from typing import Literal
+
+from pydantic import BaseModel
+
+from marl_wrappers.experiments.curriculum import Lesson
+from marl_wrappers.experiments.settings import Settings
+
+Phase = Literal["heatup", "train", "eval"]
+Status = Literal["unfinished", "finished", "reached stop-at"]
+_RECENT_EPISODES = 100
+_SMOOTHED_EVALUATIONS = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class RunSummary:
+    """Where one run stands. Returns are `mean_raw_return`, and None before there is one.
+
+    Attributes:
+        folder: Holds the run's `episodes.csv` and `checkpoints`.
+        seed: The seed of the experiment, given or drawn.
+        status: `"unfinished"`, `"finished"` or `"reached stop-at"`.
+        episodes: The total, without periodic evaluations.
+        steps: Likewise.
+        share_done: From 0 to 1, or None if the run has no total.
+        seconds: The time spent so far.
+        mean_return: The mean of the last 100 of those episodes.
+        evaluation_return: The smoothed evaluation return, which `stop_at` watches.
+        best_return: The highest of any episode.
+        lesson: The current lesson, or None without a curriculum.
+    """
+
+    folder: Path
+    seed: int
+    status: Status
+    episodes: int
+    steps: int
+    share_done: float | None
+    seconds: float
+    mean_return: float | None
+    evaluation_return: float | None
+    best_return: float | None
+    lesson: int | None
+
+
+class Progress(BaseModel):
+    """The counters. Each episode's seed follows from them, so they are also the random state."""
+
+    rows: int = 0
+    episodes: int = 0
+    steps: int = 0
+    training_episodes: int = 0
+    evaluations_due: int = 0
+    seconds: float = 0
+    recent_returns: list[float] = []
+    evaluation_returns: list[float] = []
+    best_return: float | None = None
+    lesson: Lesson = Lesson()
+
+    def next_phase(self, settings: Settings) -> Phase:
+        if settings.evaluate or self.evaluations_due:
+            return "eval"
+        return "heatup" if self.steps < settings.heatup_steps else "train"
+
+    def is_best(self, episode_return: float) -> bool:
+        return self.best_return is None or episode_return > self.best_return
+
+    def count(self, settings: Settings, length: int, episode_return: float) -> None:
+        """Takes in the episode that has just ended."""
+        phase = self.next_phase(settings)
+        self.rows += 1
+        if self.is_best(episode_return):
+            self.best_return = episode_return
+        if phase == "eval":
+            self.evaluation_returns.append(episode_return)
+            del self.evaluation_returns[: -_window(settings)]
+        if self.evaluations_due:
+            self.evaluations_due -= 1
+            return
+        self.episodes += 1
+        self.steps += length
+        self.recent_returns.append(episode_return)
+        del self.recent_returns[:-_RECENT_EPISODES]
+        if phase == "train":
+            self.training_episodes += 1
+            if settings.eval_every and self.training_episodes % settings.eval_every == 0:
+                self.evaluations_due = settings.eval_episodes
+
+    def share_done(self, settings: Settings) -> float | None:
+        pairs = (self.episodes, settings.episodes), (self.steps, settings.steps)
+        return max((min(done / total, 1) for done, total in pairs if total), default=None)
+
+    def status(self, settings: Settings) -> Status:
+        if self.evaluations_due:
+            return "unfinished"
+        returns, goal = self.evaluation_returns, settings.stop_at
+        if goal is not None and len(returns) == _window(settings) and fmean(returns) >= goal:
+            return "reached stop-at"
+        return "finished" if self.share_done(settings) == 1 else "unfinished"
+
+    def summary(self, settings: Settings, folder: Path) -> RunSummary:
+        return RunSummary(
+            folder=folder,
+            seed=settings.seed,
+            status=self.status(settings),
+            episodes=self.episodes,
+            steps=self.steps,
+            share_done=self.share_done(settings),
+            seconds=self.seconds,
+            mean_return=fmean(self.recent_returns) if self.recent_returns else None,
+            evaluation_return=fmean(self.evaluation_returns) if self.evaluation_returns else None,
+            best_return=self.best_return,
+            lesson=self.lesson.number if settings.curriculum else None,
+        )
+
+
+def _window(settings: Settings) -> int:
+    return max(_SMOOTHED_EVALUATIONS, settings.eval_episodes)

@@ -1,0 +1,169 @@
+"""One run, played episode by episode.
+
+Each episode is seeded from the run's seed and its own number, and checkpoints fall between
+episodes. So a run resumes by cutting its files back to a checkpoint and playing on.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from marl_wrappers.core.seeding import derive_seed
+from marl_wrappers.experiments import checkpoints
+from marl_wrappers.experiments.atomic import sync, writing
+from marl_wrappers.experiments.curriculum import Lesson
+from marl_wrappers.experiments.episodes_file import EPISODES, cut_back, read_rows
+from marl_wrappers.experiments.events import EventLog
+from marl_wrappers.experiments.folder import locked
+from marl_wrappers.experiments.player import Player
+from marl_wrappers.experiments.progress import Progress, RunSummary
+from marl_wrappers.experiments.settings import Settings
+from marl_wrappers.experiments.stage import Stage, seed_globals
+from marl_wrappers.experiments.videos import Recorder, remove_later_videos
+from marl_wrappers.loops.loggers import CSVLogger
+from marl_wrappers.loops.loop import make_loop
+
+Report = Callable[[RunSummary], None]
+# Stored runs depend on these numbers.
+_STAGE, _EXECUTOR, _EPISODES, _EVALUATIONS = range(4)
+_REPORT_SECONDS = 0.1
+
+
+class Run:
+    """Builds the environment and the executor. Nothing is written before `play`."""
+
+    def __init__(self, settings: Settings, index: int, folder: Path) -> None:
+        self._settings, self._folder = settings, folder
+        self._seed = derive_seed(settings.seed, index)
+        self._stage = Stage(settings, derive_seed(self._seed, _STAGE))
+        try:
+            seed_globals(derive_seed(self._seed, _EXECUTOR, 0))
+            seed = derive_seed(self._seed, _EXECUTOR, 1)
+            self._player = Player(settings.executor, settings.executor_args, self._stage.env, seed)
+        except BaseException:
+            self.close()
+            raise
+        self._progress = Progress(lesson=Lesson(number=settings.lesson or 0))
+        self._saved_rows: int | None = None
+
+    def close(self) -> None:
+        self._stage.env.close()
+
+    def try_out(self, restoring: bool) -> None:
+        self._stage.try_out()
+        if restoring:
+            self._restore()
+
+    def play(self, report: Report, should_stop: Callable[[], bool]) -> None:
+        """Goes on from the folder's newest checkpoint, until the run is over or asked to stop."""
+        with contextlib.ExitStack() as stack:
+            if self._settings.num_runs > 1:  # a killed parent's worker may take a moment to go
+                stack.enter_context(locked(self._folder))
+            self._rewind()
+            path = self._folder / EPISODES
+            self._table, self._events = CSVLogger(path), None
+            if self._settings.tensorboard:
+                self._events = EventLog(self._folder, read_rows(path) if path.exists() else ())
+                stack.callback(self._events.close)
+            stack.callback(lambda: report(self._progress.summary(self._settings, self._folder)))
+            self._play_episodes(report, should_stop)
+            self._save()
+
+    def _play_episodes(self, report: Report, should_stop: Callable[[], bool]) -> None:
+        settings, progress = self._settings, self._progress
+        saved_at, reported_at = time.monotonic(), -float("inf")
+        self._began = saved_at - progress.seconds
+        while progress.status(settings) == "unfinished" and not should_stop():
+            if time.monotonic() - reported_at >= _REPORT_SECONDS:
+                report(progress.summary(settings, self._folder))
+                reported_at = time.monotonic()
+            before, every = progress.steps, settings.save_freq
+            self._play_episode()
+            due = every and progress.steps // every > before // every
+            if due or time.monotonic() - saved_at >= settings.checkpoint_secs:
+                self._save()
+                saved_at = time.monotonic()
+
+    def _play_episode(self) -> None:
+        settings, progress, stage = self._settings, self._progress, self._stage
+        phase, lesson = progress.next_phase(settings), progress.lesson
+        stage.move_to(lesson.number, progress.steps)
+        # Periodic evaluations have seeds of their own, so they leave training as it would be.
+        episode = (
+            (_EVALUATIONS, progress.rows - progress.episodes)
+            if progress.evaluations_due
+            else (_EPISODES, progress.episodes)
+        )
+        for_env, for_globals, for_heatup = (derive_seed(self._seed, *episode, n) for n in range(3))
+        stage.env.seed(for_env)
+        seed_globals(for_globals)
+        executor = self._player.for_episode(phase, for_heatup)
+        with contextlib.ExitStack() as stack:
+            if phase == "eval":
+                stack.enter_context(stage.frozen())
+            recorders = []
+            if settings.dump_gifs or settings.dump_mp4:
+                recorders.append(stack.enter_context(contextlib.closing(Recorder(self._folder))))
+            result = make_loop(stage.env, executor, observers=recorders).run_episode()
+            episode_return = result["mean_raw_return"]
+            if recorders and progress.is_best(episode_return):
+                recorders[0].save(progress.rows + 1, settings.dump_gifs, settings.dump_mp4)
+        progress.count(settings, result["episode_length"], episode_return)
+        progress.seconds = time.monotonic() - self._began
+        self._log({"phase": phase, **result})
+        if settings.curriculum and phase == "train":
+            share = progress.share_done(settings) or 0
+            progress.lesson = settings.curriculum.after_episode(lesson, episode_return, share)
+
+    def _log(self, row: dict[str, Any]) -> None:
+        progress = self._progress
+        row.update(episodes=progress.episodes, steps=progress.steps, wall_time=progress.seconds)
+        if self._settings.curriculum:
+            row["lesson"] = progress.lesson.number
+        row.update((f"env/{name}", value) for name, value in self._stage.arguments.items())
+        for name, value in self._player.metrics().items():
+            row[f"executor/{name}" if name in row else name] = value
+        with writing(self._folder / EPISODES):
+            self._table.write(row)
+        if self._events:
+            self._events.write(row)
+
+    def _save(self) -> None:
+        progress = self._progress
+        if self._saved_rows == progress.rows:
+            return
+        if (exported := self._player.export()) is None:
+            return
+        if progress.rows:
+            sync(self._folder / EPISODES)  # a checkpoint must never be ahead of the rows
+        statistics = self._stage.env.state_dict()
+        checkpoint = checkpoints.Checkpoint(progress, self._player.name, *exported, statistics)
+        checkpoints.save(checkpoint, self._folder, self._settings.keep_checkpoints)
+        self._saved_rows = progress.rows
+
+    def _rewind(self) -> None:
+        checkpoint = checkpoints.to_resume_from(self._folder)
+        if checkpoint:
+            self._load(checkpoint, keep_random=False)
+            self._progress, self._saved_rows = checkpoint.progress, checkpoint.progress.rows
+        elif self._settings.restore:
+            self._restore()
+            self._save()  # from here on the run does not need the other one's file
+        else:
+            self._player.export()  # says now, not at the end, if the executor cannot be saved
+        cut_back(self._folder / EPISODES, self._progress)
+        remove_later_videos(self._folder, self._progress.rows)
+
+    def _restore(self) -> None:
+        settings = self._settings
+        checkpoint = checkpoints.load(Path(str(settings.restore)))
+        self._load(checkpoint, keep_random=True)
+        if settings.curriculum and settings.lesson is None:
+            last = settings.curriculum.num_lessons - 1
+            self._progress.lesson = Lesson(number=min(checkpoint.progress.lesson.number, last))
+
+    def _load(self, checkpoint: checkpoints.Checkpoint, keep_random: bool) -> None:
+        self._player.load(checkpoint, keep_random)
+        self._stage.env.load_state_dict(checkpoint.statistics)

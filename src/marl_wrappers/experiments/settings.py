@@ -1,0 +1,111 @@
+"""What a run was asked to do, and how that may change when it resumes."""
+
+import os
+import reprlib
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from marl_wrappers.core.seeding import SEED_LIMIT
+from marl_wrappers.experiments.config_files import read_config
+from marl_wrappers.experiments.curriculum import Curriculum
+from marl_wrappers.experiments.sampler import Sampler
+from marl_wrappers.experiments.validation import Config, Value
+
+_DEFAULT_EPISODES = 100
+_SOURCE = "the settings"
+
+
+class Schedule(Config):
+    """The settings that a resumed run may change."""
+
+    episodes: PositiveInt | None = None
+    steps: PositiveInt | None = None
+    stop_at: float | None = None
+    num_workers: NonNegativeInt = 0
+    save_freq: PositiveInt | None = None
+    checkpoint_secs: PositiveFloat = 300
+    keep_checkpoints: PositiveInt = 5
+    tensorboard: bool = False
+    dump_gifs: bool = False
+    dump_mp4: bool = False
+
+
+class Settings(Schedule):
+    """All settings. Those declared here decide the rows, so they are fixed for the run's life."""
+
+    env: str
+    seed: NonNegativeInt
+    env_args: dict[str, Value] = {}  # noqa: RUF012 (pydantic copies defaults)
+    wrappers: tuple[tuple[str, dict[str, Value] | None], ...] = ()
+    executor: str = "random"
+    executor_args: dict[str, Value] = {}  # noqa: RUF012
+    num_runs: PositiveInt = 1
+    heatup_steps: NonNegativeInt = 0
+    evaluate: bool = False
+    eval_every: PositiveInt | None = None
+    eval_episodes: PositiveInt = 5
+    restore: str | None = None
+    sampler: Sampler | None = None
+    curriculum: Curriculum | None = None
+    lesson: NonNegativeInt | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        curriculum = self.curriculum
+        if self.evaluate and (self.eval_every or self.heatup_steps):
+            raise ValueError("--evaluate never trains, so drop --eval-every and --heatup-steps")
+        if self.stop_at is not None and not (self.evaluate or self.eval_every):
+            raise ValueError("--stop-at watches the evaluation return, so add --eval-every")
+        if self.lesson is not None and self.lesson >= (curriculum.num_lessons if curriculum else 0):
+            raise ValueError(
+                f"--lesson is {self.lesson}, but the lessons are 0 to {curriculum.num_lessons - 1}"
+                if curriculum
+                else "--lesson needs --curriculum"
+            )
+        if curriculum and curriculum.measure == "progress" and not (self.episodes or self.steps):
+            raise ValueError("a curriculum that measures progress needs --episodes or --steps")
+        if self.sampler and curriculum:
+            for name in self.sampler.parameters.keys() & curriculum.parameters.keys():
+                raise ValueError(f"the sampler and the curriculum both set {name!r}. Keep one")
+        return self
+
+    @classmethod
+    def new(cls, given: Mapping[str, Any]) -> Self:
+        defaults = {"seed": secrets.randbelow(SEED_LIMIT)}
+        if not given.keys() & {"episodes", "steps", "stop_at"}:
+            defaults["episodes"] = _DEFAULT_EPISODES
+        return cls.checked(defaults | _with_files_read(given), _SOURCE)
+
+    def resumed(self, given: Mapping[str, Any]) -> Self:
+        """These settings with a new schedule. Anything else that is given must agree."""
+        kept = self.model_dump()
+        if given.keys() & {"episodes", "steps"}:
+            kept.update(episodes=None, steps=None)
+        asked = _with_files_read(given)
+        # A folder stood for its newest checkpoint, which may have been pruned since.
+        if self.restore and Path(self.restore).is_relative_to(asked.get("restore", self.restore)):
+            asked["restore"] = self.restore
+        merged = self.checked(kept | asked, _SOURCE)
+        now = merged.model_dump()
+        for name in sorted(now.keys() - Schedule.model_fields.keys()):
+            if now[name] != kept[name]:
+                raise ValueError(
+                    f"This run has {name}={reprlib.repr(kept[name])}, so it cannot resume with "
+                    f"{reprlib.repr(now[name])}. Leave that out, or start another run from this "
+                    "one's checkpoint with --restore."
+                )
+        return merged
+
+
+def _with_files_read(given: Mapping[str, Any]) -> dict[str, Any]:
+    read = dict(given)
+    for name, kind in (("sampler", Sampler), ("curriculum", Curriculum)):
+        if isinstance(path := given.get(name), str | os.PathLike):
+            read[name] = kind.checked(read_config(Path(path)), str(path)).model_dump()
+    if "restore" in given:
+        read["restore"] = str(Path(given["restore"]).resolve())
+    return read

@@ -1,0 +1,110 @@
+"""A run's environment, which is made again whenever its arguments change."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.seeding import derive_seed
+from marl_wrappers.experiments.building import make_options
+from marl_wrappers.experiments.settings import Settings
+from marl_wrappers.experiments.videos import picture_of
+from marl_wrappers.factory import make
+
+_MAKING, _DRAWS = range(2)
+
+
+def seed_globals(seed: int) -> None:
+    """Makes code that draws from `random` or `np.random` repeat, and so resume, too."""
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
+
+
+@contextlib.contextmanager
+def globals_kept() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002
+
+
+class Stage:
+    """Holds the environment.
+
+    Attributes:
+        env: The same object throughout, since executors keep it.
+        arguments: Those that the sampler and the curriculum have chosen.
+    """
+
+    def __init__(self, settings: Settings, seed: int) -> None:
+        self._settings, self._seed = settings, seed
+        self._filmed = settings.dump_gifs or settings.dump_mp4
+        self._place = settings.lesson or 0, 0
+        self.arguments = self._arguments_at(*self._place)
+        self.env = self._make(self.arguments)
+
+    def try_out(self) -> None:
+        """Finds now what would otherwise end the run later."""
+        curriculum = self._settings.curriculum
+        for lesson in range(curriculum.num_lessons if curriculum else 0):
+            self._make_alike(self._arguments_at(lesson, 0)).close()
+        if self._filmed:
+            with self._make(self.arguments) as env:
+                env.reset(seed=self._seed)
+                picture_of(env)
+
+    def move_to(self, lesson: int, steps: int) -> None:
+        """Takes on the arguments for this point of the run, and keeps the running statistics."""
+        sampler = self._settings.sampler
+        place = lesson, steps // sampler.resampling_interval if sampler else 0
+        if place == self._place:
+            return
+        arguments = self._arguments_at(*place)
+        if arguments != self.arguments:
+            made = self._make_alike(arguments)
+            made.load_state_dict(self.env.state_dict())
+            self.env.close()
+            self.env.__dict__ = made.__dict__
+        self._place, self.arguments = place, arguments
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Freezes the statistics for a while. Any that the factory froze stay so."""
+        running = [moments for moments in self.env._stack.moments.values() if not moments.frozen]
+        self.env.freeze()
+        yield
+        for moments in running:
+            moments.frozen = False
+
+    def _arguments_at(self, lesson: int, draw: int) -> dict[str, Any]:
+        sampler, curriculum = self._settings.sampler, self._settings.curriculum
+        drawn = sampler.draw(derive_seed(self._seed, _DRAWS, draw)) if sampler else {}
+        return drawn | (curriculum.arguments(lesson) if curriculum else {})
+
+    def _make_alike(self, arguments: dict[str, Any]) -> Environment:
+        made = self._make(arguments)
+        if difference := self.env._layout.difference(made._layout):
+            made.close()
+            raise ValueError(
+                f"The arguments {arguments} change the environment's specs: {difference}. A "
+                "sampler or curriculum may only vary what leaves agents and specs as they are."
+            )
+        return made
+
+    def _make(self, arguments: dict[str, Any]) -> Environment:
+        settings = self._settings
+
+        def made(**extra: Any) -> Environment:
+            given = extra | settings.env_args | arguments
+            seed_globals(derive_seed(self._seed, _MAKING))
+            return make(settings.env, **make_options(settings.env, given, settings.wrappers))
+
+        if self._filmed:
+            with contextlib.suppress(TypeError, ValueError):  # some render without being asked
+                return made(render_mode="rgb_array")
+        return made()

@@ -1,0 +1,77 @@
+"""The base of everything that is validated, and short messages for what fails."""
+
+import ast
+import json
+import reprlib
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+import numpy as np
+import pydantic
+
+from marl_wrappers.core.errors import suggest
+
+_TAG = "$literal"
+
+
+def _stored(value: Any) -> Any:
+    """JSON would turn a tuple into a list and a number key into text, so those are spelled out."""
+    try:
+        if repr(json.loads(json.dumps(value))) == repr(value):
+            return value
+    except TypeError:
+        pass
+    return {_TAG: repr(value)}
+
+
+def _literal(value: Any) -> Any:
+    stored = _stored(value.item() if isinstance(value, np.generic) else value)
+    if not (isinstance(stored, dict) and stored.keys() == {_TAG}):
+        return stored
+    try:
+        return ast.literal_eval(stored[_TAG])
+    except (ValueError, SyntaxError):
+        raise ValueError("must be a number, text, a boolean, or a container of those") from None
+
+
+Value = Annotated[Any, pydantic.AfterValidator(_literal), pydantic.PlainSerializer(_stored)]
+"""An argument's value, which a resumed run gets back with the same type."""
+
+
+class Config(pydantic.BaseModel):
+    """A mapping with known keys, in which `-` and `_` are the same."""
+
+    model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            raise ValueError(f"expected keys with values, not {reprlib.repr(given)}")
+        known, spelled = list(cls.model_fields), {}
+        for key, value in given.items():
+            name = str(key).replace("-", "_")
+            if name not in known:
+                hint = suggest(name.lower(), known) or f" The keys are {known}."
+                raise ValueError(f"unknown key {key!r}.{hint}")
+            if name in spelled:
+                raise ValueError(f"the key {name!r} is given twice")
+            spelled[name] = value
+        return spelled
+
+    @classmethod
+    def checked(cls, given: Any, source: str) -> Self:
+        """Validates `given`, or raises a `ValueError` that names the source, place and cause."""
+        try:
+            return cls.model_validate(given)
+        except pydantic.ValidationError as error:
+            faults = [_described(fault) for fault in error.errors()[:3]]
+            raise ValueError(f"In {source}, {' Also '.join(faults)}") from None
+
+
+def _described(fault: Any) -> str:
+    place = ".".join(map(str, fault["loc"]))
+    text = fault["msg"].removeprefix("Value error, ")
+    if fault["type"] not in ("value_error", "missing"):
+        text += f", not {reprlib.repr(fault['input'])}"
+    return (f"{place}: " if place else "") + text + ("" if text[-1] in ".?" else ".")
