@@ -113,9 +113,7 @@ class _OpenSpielAdapter(Adapter):
             backend,
         )
 
-    def _begin(self, seed: int | None, options: dict[str, Any] | None) -> int:
-        if options:
-            raise ValueError(f"OpenSpiel takes no reset options. Pass {options} to make().")
+    def _begin(self, seed: int | None) -> int:
         game = self._game
         if seed is not None:
             self._random.seed(seed)
@@ -183,18 +181,20 @@ class _TurnAdapter(_OpenSpielAdapter, SequentialAdapter):
         self._players: dict[Agent, int] = {name: p for p, name in enumerate(self._names)}
         self._unpaid_turns = {p: Turn(name) for p, name in enumerate(self._names)}
         self._unpaid_turns[_TERMINAL] = Turn(None)
-        self._legal = bytearray()
+        self._mover, self._legal = _TERMINAL, bytearray()
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Turn:
-        return self._unpaid_turns[self._begin(seed, options)]
+        self._mover = self._begin(seed)
+        return self._unpaid_turns[self._mover]
 
     def step(self, action: int) -> Turn:
         state = self._state
         if not self._legal[action]:
-            raise self._illegal(self._names[state.current_player()], action)
+            raise self._illegal(self._names[self._mover], action)
         state.apply_action(action)
         player = state.current_player()
-        turn = self._unpaid_turns[self._resolve_chance() if player == _CHANCE else player]
+        self._mover = player = self._resolve_chance() if player == _CHANCE else player
+        turn = self._unpaid_turns[player]
         # Once per move and after chance: read at any other time, some games' rewards repeat.
         rewards = state.rewards()
         if any(rewards):
@@ -203,13 +203,15 @@ class _TurnAdapter(_OpenSpielAdapter, SequentialAdapter):
 
     def observe(self, agent: Agent) -> tuple[Any, Any]:
         player = self._players[agent]
-        self._legal = mask = self._mask(player)
+        mask = self._mask(player)
+        if player == self._mover:
+            self._legal = mask
         return self._observe(self._state, player), mask
 
 
 class _SimultaneousAdapter(_OpenSpielAdapter, ParallelAdapter):
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> JointStep:
-        return self._report(self._begin(seed, options), {})
+        return self._report(self._begin(seed), {})
 
     def step(self, actions: dict[Agent, Any]) -> JointStep:
         for agent, action in actions.items():

@@ -74,6 +74,8 @@ class _PettingZooAdapter(Adapter):
         if isinstance(agents, str) or len(set(agents)) != len(agents):
             raise ValueError(f"possible_agents must list each agent once, not {agents!r}.")
         self._env = env
+        # Our own export does, and must not be seeded again on each episode.
+        self._continues_random_stream = getattr(env, "_continues_random_stream", False)
         self._masks = MaskSplitter(_spaces(env.observation_space, agents))
         super().__init__(self._masks.spaces, _spaces(env.action_space, agents), env)
 

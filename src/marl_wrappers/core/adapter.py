@@ -25,7 +25,8 @@ class Adapter(abc.ABC):
 
     env_type: ClassVar[EnvType]
     _always_check_masks: ClassVar[bool] = False
-    _continues_random_stream: ClassVar[bool] = False
+    _continues_random_stream = False
+    _revives_agents: ClassVar[bool] = False
     _can_share_backend: ClassVar[bool] = False
 
     def __init__(

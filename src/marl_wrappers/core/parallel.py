@@ -224,6 +224,7 @@ class _GroupGatherer:
                 lambda leaf: (leaf.T & keeps_mask.T).T.copy(),  # type: ignore[union-attr]
                 self._masks.unmasked,
             )
+        source.masked = True
         values = [row.get(agent) for row in masks for agent in self._agents]
         if keeps_mask is not None:
             for position in np.flatnonzero(~keeps_mask):

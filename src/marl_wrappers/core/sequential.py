@@ -172,6 +172,8 @@ class SequentialSource(AdapterSource[SequentialEpisode]):
         observations, masks = self._readers[group]
         if fate == TERMINATED:
             mask = masks.nothing
+        elif mask is not None:
+            self.masked = True
         try:
             observation, legal = observations.one(seen), masks.one(mask)
         except MISFIT:

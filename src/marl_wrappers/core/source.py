@@ -30,6 +30,8 @@ class Source(abc.ABC):
     def __init__(self, layout: Layout, check_masks: bool, name: str) -> None:
         self.layout, self.check_masks, self.name = layout, check_masks, name
         self.closed = False
+        self.masked = False
+        """Whether a single environment's backend has ever given a mask."""
         # All stacks over this source share these. See `Stack`.
         self.latest: Step | None = None
         self.driver: tuple[object, ...] | None = None

@@ -26,7 +26,7 @@ class Worker:
         context = multiprocessing.get_context("spawn")
         self.connection, far_end = context.Pipe()
         self.process = context.Process(target=serve, args=(far_end, arena, rows), daemon=True)
-        with far_end, _main_module_hidden():
+        with far_end, main_module_hidden():
             self.process.start()
 
     def __str__(self) -> str:
@@ -60,7 +60,7 @@ class WorkerLostError(WorkerError):
 
 
 @contextlib.contextmanager
-def _main_module_hidden() -> Iterator[None]:
+def main_module_hidden() -> Iterator[None]:
     """Stops the child from running the user's script again. cloudpickle carries what it needs."""
     main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
     try:

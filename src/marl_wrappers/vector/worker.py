@@ -21,7 +21,7 @@ from marl_wrappers.vector.local import local_source, make_rows
 def serve(connection: Connection, arena: Any, rows: range) -> None:
     """Answers each `(number, method, arguments)` with `(number, failure or None, result)`."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
     share = _Share(arena, rows)
     try:
         while (request := connection.recv()) is not None:
@@ -37,7 +37,7 @@ def serve(connection: Connection, arena: Any, rows: range) -> None:
         share.close()
 
 
-def _exit_with_parent() -> None:
+def exit_with_parent() -> None:
     multiprocessing.parent_process().join()  # type: ignore[union-attr]
     os._exit(1)  # even if the main thread is stuck in an environment
 

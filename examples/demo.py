@@ -1,0 +1,56 @@
+"""Trains one executor class by self-play on two backends, then runs a standardised parallel game."""
+
+import marl_wrappers as mw
+
+TRAINING_EPISODES = 25_000
+GAMES = 1_000
+
+
+class Match(mw.Executor):
+    """Lets each agent be played by an executor of its own."""
+
+    def __init__(self, players):
+        self.players = players
+
+    def select_action(self, agent, observation):
+        return self.players[agent].select_action(agent, observation)
+
+
+def loss_rates(env, episodes=TRAINING_EPISODES, games=GAMES):
+    """Trains by self-play, and returns how often each seat then loses to a random player."""
+    env.seed(0)
+    learner = mw.QLearningExecutor(env, learning_rate=0.25, epsilon=0.4, seed=0)
+    mw.make_loop(env, learner, label="self-play").run(num_episodes=episodes)
+    learner.epsilon = 0
+    rates = {}
+    for seat in env.possible_agents:
+        players = dict.fromkeys(env.possible_agents, mw.RandomExecutor(env, seed=1)) | {
+            seat: learner
+        }
+        log = mw.InMemoryLogger()
+        mw.make_loop(env, Match(players), logger=log, label="evaluation").run(num_episodes=games)
+        rates[seat] = sum(row[f"return/{seat}"] < 0 for row in log.data) / games
+    return rates
+
+
+def main():
+    worst = 0.0
+    for name in ("openspiel:tic_tac_toe", "pettingzoo:classic/tictactoe-v3"):
+        print(f"{name}: {TRAINING_EPISODES:,} episodes of Q-learning by self-play", flush=True)
+        for seat, rate in loss_rates(mw.make(name)).items():
+            print(f"  as {seat}, lost {rate:.1%} of {GAMES:,} games to a random player")
+            worst = max(worst, rate)
+
+    env = mw.StandardizeReward(
+        mw.StandardizeObservation(mw.make("pettingzoo:mpe/simple_spread-v4"))
+    )
+    env.seed(0)
+    print(f"{env}: random play")
+    executor = mw.RandomExecutor(env, seed=0)
+    mw.ParallelEnvironmentLoop(env, executor, logger=mw.TerminalLogger()).run(num_episodes=3)
+    if worst >= 0.02:
+        raise SystemExit("The learner should lose under 2% of its games.")
+
+
+if __name__ == "__main__":
+    main()
