@@ -24,6 +24,8 @@ _ADAPTER_OPTIONS = {
     "gymnasium": {"multi_agent"},
     "gym": {"multi_agent"},
 }
+_UNITY_OPTIONS = {"max_agents", "max_steps"}
+_UNITY_SHAPE = ("behavior_specs", "get_steps", "set_actions", "reset", "step")
 
 
 def _ours(name: str) -> Any:
@@ -55,10 +57,14 @@ def resolve(target: Any, env_type: EnvType | None) -> tuple[Callable[..., Any], 
             "For an environment that exists already, use wrap()."
         )
     try:
-        own = set(inspect.signature(target).parameters)
+        own = dict(inspect.signature(target).parameters)
     except ValueError:  # a function written in C
-        own = set()
-    return target, set().union(*_ADAPTER_OPTIONS.values()) - own
+        own = {}
+    options = set().union(*_ADAPTER_OPTIONS.values())
+    # Many environments have a `max_steps` of their own, which may hide behind **kwargs.
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values()):
+        options |= _UNITY_OPTIONS
+    return target, options - own.keys()
 
 
 def _import_factory(module: str, name: str) -> Any:
@@ -82,7 +88,8 @@ def _import_factory(module: str, name: str) -> Any:
     try:
         return functools.reduce(getattr, name.split("."), found)
     except AttributeError:
-        raise ValueError(f"Module {module!r} has no {name!r}.{suggest(name, dir(found))}") from None
+        hint = suggest(name, dir(found)) + suggest(module, _SCHEMES)
+        raise ValueError(f"Module {module!r} has no {name!r}.{hint}") from None
 
 
 def _is(backend: Any, module: str, name: str) -> bool:
@@ -104,6 +111,8 @@ def adapt(backend: Any, **options: Any) -> Adapter:
         build = _ours("openspiel").adapt
     elif _is(backend, "gymnasium", "Env") or _is(backend, "gym", "Env"):
         build = _ours("gymnasium").GymAdapter
+    elif not isinstance(backend, type) and all(hasattr(backend, name) for name in _UNITY_SHAPE):
+        build = _ours("unity").UnityAdapter
     else:
         way_out = (
             "For an id or a factory, use make()."
