@@ -1,0 +1,248 @@
+"""The batches, specs and actions of ML-Agents' way of stepping, without ML-Agents."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+
+class ActionTuple:
+    """The actions of a batch of agents. A part that is left out has no columns.
+
+    Attributes:
+        continuous: float32, of shape `[agents, continuous_size]`.
+        discrete: int32, of shape `[agents, branches]`.
+    """
+
+    def __init__(self, continuous: Any = None, discrete: Any = None) -> None:
+        self.continuous, self.discrete = np.zeros((0, 0), np.float32), np.zeros((0, 0), np.int32)
+        if continuous is not None:
+            self.add_continuous(continuous)
+        if discrete is not None:
+            self.add_discrete(discrete)
+
+    def add_continuous(self, continuous: Any) -> None:
+        """Sets the continuous part."""
+        self.continuous = np.asarray(continuous, np.float32)
+        if not self.discrete.shape[-1]:
+            self.discrete = np.zeros((len(continuous), 0), np.int32)
+
+    def add_discrete(self, discrete: Any) -> None:
+        """Sets the discrete part. A number that int32 cannot hold exactly is an error."""
+        with np.errstate(invalid="ignore"):
+            whole = np.asarray(discrete).astype(np.int32, copy=False)
+        if whole is not discrete and not np.array_equal(whole, discrete):
+            raise ValueError(f"Discrete actions must be whole numbers, not {discrete!r:.200}.")
+        self.discrete = whole
+        if not self.continuous.shape[-1]:
+            self.continuous = np.zeros((len(whole), 0), np.float32)
+
+    def __repr__(self) -> str:
+        return f"ActionTuple(continuous={self.continuous!r}, discrete={self.discrete!r})"
+
+
+class ActionSpec(NamedTuple):
+    """A behaviour's actions: continuous, discrete or both.
+
+    Attributes:
+        continuous_size: How many real numbers.
+        discrete_branches: How many choices each discrete branch has.
+    """
+
+    continuous_size: int
+    discrete_branches: tuple[int, ...]
+
+    @classmethod
+    def create_continuous(cls, continuous_size: int) -> Self:
+        """A spec with only real numbers."""
+        return cls(continuous_size, ())
+
+    @classmethod
+    def create_discrete(cls, discrete_branches: Sequence[int]) -> Self:
+        """A spec with only discrete branches."""
+        return cls(0, tuple(discrete_branches))
+
+    @property
+    def discrete_size(self) -> int:
+        """The number of branches."""
+        return len(self.discrete_branches)
+
+    def is_continuous(self) -> bool:
+        """Whether there are real numbers and no branches."""
+        return self.continuous_size > 0 and not self.discrete_size
+
+    def is_discrete(self) -> bool:
+        """Whether there are branches and no real numbers."""
+        return self.discrete_size > 0 and not self.continuous_size
+
+    def empty_action(self, n_agents: int) -> ActionTuple:
+        """Zeros for `n_agents` agents."""
+        return ActionTuple(
+            np.zeros((n_agents, self.continuous_size), np.float32),
+            np.zeros((n_agents, self.discrete_size), np.int32),
+        )
+
+    def random_action(self, n_agents: int) -> ActionTuple:
+        """Uniform actions, the continuous ones in [-1, 1], that heed no mask.
+
+        As in ML-Agents, `np.random.seed` fixes them.
+        """
+        shape = (n_agents, self.discrete_size)
+        return ActionTuple(
+            np.random.uniform(-1, 1, (n_agents, self.continuous_size)),  # noqa: NPY002
+            np.random.randint(0, np.array(self.discrete_branches, int), shape),  # noqa: NPY002
+        )
+
+
+class ObservationSpec(NamedTuple):
+    """One array of an observation.
+
+    Attributes:
+        shape: Its shape for one agent.
+        name: Its path in a nested observation.
+    """
+
+    shape: tuple[int, ...]
+    name: str = ""
+
+
+class BehaviorSpec(NamedTuple):
+    """What the agents of one behaviour see and do.
+
+    Attributes:
+        observation_specs: For each array of `obs`, an object with its `shape`.
+        action_spec: The actions.
+    """
+
+    observation_specs: list[ObservationSpec]
+    action_spec: ActionSpec
+
+
+class DecisionStep(NamedTuple):
+    """One agent's row of `DecisionSteps`."""
+
+    obs: list[np.ndarray]
+    reward: float
+    agent_id: int
+    action_mask: list[np.ndarray] | None
+    group_id: int
+    group_reward: float
+
+
+class TerminalStep(NamedTuple):
+    """One agent's row of `TerminalSteps`."""
+
+    obs: list[np.ndarray]
+    reward: float
+    interrupted: bool
+    agent_id: int
+    group_id: int
+    group_reward: float
+
+
+Row = TypeVar("Row")
+
+
+class _Steps(Mapping[int, Row]):
+    def __init__(
+        self, obs: list[np.ndarray], reward: Any, agent_id: Any, group_id: Any, group_reward: Any
+    ) -> None:
+        self.obs, self.reward, self.agent_id = obs, reward, agent_id
+        count = len(agent_id)
+        self.group_id = np.zeros(count, np.int32) if group_id is None else group_id
+        self.group_reward = np.zeros(count, np.float32) if group_reward is None else group_reward
+
+    @cached_property
+    def agent_id_to_index(self) -> dict[int, int]:
+        """Each agent's row."""
+        return {agent_id: row for row, agent_id in enumerate(self)}
+
+    def __len__(self) -> int:
+        return len(self.agent_id)
+
+    def __iter__(self) -> Iterator[int]:
+        return map(int, self.agent_id)
+
+    def _row(self, agent_id: int) -> tuple[int, dict[str, Any]]:
+        """An agent's row, and the fields that both kinds of step have."""
+        row = self.agent_id_to_index.get(agent_id)
+        if row is None:
+            raise KeyError(f"Agent {agent_id} is not in these {type(self).__name__}.")
+        names = ("reward", "agent_id", "group_id", "group_reward")
+        fields = {name: getattr(self, name)[row] for name in names}
+        return row, {"obs": [batch[row] for batch in self.obs], **fields}
+
+
+def _no_observations(spec: BehaviorSpec) -> list[np.ndarray]:
+    return [np.zeros((0, *each.shape), np.float32) for each in spec.observation_specs]
+
+
+class DecisionSteps(_Steps[DecisionStep]):
+    """The agents of one behaviour that need an action: a batch, and a mapping from id to row.
+
+    Args:
+        obs: A list of arrays, each of shape `[agents, ...]`.
+        reward: What each agent has earned since its previous step.
+        agent_id: The agents' ids.
+        action_mask: For each branch an `[agents, choices]` array, **True for forbidden**, or None.
+        group_id: Each agent's team. By default 0, for none.
+        group_reward: What each agent's team has earned. By default 0.
+    """
+
+    def __init__(
+        self,
+        obs: list[np.ndarray],
+        reward: Any,
+        agent_id: Any,
+        action_mask: list[np.ndarray] | None,
+        group_id: Any = None,
+        group_reward: Any = None,
+    ) -> None:
+        super().__init__(obs, reward, agent_id, group_id, group_reward)
+        self.action_mask = action_mask
+
+    def __getitem__(self, agent_id: int) -> DecisionStep:
+        row, fields = self._row(agent_id)
+        masks = None if self.action_mask is None else [mask[row] for mask in self.action_mask]
+        return DecisionStep(action_mask=masks, **fields)
+
+    @classmethod
+    def empty(cls, spec: BehaviorSpec) -> Self:
+        """A batch without agents."""
+        return cls(_no_observations(spec), np.zeros(0, np.float32), np.zeros(0, np.int32), None)
+
+
+class TerminalSteps(_Steps[TerminalStep]):
+    """The agents of one behaviour that have just finished: a batch, and a mapping from id to row.
+
+    Args:
+        obs: The final observations: a list of arrays, each of shape `[agents, ...]`.
+        reward: What each agent has earned since its previous step.
+        interrupted: True where the agent was truncated, and False where it terminated.
+        agent_id: The agents' ids.
+        group_id: Each agent's team. By default 0, for none.
+        group_reward: What each agent's team has earned. By default 0.
+    """
+
+    def __init__(
+        self,
+        obs: list[np.ndarray],
+        reward: Any,
+        interrupted: Any,
+        agent_id: Any,
+        group_id: Any = None,
+        group_reward: Any = None,
+    ) -> None:
+        super().__init__(obs, reward, agent_id, group_id, group_reward)
+        self.interrupted = interrupted
+
+    def __getitem__(self, agent_id: int) -> TerminalStep:
+        row, fields = self._row(agent_id)
+        return TerminalStep(interrupted=self.interrupted[row], **fields)
+
+    @classmethod
+    def empty(cls, spec: BehaviorSpec) -> Self:
+        """A batch without agents."""
+        reward, interrupted = np.zeros(0, np.float32), np.zeros(0, bool)
+        return cls(_no_observations(spec), reward, interrupted, np.zeros(0, np.int32))

@@ -1,0 +1,224 @@
+"""`to_behaviors`."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import optree
+from dm_env import specs
+from gymnasium import spaces
+
+from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.errors import IllegalActionError, suggest
+from marl_wrappers.core.gate import ActionGate
+from marl_wrappers.core.layout import Layout
+from marl_wrappers.core.nests import leaves
+from marl_wrappers.core.spaces import bounds, space_parts
+from marl_wrappers.core.step import Block, flags
+from marl_wrappers.core.types import Nest
+from marl_wrappers.exports.behavior_steps import (
+    ActionSpec,
+    ActionTuple,
+    BehaviorSpec,
+    DecisionSteps,
+    ObservationSpec,
+    TerminalSteps,
+)
+from marl_wrappers.exports.driver import check_ours
+
+
+def to_behaviors(env: Environment) -> "Behaviors":
+    """Steps a single or vector environment in ML-Agents' way, with a behaviour for each group.
+
+    The id of `possible_agents[i]` in row `r` is `r * len(possible_agents) + i`. Episodes follow
+    one another without a reset.
+    """
+    check_ours(env, "to_behaviors")
+    return Behaviors(env)
+
+
+class _Behavior:
+    """Converts one group's blocks to batches, and its flat actions back to its action space."""
+
+    def __init__(self, layout: Layout, name: str) -> None:
+        group = layout.groups[name]
+        paths, sensors, _ = optree.tree_flatten_with_path(group.observation_spec)
+        if any(isinstance(sensor, specs.StringArray) for sensor in sensors):
+            raise ValueError(
+                f"Group {name!r} observes text, and a behaviour's observations are numbers. "
+                "Choose a numeric observation, or convert it with ObservationLambda."
+            )
+        self._parts, self._structure = optree.tree_flatten(space_parts(group.action_space))
+        self._columns: list[tuple[slice, np.ndarray | None]] = []
+        """For each part: its columns, and if they are discrete, the values of their choice 0."""
+        size = 0
+        branches: list[int] = []
+        for part in self._parts:
+            low, high = bounds(part)
+            if low.dtype.kind == "f":
+                self._columns.append((slice(size, size + low.size), None))
+                size += low.size
+            elif isinstance(part, spaces.Box):
+                raise ValueError(
+                    f"Group {name!r} acts in {part}, whose whole numbers are neither continuous "
+                    "nor branches. Declare it as MultiDiscrete, or convert it in an ActionWrapper."
+                )
+            else:
+                self._columns.append((slice(len(branches), len(branches) + low.size), low))
+                branches += (high.astype(np.int64) - low + 1).ravel().tolist()
+        observations = [
+            ObservationSpec(sensor.shape or (1,), "/".join(map(str, path)))
+            for path, sensor in zip(paths, sensors, strict=True)
+        ]
+        self.spec = BehaviorSpec(observations, ActionSpec(size, tuple(branches)))
+        rows = np.arange(layout.num_envs or 1).reshape(*layout.batch_shape, 1)
+        self._ids = (rows * len(layout.agents) + layout.numbers[name]).astype(np.int32)
+
+    def _rows(self, block: Block, chosen: Any) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
+        """Observations, rewards and ids. A scalar `chosen` gives one turn its batch axis."""
+        ids = self._ids[block.index][chosen]
+        pairs = zip(leaves(block.observation), self.spec.observation_specs, strict=True)
+        obs = [
+            array[chosen].astype(np.float32, copy=False).reshape(len(ids), *spec.shape)
+            for array, spec in pairs
+        ]
+        return obs, block.reward[chosen], ids
+
+    def decisions(self, block: Block) -> DecisionSteps:
+        acting = ~block.terminal
+        obs, reward, ids = self._rows(block, acting)
+        masks = []
+        by_part = self._structure.flatten_up_to(block.legal_actions)
+        for part, legal in zip(self._parts, by_part, strict=True):
+            if isinstance(part, spaces.MultiBinary):
+                masks += list(np.zeros((np.prod(part.shape), len(ids), 2), bool))
+            elif not isinstance(part, spaces.Box):
+                masks += [~branch[acting] for branch in leaves(legal)]
+        return DecisionSteps(obs, reward, ids, masks or None)
+
+    def endings(self, block: Block) -> tuple[np.ndarray, ...]:
+        """The rewards, interruptions, ids and observations of agents that have just finished."""
+        ended = block.terminal & flags(block, "present")
+        obs, reward, ids = self._rows(block, ended)
+        return reward, block.discount[ended] != 0, ids, *obs
+
+    def nested(self, actions: Any, block: Block) -> Nest:
+        """Spreads the deciding agents' actions over a block's rows."""
+        acting, parts = ~block.terminal, []
+        for part, (columns, low) in zip(self._parts, self._columns, strict=True):
+            given = (actions.continuous if low is None else actions.discrete)[:, columns]
+            given = given.reshape(len(given), *part.shape)
+            values = given if low is None else given + low
+            spread = np.zeros(acting.shape + part.shape, values.dtype)
+            spread[acting] = values
+            parts.append(spread)
+        return self._structure.unflatten(parts)
+
+
+class Behaviors:
+    """What `to_behaviors` returns. It has the methods of ML-Agents' `BaseEnv`.
+
+    Attributes:
+        behavior_specs: A `BehaviorSpec` for each group.
+    """
+
+    def __init__(self, env: Environment) -> None:
+        self._env = env
+        self._gate = ActionGate(env._layout, env._stack.source.check_masks)
+        self._behaviors = {name: _Behavior(env._layout, name) for name in env._layout.groups}
+        self.behavior_specs = {name: each.spec for name, each in self._behaviors.items()}
+        self._steps: dict[str, tuple[DecisionSteps, TerminalSteps]] = {}
+        self._actions: dict[str, Any] = {}
+
+    def reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
+        """Starts an episode everywhere, with the arguments of `Environment.reset`."""
+        self._env.reset(seed, options)
+        self._gather()
+
+    def get_steps(self, behavior_name: str) -> tuple[DecisionSteps, TerminalSteps]:
+        """The agents that need an action, and those that have finished since the last step.
+
+        An id that is in both has ended one episode and begun the next.
+        """
+        if behavior_name not in self.behavior_specs:
+            known = list(self.behavior_specs)
+            hint = suggest(str(behavior_name), known)
+            raise KeyError(f"The behaviours are {known}, not {behavior_name!r}.{hint}")
+        if not self._steps:
+            raise RuntimeError("There are no steps yet. Call reset() first.")
+        return self._steps[behavior_name]
+
+    def set_actions(self, behavior_name: str, action: Any) -> None:
+        """Sets a row of actions for each deciding agent, in the order of the `DecisionSteps`."""
+        self._set(behavior_name, slice(None), len(self.get_steps(behavior_name)[0]), action)
+
+    def set_action_for_agent(self, behavior_name: str, agent_id: int, action: Any) -> None:
+        """Sets one deciding agent's action, which has one row."""
+        rows = self.get_steps(behavior_name)[0].agent_id_to_index
+        if agent_id not in rows:
+            raise IndexError(f"Agent {agent_id} needs no decision. These do: {list(rows)}.")
+        self._set(behavior_name, [rows[agent_id]], 1, action)
+
+    def step(self) -> None:
+        """Acts, and runs on until some agent needs a decision. An action not set is all zeros.
+
+        Raises:
+            IllegalActionError: Nothing has moved. Set other actions and step again.
+        """
+        stack = self._env._stack
+        latest = stack.awaiting()
+        if latest is None or not self._steps:
+            self.reset(options=stack.source.options)
+            return
+        actions = [
+            self._behaviors[block.group].nested(self._actions[block.group], block)
+            for block in latest.blocks
+        ]
+        stack.step(list(map(self._gate.check, actions, latest.blocks)))
+        self._gather()
+
+    def close(self) -> None:
+        """Closes the environment beneath."""
+        self._env.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _set(self, name: str, rows: Any, count: int, action: Any) -> None:
+        kept = self._actions[name]
+        expected = [(count, kept.continuous.shape[1]), (count, kept.discrete.shape[1])]
+        found = [np.shape(getattr(action, part, ())) for part in ("continuous", "discrete")]
+        if found != expected:
+            raise IllegalActionError(
+                f"The behaviour {name!r} takes an ActionTuple with the continuous shape "
+                f"{expected[0]} and the discrete shape {expected[1]}, not {action!r:.200}."
+            )
+        checked = ActionTuple(action.continuous, action.discrete)
+        kept.continuous[rows], kept.discrete[rows] = checked.continuous, checked.discrete
+
+    def _gather(self) -> None:
+        self._steps = {}
+        ended: dict[str, list[tuple[np.ndarray, ...]]] = {name: [] for name in self._behaviors}
+        while True:
+            blocks = self._env._latest.blocks  # type: ignore[union-attr]
+            for block in blocks:
+                if block.terminal.any():
+                    ended[block.group].append(self._behaviors[block.group].endings(block))
+            if not all(block.terminal.all() for block in blocks):
+                break
+            self._env.step(None)
+        asking = {block.group: self._behaviors[block.group].decisions(block) for block in blocks}
+        for name, spec in self.behavior_specs.items():
+            decisions = asking[name] if name in asking else DecisionSteps.empty(spec)
+            self._steps[name] = decisions, _joined(ended[name], spec)
+            self._actions[name] = spec.action_spec.empty_action(len(decisions))
+
+
+def _joined(endings: Sequence[tuple[np.ndarray, ...]], spec: BehaviorSpec) -> TerminalSteps:
+    if not endings:
+        return TerminalSteps.empty(spec)
+    reward, interrupted, ids, *obs = map(np.concatenate, zip(*endings, strict=True))
+    return TerminalSteps(obs, reward, interrupted, ids)

@@ -1,0 +1,112 @@
+"""`to_dm_env`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import dm_env
+import numpy as np
+from dm_env import StepType, TimeStep
+
+from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.environment_spec import AgentSpec, make_environment_spec
+from marl_wrappers.core.types import Agent
+from marl_wrappers.exports.driver import Driver
+from marl_wrappers.exports.view import AgentView
+
+
+def to_dm_env(
+    env: Environment,
+    agent: Agent | None = None,
+    opponents: Any = None,
+    *,
+    replace_masked: bool = True,
+) -> dm_env.Environment:
+    """Gives the strict form of dm_env: FIRST has no reward or discount, and specs fit timesteps.
+
+    Without `agent`, the caller plays everyone: with dicts by agent in a parallel environment, and
+    turn by turn, as `current_agent` says, in a sequential one whose agents have equal specs.
+    Observations are `OLT`s, and `reset` takes a seed and options.
+
+    Args:
+        env: A single environment.
+        agent: Shows only this agent's side, as `to_gymnasium` does.
+        opponents: With `agent`, the executor that plays the others, as in `to_gymnasium`.
+        replace_masked: Plays a random legal action in place of a masked one, with one warning,
+            since dm_env lets a caller pick any action of the spec. False raises
+            `IllegalActionError`.
+    """
+    driver = Driver(env, "to_dm_env", replace_masked)
+    if agent is None and opponents is None:
+        return _Everyone(driver)
+    return _OneAgent(driver, AgentView(driver, agent, opponents))
+
+
+class _Strict(dm_env.Environment):  # type: ignore[misc]
+    """Has one agent's specs, or with None those of all, by agent."""
+
+    def __init__(self, driver: Driver, agent: Agent | None) -> None:
+        self._driver, self._agent = driver, agent
+        self._specs = make_environment_spec(driver.env).agents
+        self._options: dict[str, Any] | None = None
+
+    def _spec(self, field: Callable[[AgentSpec], Any]) -> Any:
+        if self._agent is None:
+            return {agent: field(specs) for agent, specs in self._specs.items()}
+        return field(self._specs[self._agent])
+
+    def observation_spec(self) -> Any:
+        return self._spec(lambda specs: specs.observations)
+
+    def action_spec(self) -> Any:
+        return self._spec(lambda specs: specs.actions)
+
+    def reward_spec(self) -> Any:
+        return self._spec(lambda specs: specs.rewards)
+
+    def discount_spec(self) -> Any:
+        return self._spec(lambda specs: specs.discounts)
+
+    def close(self) -> None:
+        self._driver.env.close()
+
+
+class _Everyone(_Strict):
+    def __init__(self, driver: Driver) -> None:
+        layout = driver.env._layout
+        first, *others = layout.groups.values()
+        if layout.sequential and not all(other.has_spaces_of(first) for other in others):
+            raise ValueError(
+                f"One spec cannot describe every turn, since the groups {list(layout.groups)} have "
+                "unequal spaces. Choose agent=, or apply PadObservations and PadActions."
+            )
+        super().__init__(driver, layout.agents[0] if layout.sequential else None)
+
+    @property
+    def current_agent(self) -> Agent:
+        return self._driver.env.current_agent  # type: ignore[no-any-return]
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> TimeStep:
+        self._options = options
+        return dm_env.restart(self._driver.reset(seed, options).observation)
+
+    def step(self, action: Any) -> TimeStep:
+        if not self._driver.running:
+            return self.reset(options=self._options)
+        return self._driver.step(action)
+
+
+class _OneAgent(_Strict):
+    def __init__(self, driver: Driver, view: AgentView) -> None:
+        super().__init__(driver, view.agent)
+        self._view = view
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> TimeStep:
+        self._options = options
+        return dm_env.restart(self._view.reset(seed, options))
+
+    def step(self, action: Any) -> TimeStep:
+        if not self._view.running:
+            return self.reset(options=self._options)
+        seen, reward, discount = self._view.step(action)
+        step_type = StepType.LAST if seen.terminal else StepType.MID
+        return TimeStep(step_type, np.float32(reward), np.float32(discount), seen)

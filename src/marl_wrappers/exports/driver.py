@@ -1,0 +1,96 @@
+"""Drives one of our environments for a library that knows nothing of masks."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from dm_env import TimeStep
+
+from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.errors import IllegalActionError
+from marl_wrappers.core.gate import ActionGate
+from marl_wrappers.core.reading import MISFIT
+from marl_wrappers.core.seeding import derive_seed
+from marl_wrappers.core.types import OLT, Agent
+from marl_wrappers.loops.random import random_actions
+
+
+def check_ours(env: Any, export: str) -> None:
+    if not isinstance(env, Environment):
+        raise TypeError(f"{export} takes an environment from make() or wrap(), not {env!r:.100}.")
+
+
+class Driver:
+    """Resets and steps a single environment, and can stand in legal actions for masked ones."""
+
+    def __init__(self, env: Environment, export: str, replace_masked: bool) -> None:
+        check_ours(env, export)
+        if env.num_envs is not None:
+            raise ValueError(
+                f"{export} takes a single environment, since that interface has no batch axis. "
+                "Export each environment alone, or use to_behaviors, which takes a vector."
+            )
+        self.env = env
+        self._replace_masked = replace_masked and env._stack.source.check_masks
+        self._checkers = ActionGate(env._layout, True).checkers
+        self._rng = np.random.default_rng()
+        self._warned = False
+        self.timestep: TimeStep = None
+
+    @property
+    def running(self) -> bool:
+        """False before a reset, after LAST and after the backend has raised."""
+        started = self.timestep is not None and self.env._stack.awaiting() is not None
+        return started and not self.timestep.last()
+
+    def reset(self, seed: Any, options: dict[str, Any] | None) -> TimeStep:
+        self.timestep = self.env.reset(seed, options)
+        if seed is not None:
+            self._rng = np.random.default_rng(derive_seed(int(seed), 2))
+        return self.timestep
+
+    def step(self, action: Any, only: Agent | None = None) -> TimeStep:
+        """Steps. If `only` names an agent, no other agent's masked action is replaced."""
+        try:
+            self.timestep = self.env.step(action)
+        except IllegalActionError:
+            if not self._replace_masked:
+                raise
+            self.timestep = self.env.step(self._unmasked(action, only))
+        return self.timestep
+
+    def _unmasked(self, action: Any, only: Agent | None) -> Any:
+        seen = self.timestep.observation
+        if self.env._layout.sequential:
+            agent = self.env.current_agent
+            return self._legal(agent, action, seen) if only in (None, agent) else action
+        if not isinstance(action, Mapping):
+            return action
+        return {
+            agent: self._legal(agent, each, seen[agent]) if only in (None, agent) else each
+            for agent, each in action.items()
+            if agent in seen
+        }
+
+    def _legal(self, agent: Agent, action: Any, seen: OLT) -> Any:
+        checker = self._checkers[self.env._layout.seats[agent].group]
+
+        def fits(legal_actions: Any) -> bool:
+            try:
+                checker.one(action, legal_actions)
+            except MISFIT:
+                return False
+            return True
+
+        if seen.terminal or fits(seen.legal_actions) or not fits(None):
+            return action
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"The action {action} of agent {agent!r} is masked, so a random legal one is "
+                "played in its place, now and whenever this happens again. Choose from the "
+                "action mask, or pass replace_masked=False to get an error.",
+                stacklevel=2,
+            )
+        return random_actions(checker.space, seen.legal_actions, self._rng)

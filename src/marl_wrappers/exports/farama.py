@@ -1,0 +1,63 @@
+"""Observations, masks and rendering in the form that Gymnasium and PettingZoo share."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from marl_wrappers.adapters.conventions import MASK
+from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.nests import leaves, map_leaves
+from marl_wrappers.core.spaces import Space, space_parts
+from marl_wrappers.core.types import Nest
+
+_CHOICES = (spaces.Discrete, spaces.MultiDiscrete)
+
+
+class Format:
+    """Converts one agent's values. Its action space is a copy, which users seed and sample."""
+
+    def __init__(self, observation_space: Space, action_space: Space) -> None:
+        self.observation_space, self.action_space = observation_space, copy.deepcopy(action_space)
+        self.action_space.seed()  # or all copies would draw alike
+        self._sensors, self._choices = space_parts(observation_space), space_parts(action_space)
+        self.maskable = any(isinstance(part, _CHOICES) for part in leaves(self._choices))
+
+    def observation(self, observation: Nest) -> Nest:
+        return map_leaves(_member, self._sensors, observation)
+
+    def mask(self, legal_actions: Nest) -> Nest:
+        """What `action_space.sample` takes: int8, and None for a part that has no choices."""
+        return map_leaves(_mask, self._choices, legal_actions)
+
+    def info(self, given: Mapping[str, Any], legal_actions: Nest | None) -> dict[str, Any]:
+        """The backend's info with this mask. Its own may predate a wrapper, so it is left out."""
+        info = {key: value for key, value in given.items() if key != MASK}
+        if self.maskable and legal_actions is not None:
+            info[MASK] = self.mask(legal_actions)
+        return info
+
+
+def _member(space: Space, value: Any) -> Any:
+    if not isinstance(space, spaces.Box):
+        return value
+    array = np.asarray(value)  # a Box holds arrays, even of no dimensions
+    return array if array.flags.writeable else array.copy()
+
+
+def _mask(space: Space, legal: Nest) -> Nest:
+    if not isinstance(space, _CHOICES):
+        return None
+    return map_leaves(lambda branch: branch.astype(np.int8), legal)
+
+
+def rendering(env: Environment) -> tuple[str | None, dict[str, Any]]:
+    """The backend's `render_mode`, and metadata that goes with it."""
+    backend = env.environment
+    mode = getattr(backend, "render_mode", None)
+    metadata: dict[str, Any] = {"name": repr(env), "render_modes": [] if mode is None else [mode]}
+    if fps := getattr(backend, "metadata", {}).get("render_fps"):
+        metadata["render_fps"] = fps
+    return mode, metadata

@@ -1,0 +1,88 @@
+"""`to_gymnasium`."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.errors import whole_number
+from marl_wrappers.core.nests import leaves
+from marl_wrappers.core.types import OLT, Agent
+from marl_wrappers.exports.driver import Driver
+from marl_wrappers.exports.farama import Format, rendering
+from marl_wrappers.exports.view import AgentView
+
+
+def to_gymnasium(
+    env: Environment,
+    agent: Agent | None = None,
+    opponents: Any = None,
+    *,
+    replace_masked: bool = True,
+) -> "GymnasiumExport":
+    """Shows one agent's side of a single environment as a `gymnasium.Env`.
+
+    A step's reward is all that the agent earned until its next turn, and the first step's includes
+    what it earned before. The mask is in `info["action_mask"]` and in `action_masks()`.
+
+    Args:
+        env: A single environment, parallel or sequential.
+        agent: Whose side to show. It may be left out if there is only one.
+        opponents: An executor that plays all other agents; by default, at random among the legal
+            actions. If it has a `seed` method, a seeded reset calls it.
+        replace_masked: Plays a random legal action in place of a masked one, with one warning,
+            since Gymnasium lets a caller pick any action of the space. False raises
+            `IllegalActionError`.
+    """
+    return GymnasiumExport(Driver(env, "to_gymnasium", replace_masked), agent, opponents)
+
+
+class GymnasiumExport(gymnasium.Env[Any, Any]):
+    """What `to_gymnasium` returns."""
+
+    def __init__(self, driver: Driver, agent: Agent | None, opponents: Any) -> None:
+        self._env, self._view = driver.env, AgentView(driver, agent, opponents)
+        self._format = Format(self._view.group.observation_space, self._view.group.action_space)
+        self.observation_space = self._format.observation_space
+        self.action_space = self._format.action_space
+        self.render_mode, self.metadata = rendering(self._env)
+        self._seen: OLT | None = None
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Starts an episode and plays the opponents until the agent's first turn."""
+        super().reset(seed=None if seed is None else whole_number("seed", seed, 0))
+        return self._show(self._view.reset(seed, options))
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """Acts, and plays the opponents until the agent's next turn or its end."""
+        if not self._view.running:
+            raise gymnasium.error.ResetNeeded("No episode is under way. Call reset() first.")
+        seen, reward, discount = self._view.step(action)
+        observation, info = self._show(seen)
+        over = bool(seen.terminal)
+        return observation, reward, over and not discount, over and bool(discount), info
+
+    def action_masks(self) -> np.ndarray:
+        """The latest mask as one flat bool array, True for legal, with branches end to end."""
+        if self._seen is None:
+            raise gymnasium.error.ResetNeeded("There is no mask yet. Call reset() first.")
+        parts = [mask.ravel() for mask in leaves(self._seen.legal_actions)]
+        # Maskable trainers treat each bit as a choice between two.
+        bits = isinstance(self.action_space, gymnasium.spaces.MultiBinary)
+        return np.repeat(parts[0], 2) if bits else np.concatenate(parts)
+
+    def render(self) -> Any:
+        """The backend's picture or text."""
+        return self._env.render()
+
+    def close(self) -> None:
+        """Closes the environment beneath."""
+        self._env.close()
+
+    def _show(self, seen: OLT) -> tuple[Any, dict[str, Any]]:
+        self._seen = seen
+        info = self._format.info(self._env.infos.get(self._view.agent, {}), seen.legal_actions)
+        return self._format.observation(seen.observation), info

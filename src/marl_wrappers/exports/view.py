@@ -1,0 +1,121 @@
+"""One agent's view of an environment in which an executor plays the others."""
+
+import copy
+from typing import Any, NamedTuple
+
+import numpy as np
+from dm_env import TimeStep
+
+from marl_wrappers.core.errors import suggest
+from marl_wrappers.core.nests import map_leaves
+from marl_wrappers.core.seeding import derive_seed
+from marl_wrappers.core.spaces import blank
+from marl_wrappers.core.types import OLT, Agent
+from marl_wrappers.exports.driver import Driver
+from marl_wrappers.loops.executor import complete
+from marl_wrappers.loops.random import RandomExecutor
+from marl_wrappers.loops.transitions import Transitions
+
+
+class Outcome(NamedTuple):
+    seen: OLT
+    reward: float
+    discount: float
+
+
+class AgentView:
+    """An episode here is one life of the agent."""
+
+    def __init__(self, driver: Driver, agent: Agent | None, opponents: Any) -> None:
+        self._driver, self._env = driver, driver.env
+        agents = self._env.possible_agents
+        if agent is None and len(agents) > 1:
+            raise ValueError(f"This interface shows one agent. Choose agent= from {agents}.")
+        if agent is not None and agent not in agents:
+            hint = suggest(str(agent), map(str, agents))
+            raise ValueError(f"agent must be one of {agents}, not {agent!r}.{hint}")
+        self.agent = agents[0] if agent is None else agent
+        self.group = self._env._layout.group_of(self.agent)
+        self._sequential = self._env._layout.sequential
+        self._given: Any = RandomExecutor(self._env) if opponents is None else opponents
+        self._opponents = complete(self._given)
+        absent = OLT(self.group.blank_observation, blank(self.group.legal_spec), np.True_)
+        self._absent = Outcome(absent, 0.0, 0.0)
+        self._acting: dict[Agent, OLT] = {}
+        self._first: Outcome | None = None
+        """What came before the agent's first action, until that action's outcome takes it up."""
+        self._our_turn = False
+
+    @property
+    def running(self) -> bool:
+        idle = self._first is not None and self._first.seen.terminal
+        return self._our_turn and bool(idle or self._driver.running)
+
+    def reset(self, seed: Any, options: dict[str, Any] | None) -> OLT:
+        self._our_turn = False
+        timestep = self._driver.reset(seed, options)
+        if seed is not None and callable(getattr(self._given, "seed", None)):
+            self._given.seed(derive_seed(int(seed), 3))
+        self._transitions = Transitions(self._env, self._opponents)
+        self._first = self._play_others(timestep, born=False)
+        self._our_turn = True
+        seen = self._first.seen
+        if seen.terminal:
+            # An episode here has at least one step, so an idle one delivers the agent's result.
+            return OLT(seen.observation, map_leaves(np.ones_like, seen.legal_actions), np.False_)
+        return seen
+
+    def step(self, action: Any) -> Outcome:
+        first = self._first
+        if first is not None and first.seen.terminal:
+            self._our_turn = False
+            return copy.deepcopy(first)  # `reset` has given out these arrays already
+        if not self._sequential:
+            action = {**self._their_actions(), self.agent: action}
+        timestep = self._driver.step(action, only=self.agent)
+        self._first, self._our_turn = None, False  # if an opponent raises, it is not our turn
+        outcome = self._play_others(timestep, born=True)
+        self._our_turn = not outcome.seen.terminal
+        return outcome if first is None else outcome._replace(reward=outcome.reward + first.reward)
+
+    def _their_actions(self) -> dict[Agent, Any]:
+        return self._transitions.select(self._acting) if self._acting else {}
+
+    def _play_others(self, timestep: TimeStep, born: bool) -> Outcome:
+        """Plays on until the agent must act, or has finished and the closing turns are over."""
+        own, finished = self._absent, False
+        while True:
+            latest = None if finished else self._own_part(timestep)
+            if latest is not None:
+                own = Outcome(latest.seen, own.reward + latest.reward, latest.discount)
+                # In a parallel game, an agent that is not yet born is terminal too.
+                finished = own.seen.terminal and (born or self._sequential)
+            moving = self._show_others(timestep)
+            if not own.seen.terminal or timestep.last() or (finished and moving):
+                return own
+            actions = self._their_actions()
+            action = actions.get(self._env.current_agent) if self._sequential else actions
+            timestep = self._driver.step(action, only=self.agent)
+
+    def _own_part(self, timestep: TimeStep) -> Outcome | None:
+        _, reward, discount, seen = timestep
+        agent = self.agent
+        if not self._sequential:
+            return Outcome(seen[agent], float(reward[agent]), float(discount[agent]))
+        ours = self._env.current_agent == agent
+        return Outcome(seen, float(reward), float(discount)) if ours else None
+
+    def _show_others(self, timestep: TimeStep) -> bool:
+        """Gives the opponents their part of a timestep. Returns whether the game awaits a move."""
+        seen = timestep.observation
+        if self._sequential:
+            theirs = self._env.current_agent != self.agent
+            self._acting = self._transitions.deliver(timestep) if theirs else {}
+            moving = not seen.terminal
+        else:
+            others = {agent: each for agent, each in seen.items() if agent != self.agent}
+            self._acting = self._transitions.deliver(timestep._replace(observation=others))
+            moving = True
+        if not timestep.first() and (moving or timestep.last()):
+            self._opponents.update()
+        return moving
