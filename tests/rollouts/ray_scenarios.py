@@ -1,0 +1,193 @@
+"""Tests on a real Ray cluster. test_ray.py runs them, cut off from the network."""
+
+import os
+import socket
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import marl_wrappers as mw
+from benchmarks.isolated_ray import ROOT, local_cluster, namespace_command
+from tests.rollouts.games import SPREAD, Clock, Simulator, always, play_clock
+from tests.test_docs import BLOCK
+
+STANDARDIZED = [(mw.StandardizeObservation, None)]
+KEY = "v1/observation.0/group:agent/"
+
+
+def test_only_loopback_exists_where_the_system_has_namespaces():
+    if namespace_command():
+        up = [name for _, name in socket.if_nameindex()]
+        assert "lo" in up
+        assert Path("/proc/self/net/route").read_text().splitlines()[1:] == []
+
+
+def test_the_pool_never_starts_ray():
+    with pytest.raises(RuntimeError, match=r"never starts Ray\. Call ray\.init"):
+        mw.RayRolloutPool(Clock)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with local_cluster(num_cpus=2) as started:
+        yield started
+
+
+def assert_unique(batches):
+    rows = mw.SampleBatch.concatenate(batches)["default"]
+    keys = np.stack([rows[name] for name in ("episode_id", "agent_index", "t")], axis=1)
+    assert len(np.unique(keys, axis=0)) == len(keys)
+
+
+def test_actors_give_what_local_workers_give(cluster):
+    options = {"rollout_fragment_length": 30, "num_envs": 2, "seed": 3, "max_cycles": 7}
+    with (
+        mw.RayRolloutPool(SPREAD, **options) as pool,
+        mw.RolloutWorker(SPREAD, worker_index=0, **options) as first,
+        mw.RolloutWorker(SPREAD, worker_index=1, **options) as second,
+    ):
+        for _ in range(2):
+            assert pool.sample() == mw.SampleBatch.concatenate([first.sample(), second.sample()])
+        pool.set_policies(always(2))
+        assert set(pool.sample()["default"]["action"]) == {2}
+    with pytest.raises(RuntimeError, match="closed"):
+        pool.sample()
+
+
+def test_policies_statistics_and_streams(cluster, tmp_path):
+    class Counted:
+        """Leaves a mark whenever it is pickled or unpickled."""
+
+        def __call__(self, seen):
+            return np.full(len(seen.terminal), 3)
+
+        def __getstate__(self):
+            (tmp_path / f"sent {time.time_ns()}").touch()
+            return {"state": None}
+
+        def __setstate__(self, state):
+            (tmp_path / f"fetched {time.time_ns()}").touch()
+
+    options = {"rollout_fragment_length": 10, "vector_wrappers": STANDARDIZED}
+    with mw.RayRolloutPool(Clock, always(1), **options) as pool:
+        batches = [pool.sample()]
+        pool.set_policies(Counted())
+        batches += [pool.sample(), *pool.as_ready(5)]
+        assert [set(batch["default"]["action"]) for batch in batches] == [{1}] + [{3}] * 6
+        assert sorted(p.name.split()[0] for p in tmp_path.iterdir()) == ["fetched"] * 2 + ["sent"]
+        batches[-1]["default"]["reward"][0] = 0  # it is the caller's own
+        assert_unique(batches)
+
+        # Nine episodes, in each of which four agents saw the times 0 to 10.
+        state, seen = pool.state_dict(), np.array([(t, n) for t in range(11) for n in range(4)])
+        assert state[KEY + "count"] == 9 * 44
+        np.testing.assert_allclose(state[KEY + "mean"], seen.mean(0))
+        np.testing.assert_allclose(state[KEY + "m2"], 9 * 44 * seen.var(0))
+
+        # Every actor scales by what is sent back.
+        far = {KEY + "count": 1e12, KEY + "mean": np.full(2, -100), KEY + "m2": np.full(2, 1e12)}
+        pool.load_state_dict(far)
+        rows = pool.sample()["default"]
+        np.testing.assert_allclose(rows["observation"][:, 0], rows["t"] + 100, rtol=1e-4)
+        assert pool.state_dict()[KEY + "count"] == 1e12 + 2 * 44
+
+        # What an abandoned stream has under way is neither lost nor doubled.
+        batches = [next(pool.as_ready()), pool.sample()]
+        assert_unique(batches)
+        assert pool.state_dict()[KEY + "count"] == 1e12 + 5 * 44
+
+        with pytest.raises(ValueError, match="No agent plays a policy 'other'"):
+            pool.set_policies({"other": always(1)})
+        pool.set_policies(always(9))
+        with pytest.raises(mw.IllegalActionError, match="Policy 'default'"):
+            pool.sample()
+
+
+def test_a_slow_actor_holds_up_no_stream(cluster, tmp_path):
+    def factory():
+        try:
+            (tmp_path / "slow one").touch(exist_ok=False)
+        except FileExistsError:
+            return Simulator(play_clock)
+
+        def late(env):
+            while not (tmp_path / "go").exists():
+                time.sleep(0.02)
+            play_clock(env)
+
+        return Simulator(late)
+
+    with mw.RayRolloutPool(factory, rollout_fragment_length=10, timeout=None) as pool:
+        stream = pool.as_ready()
+        early = [next(stream) for _ in range(3)]
+        assert len({batch["default"]["episode_id"][0] >> 40 for batch in early}) == 1
+        (tmp_path / "go").touch()
+        assert_unique([*early, pool.sample()])
+
+
+def test_a_node_is_lost_in_mid_run(cluster, tmp_path):
+    import ray
+
+    def factory():
+        node = ray.get_runtime_context().get_node_id()
+
+        def hang():
+            if (tmp_path / node).exists():
+                (tmp_path / "hanging").touch()
+                time.sleep(600)
+
+        return Clock(on_step=hang)
+
+    def policy(action):
+        def choose(seen):
+            node = ray.get_runtime_context().get_node_id()
+            return always(action)(seen), {"node": [node] * len(seen.terminal)}
+
+        return choose
+
+    # The head has room for two actors. With one place taken, the other must go to the new node.
+    placeholder = ray.util.placement_group([{"CPU": 1}])
+    assert placeholder.wait(120)
+    doomed = cluster.add_node(num_cpus=1)
+    options = {"rollout_fragment_length": 10, "vector_wrappers": STANDARDIZED, "seed": 0}
+    with mw.RayRolloutPool(factory, policy(1), **options) as pool:
+        before = pool.sample()
+        assert set(before["default"]["node"]) == {cluster.head_node.node_id, doomed.node_id}
+        pool.set_policies(policy(2))
+        (tmp_path / doomed.node_id).touch()
+        during = next(pool.as_ready())
+        while not (tmp_path / "hanging").exists():
+            time.sleep(0.02)
+        cluster.remove_node(doomed)
+        ray.util.remove_placement_group(placeholder)
+        with pytest.warns(UserWarning, match="Replacing a lost actor"):
+            after = pool.sample()
+        assert after.env_steps == 20
+        assert set(after["default"]["node"]) == {cluster.head_node.node_id}
+        assert set(after["default"]["action"]) == {2}
+        assert 2 in after["default"]["episode_id"] >> 40
+        assert_unique([before, during, after])
+        assert pool.state_dict()[KEY + "count"] == 5 * 44
+
+
+def test_failures_are_clear(cluster):
+    with pytest.raises(ValueError, match="batch_mode must be"):
+        mw.RayRolloutPool(Clock, num_actors=1, batch_mode="whole")
+    with pytest.raises(mw.WorkerError, match="the cluster lacks"):
+        mw.RayRolloutPool(Clock, num_actors=1, actor_options={"num_cpus": 64}, wait_timeout=0.2)
+    with (
+        mw.RayRolloutPool(Clock, lambda seen: os._exit(1), num_actors=1) as pool,
+        pytest.warns(UserWarning, match="Replacing"),
+        pytest.raises(mw.WorkerError, match="3 actors in a row died"),
+    ):
+        pool.sample()
+
+
+def test_the_manual(cluster):
+    ((_, _, code),) = BLOCK.findall((ROOT / "docs/ray.md").read_text(encoding="utf-8"))
+    namespace = {"__name__": "__main__"}
+    exec(code, namespace)
+    # Six batches of four episodes, in each of which three agents make 26 observations.
+    assert namespace["collect"]()[KEY + "count"] == 6 * 4 * 3 * 26
