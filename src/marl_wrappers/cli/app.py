@@ -29,7 +29,9 @@ from marl_wrappers.cli.options import (
 )
 from marl_wrappers.cli.run import run
 
+# It has no options of its own: typer would import pydantic for them before a command's `--help`.
 app = typer.Typer(
+    help="Look at, check, record and run multi-agent environments.",
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
@@ -58,25 +60,6 @@ def main() -> None:
         explained = isinstance(error, ValueError | OSError | ImportError)
         text = str(error) if explained else f"{type(error).__name__}: {error} (--debug shows where)"
         sys.exit(f"Error: {text}")
-
-
-def _show_version(given: bool) -> None:
-    if given:
-        import importlib.metadata
-
-        typer.echo(importlib.metadata.version("marl-wrappers"))
-        raise typer.Exit
-
-
-@app.callback()
-def _before_any_command(
-    version: Annotated[
-        bool, option("Show the version.", None, "--version", callback=_show_version)
-    ] = False,
-    no_color: NoColor = False,
-    debug: Debug = False,
-) -> None:
-    """Look at, check, record and run multi-agent environments."""
 
 
 @app.command("list")

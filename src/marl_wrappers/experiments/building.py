@@ -55,11 +55,12 @@ def _built_in_wrappers() -> dict[str, Any]:
         for found in pkgutil.iter_modules(wrapper_package.__path__)
         if found.name != "base"
     ]
+    public = dir(marl_wrappers)
     return {
         name: value
         for module in modules
         for name, value in vars(module).items()
-        if name in marl_wrappers.__all__ and value.__module__ == module.__name__
+        if name in public and value.__module__ == module.__name__
     }
 
 

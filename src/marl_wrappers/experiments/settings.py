@@ -5,9 +5,9 @@ import reprlib
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from marl_wrappers.core.seeding import SEED_LIMIT
 from marl_wrappers.experiments.config_files import read_config
@@ -16,6 +16,7 @@ from marl_wrappers.experiments.sampler import Sampler
 from marl_wrappers.experiments.validation import Config, Value
 
 _DEFAULT_EPISODES = 100
+_MAX_RUNS = 1000
 _SOURCE = "the settings"
 
 
@@ -27,7 +28,7 @@ class Schedule(Config):
     stop_at: float | None = None
     num_workers: NonNegativeInt = 0
     save_freq: PositiveInt | None = None
-    checkpoint_secs: PositiveFloat = 300
+    checkpoint_secs: PositiveFloat = 300.0
     keep_checkpoints: PositiveInt = 5
     tensorboard: bool = False
     dump_gifs: bool = False
@@ -43,7 +44,7 @@ class Settings(Schedule):
     wrappers: tuple[tuple[str, dict[str, Value] | None], ...] = ()
     executor: str = "random"
     executor_args: dict[str, Value] = {}  # noqa: RUF012
-    num_runs: PositiveInt = 1
+    num_runs: Annotated[PositiveInt, Field(le=_MAX_RUNS)] = 1
     heatup_steps: NonNegativeInt = 0
     evaluate: bool = False
     eval_every: PositiveInt | None = None

@@ -71,7 +71,7 @@ class Config(pydantic.BaseModel):
 
 def _described(fault: Any) -> str:
     place = ".".join(map(str, fault["loc"]))
-    text = fault["msg"].removeprefix("Value error, ")
+    text: str = fault["msg"].removeprefix("Value error, ")
     if fault["type"] not in ("value_error", "missing"):
         text += f", not {reprlib.repr(fault['input'])}"
     return (f"{place}: " if place else "") + text + ("" if text[-1] in ".?" else ".")

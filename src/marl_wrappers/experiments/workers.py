@@ -15,8 +15,8 @@ from marl_wrappers.core.errors import WorkerError
 from marl_wrappers.experiments.interrupts import handled_by
 from marl_wrappers.experiments.run import Report, Run
 from marl_wrappers.experiments.settings import Settings
-from marl_wrappers.vector.processes import _main_module_hidden
-from marl_wrappers.vector.worker import _exit_with_parent
+from marl_wrappers.vector.processes import main_module_hidden
+from marl_wrappers.vector.worker import exit_with_parent
 
 _CHECK_SECONDS = 0.1
 
@@ -31,7 +31,7 @@ def play_in_workers(
     failures: list[Exception] = []
     try:
         # The workers start with signals ignored, so only this process decides when to stop.
-        with _main_module_hidden(), handled_by(signal.SIG_IGN):
+        with main_module_hidden(), handled_by(signal.SIG_IGN):
             for first in range(count):
                 near, far = context.Pipe(duplex=False)
                 share = list(enumerate(folders))[first::count]
@@ -71,7 +71,7 @@ def _pass_on(connection: Connection, report: Report, failures: list[Exception]) 
 
 
 def _work(settings: Settings, share: list[tuple[int, Path]], parent: Connection, stop: Any) -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
     warnings.showwarning = lambda message, *_, **__: parent.send(str(message))
     # Unlike SIG_IGN, a handler is not passed on to the processes that an environment starts.
     with handled_by(lambda *_: None):

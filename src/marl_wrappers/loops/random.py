@@ -53,14 +53,21 @@ class SeededExecutor(Executor):
     """An executor whose random state can be saved, and is not used up by evaluations."""
 
     def __init__(self, seed: int | None) -> None:
-        self._rng = np.random.default_rng(seed)
-        self._generators = {"train": self._rng, "eval": self._rng.spawn(1)[0]}
         self._evaluating = False
+        self.seed(seed)
+
+    def seed(self, seed: int | None) -> None:
+        """Restarts the random choices, as if the executor had been made with this seed."""
+        rng = np.random.default_rng(seed)
+        self._generators = {"train": rng, "eval": rng.spawn(1)[0]}
 
     def set_phase(self, phase: str) -> None:
         """Hears whether the next episodes are `"heatup"`, `"train"` or `"eval"`."""
         self._evaluating = phase == "eval"
-        self._rng = self._generators["eval" if self._evaluating else "train"]
+
+    @property
+    def _rng(self) -> np.random.Generator:
+        return self._generators["eval" if self._evaluating else "train"]
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """All that decides the episodes to come, as arrays that `np.savez` can store."""

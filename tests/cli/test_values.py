@@ -1,0 +1,39 @@
+import pytest
+
+from marl_wrappers.cli import values
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("1e-3", 0.001),
+        ("007", 7),
+        ("-inf", -float("inf")),
+        ("false", False),
+        ("None", None),
+        ("'3'", "3"),
+        ("(1, 2)", (1, 2)),
+        ('{"a": [true]}', {"a": [True]}),
+        ("rgb_array", "rgb_array"),
+        ("a=b", "a=b"),
+        ("", ""),
+        ("2**8", "2**8"),
+        ("print('ran')", "print('ran')"),
+    ],
+)
+def test_values_are_literals_or_text(text, expected):
+    assert repr(values.keywords("--set", [f"key={text}"])) == repr({"key": expected})
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("ClipReward", ("ClipReward", {})),
+        ("FrameStack:n=4", ("FrameStack", {"n": 4})),
+        ("A:low=[0, 1], high=2,text='a,b=c'", ("A", {"low": [0, 1], "high": 2, "text": "a,b=c"})),
+        ("my.module:wrap", ("my.module:wrap", {})),
+        ("my.module:wrap:place=a:b", ("my.module:wrap", {"place": "a:b"})),
+    ],
+)
+def test_wrappers_split_into_name_and_arguments(text, expected):
+    assert values.wrappers([text]) == [expected]

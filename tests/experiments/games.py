@@ -1,0 +1,135 @@
+"""A small game and some executors, as a user would write them. Runs name them by module."""
+
+import os
+import random
+import signal
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+
+import marl_wrappers as mw
+
+MOVES = [0]
+
+
+class Guess(ParallelEnv):
+    """Each agent earns `prize` for repeating the digit that it sees.
+
+    `SIGNAL_AT="SIGKILL 7"` sends that signal on the process's seventh move. `HANG_AT` likewise
+    touches the file `hanging` and then waits.
+    """
+
+    def __init__(self, prize=1.0, length=3, digits=2, name="walker", render_mode=None, extra=None):
+        self.possible_agents = [f"{name}_0", f"{name}_1"]
+        self.metadata, self.render_mode = {}, render_mode
+        self.prize, self.length, self.digits, self.extra = prize, length, digits, extra
+
+    def observation_space(self, agent):
+        return spaces.Box(0, self.digits, (1,), np.float32)
+
+    def action_space(self, agent):
+        return spaces.Discrete(self.digits)
+
+    def reset(self, seed=None, options=None):
+        self.rng, self.time = np.random.default_rng(seed), 0
+        self.agents = list(self.possible_agents)
+        return self._observe(), {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        MOVES[0] += 1
+        name, _, move = os.environ.get("SIGNAL_AT", "").partition(" ")
+        if move == str(MOVES[0]):
+            os.kill(os.getpid(), getattr(signal, name))
+        if os.environ.get("HANG_AT") == str(MOVES[0]):
+            Path("hanging").touch()
+            time.sleep(200)
+        self.time += 1
+        rewards = {agent: self.prize * (actions[agent] == self.shown) for agent in self.agents}
+        done = dict.fromkeys(self.agents, self.time >= self.length)
+        result = self._observe(), rewards, done, dict.fromkeys(done, False), {a: {} for a in done}
+        self.agents = [] if self.time >= self.length else self.agents
+        return result
+
+    def render(self):
+        if self.render_mode == "rgb_array":
+            return np.full((15, 21, 3), (self.time * 60 % 256, 100, 200), np.uint8)
+        return None
+
+    def _observe(self):
+        self.shown = self.rng.integers(self.digits)
+        return {agent: np.array([self.shown], np.float32) for agent in self.agents}
+
+
+class Blind(Guess):
+    def render(self):
+        return None
+
+
+class Cinema(Guess):
+    def render(self):
+        return np.full((300, 400, 3), self.time % 256, np.uint8)
+
+
+class Unseeded(Guess):
+    def reset(self, seed=None, options=None):
+        print("noise on standard output")
+        self.digits = 1000
+        return super().reset()
+
+
+class Perfect(mw.Executor):
+    """Always right. It reports the calls that it gets, and what it knows of its environment."""
+
+    def __init__(self, env, note="", fail=False):
+        self.env, self.note, self.fail = env, note, fail
+        self.calls = dict.fromkeys(("selected", "observed", "updated"), 0)
+
+    def select_action(self, agent, observation):
+        if self.fail:
+            raise RuntimeError("out of ideas")
+        self.calls["selected"] += 1
+        return self.env.environment.shown
+
+    def observe(self, actions, next_timestep, next_extras):
+        self.calls["observed"] += 1
+
+    def update(self):
+        self.calls["updated"] += 1
+
+    def get_metrics(self):
+        seen = sum(float(v) for k, v in self.env.state_dict().items() if k.endswith("count"))
+        extra = repr(self.env.environment.extra)
+        return {**self.calls, "seen": seen, "note": self.note, "extra": extra, "steps": -1}
+
+
+class Habit:
+    """Its play depends on all that went before, and on both global generators."""
+
+    def __init__(self, seed):
+        self.rng, self.total = random.Random(seed), 0
+
+    def select_action(self, agent, observation):
+        self.total += self.rng.randrange(5) + random.randrange(5) + np.random.randint(5)  # noqa: NPY002
+        return self.total % 2
+
+    def get_metrics(self):
+        return {"total": self.total}
+
+
+class Locked(Habit):
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.lock = threading.Lock()
+
+
+class Nested(Locked):
+    def state_dict(self):
+        return {"rng": self.rng.getstate(), "totals": {"all": self.total}}
+
+    def load_state_dict(self, state):
+        self.rng.setstate(state["rng"])
+        self.total = state["totals"]["all"]

@@ -1,0 +1,71 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+from PIL import Image, ImageSequence
+
+from marl_wrappers.experiments import plot_runs
+from tests.experiments.reading import column
+
+HEADER = "phase,episodes,steps,mean_raw_return\n"
+
+
+def test_text_is_filmed_too(run):
+    folder = run(env="openspiel:tic_tac_toe", episodes=1, dump_gifs=True)
+    with Image.open(folder / "videos/episode-000000001.gif") as gif:
+        frames = [frame.convert("L").tobytes() for frame in ImageSequence.Iterator(gif)]
+    assert len(set(frames)) == column(folder, "episode_length")[0] + 1
+
+
+def test_filming_does_not_keep_frames_in_memory(run):
+    tracemalloc.start()
+    try:
+        settings = {"episodes": 1, "dump_gifs": True, "env_args": {"length": 100}}
+        folder = run(env="tests.experiments.games:Cinema", **settings)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    with Image.open(folder / "videos/episode-000000001.gif") as gif:
+        assert gif.n_frames == 101
+    assert peak < 30 * 300 * 400 * 3
+
+
+def table(folder, text):
+    folder.mkdir(parents=True)
+    (folder / "episodes.csv").write_text(HEADER + text)
+
+
+def test_a_curve_is_the_mean_of_the_runs_with_their_spread(tmp_path):
+    folder = tmp_path / "$\\x$"
+    table(folder / "run-0", "heatup,1,10,0\ntrain,2,20,2\neval,2,20,5\neval,2,20,7\ntrain,3,3")
+    table(folder / "run-1", "heatup,1,10,2\ntrain,2,20,8\ntrain,3,30,10\n")
+    (axes,) = plot_runs([folder], tmp_path / "curves.svg", smooth=2).axes
+    training, evaluation = (line.get_xydata().tolist() for line in axes.lines)
+    assert training == [[10, 1], [20, 3], [30, 9]]
+    assert evaluation == [[20, 6]]
+    band = axes.collections[0].get_paths()[0].vertices
+    assert np.unique(band, axis=0).tolist() == [[10, 0], [10, 2], [20, 1], [20, 5], [30, 9]]
+    assert "<svg" in (tmp_path / "curves.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("train,1,1,0\n", {"metric": "mean_return"}, "Did you mean 'mean_raw_return'"),
+        ('train,1,1,"0,5"\n', {}, "'0,5' in episode 1.*decimal point"),
+        ("train,1,1\ntrain,2,2,0\n", {}, "line 2 has 3 cells"),
+        ("train,1,1,0\nTotal,1,1,0\n", {}, "line 3.*'Total'"),
+        ("", {}, "no episode"),
+    ],
+)
+def test_a_table_that_cannot_be_plotted_names_the_cause(tmp_path, text, options, message):
+    table(tmp_path / "a", text)
+    with pytest.raises(ValueError, match=message):
+        plot_runs(tmp_path / "a", tmp_path / "curves.png", **options)
+    assert not (tmp_path / "curves.png").exists()
+
+
+def test_a_mistyped_run_gets_a_near_match(tmp_path):
+    table(tmp_path / "first", "")
+    with pytest.raises(ValueError, match=r"frist is not a run.*Did you mean .*first"):
+        plot_runs(tmp_path / "frist")

@@ -1,0 +1,71 @@
+import csv
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import marl_wrappers as mw
+
+FILLS_THE_DISK = """
+import resource, marl_wrappers as mw
+logger = mw.CSVLogger("log.csv")
+resource.setrlimit(resource.RLIMIT_FSIZE, (30, 30))
+while True:
+    logger.write({"n": 123456789})
+"""
+
+
+def table(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.reader(file))
+
+
+def test_memory_keeps_copies():
+    logger, row = mw.InMemoryLogger(), {"n": 1}
+    logger.write(row)
+    row["n"] = 2
+    assert logger.data == [{"n": 1}]
+
+
+def test_the_terminal_gets_short_rows_at_intervals(capsys):
+    logger = mw.TerminalLogger("train", time_delta=1e6)
+    logger.write({"steps": 1234567, "return": 1 / 3})
+    logger.write({"steps": 2})
+    assert capsys.readouterr().out == "[train] steps = 1234567 | return = 0.33333\n"
+
+
+def test_a_file_is_whole_after_each_row_and_gains_columns(tmp_path):
+    logger = mw.CSVLogger(path := tmp_path / "new/log.csv")
+    assert not path.parent.exists()
+    logger.write({"a": np.float32(0.5)})
+    assert table(path) == [["a"], ["0.5"]]
+    logger.write({"b": 'x,"\ny', "a": -1})
+    assert table(path) == [["a", "b"], ["0.5", ""], ["-1", 'x,"\ny']]
+
+
+@pytest.mark.parametrize("text", ["=1+1", "+a", "-a", "@a", "\ta", " =a"])
+def test_formulas_stay_text(tmp_path, text):
+    mw.CSVLogger(tmp_path / "log.csv").write({text: text})
+    assert table(tmp_path / "log.csv") == [[f"'{text}"]] * 2
+
+
+@pytest.mark.parametrize("saved", ["a,b\r\n1,2\r\n", "\ufeffa,b\n1,2", "a,b\n\n1,2\n\n"])
+def test_a_saved_file_is_continued(tmp_path, saved):
+    (path := tmp_path / "log.csv").write_bytes(saved.encode())
+    mw.CSVLogger(path).write({"b": 4, "a": 3})
+    assert table(path) == [["a", "b"], ["1", "2"], ["3", "4"]]
+
+
+def test_another_table_is_left_alone(tmp_path):
+    (path := tmp_path / "log.csv").write_text("a;b\n1;2\n")
+    with pytest.raises(ValueError, match="with commas"):
+        mw.CSVLogger(path).write({"a": 3})
+    assert path.read_text() == "a;b\n1;2\n"
+
+
+def test_a_full_disk_leaves_no_half_row(tmp_path):
+    command = [sys.executable, "-B", "-c", FILLS_THE_DISK]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert "File too large" in result.stderr
+    assert table(tmp_path / "log.csv") == [["n"], ["123456789"], ["123456789"]]
