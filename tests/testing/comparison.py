@@ -1,7 +1,9 @@
 """Scores PettingZoo's own tests on the broken environments that are PettingZoo's kind."""
 
 import contextlib
+import functools
 import io
+import signal
 import warnings
 
 from pettingzoo import AECEnv, ParallelEnv
@@ -29,21 +31,34 @@ def _converted_tests(factory):
     return _parallel_tests(factory) + _aec_tests(lambda: parallel_to_aec(factory()))
 
 
+def _give_up(*_):
+    raise TimeoutError
+
+
 def objections(tests):
-    """Whether any of the tests raised, and all that they warned of."""
-    raised = False
+    """Whether any of the tests raised or hung in five tries, and all that they warned of."""
+    signal.signal(signal.SIGVTALRM, _give_up)
     with warnings.catch_warnings(record=True) as caught, contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("always")
-        for test in tests:
-            try:
+        try:
+            for test in tests * 5:  # their play is not seeded
+                signal.setitimer(signal.ITIMER_VIRTUAL, 3)
                 test()
-            except Exception:
-                raised = True
-    return raised, {str(warning.message) for warning in caught}
+        except Exception:
+            return True, set()
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    return False, {str(warning.message) for warning in caught}
+
+
+@functools.cache
+def _found(factory):
+    report = check_environment(factory)
+    return BROKEN[factory] in [result.check for result in report.failures + report.warnings]
 
 
 def compare():
-    """A failure counts for them whatever its cause, and so does a warning that is new."""
+    """A failure or a hang counts for them whatever its cause, and so does a warning that is new."""
     for title, kind, sound, tests in (
         ("parallel", ParallelEnv, Race, _parallel_tests),
         ("parallel, with their AEC tests too", ParallelEnv, Race, _converted_tests),
@@ -54,8 +69,7 @@ def compare():
         broken = [each for each in BROKEN if isinstance(each, type) and issubclass(each, kind)]
         ours, missed = 0, []
         for factory in broken:
-            report = check_environment(factory)
-            ours += BROKEN[factory] in [each.check for each in report.failures + report.warnings]
+            ours += _found(factory)
             raised, warned = objections(tests(factory))
             if not (raised or warned - usual_warnings):
                 missed.append(factory.__name__)

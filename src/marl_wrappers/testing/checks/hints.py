@@ -1,6 +1,7 @@
 """Warnings: what is often a mistake, but may be meant."""
 
 import contextlib
+import inspect
 import re
 from collections import Counter, defaultdict
 from itertools import islice
@@ -98,10 +99,10 @@ def time_limit_is_truncation(subject: Subject) -> None:
     longest = [episode[-1] for episode in finished if _rounds(episode) == limit]
     if any(step.truncated - step.terminated for step in longest):
         return
-    attributes = getattr(getattr(probe.backend, "unwrapped", probe.backend), "__dict__", {})
+    attributes = inspect.getmembers_static(getattr(probe.backend, "unwrapped", probe.backend))
     names = [
         name
-        for name, value in attributes.items()
+        for name, value in attributes
         if _LIMIT_NAME.search(name.lower()) and isinstance(value, Integral) and value == limit
     ]
     usual = len(longest) > max(1, len(finished) / 2) and limit >= _SHORTEST_UNNAMED_LIMIT
