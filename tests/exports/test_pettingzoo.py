@@ -93,8 +93,7 @@ def declares_a_tensor(kind):
     return kind.provides_observation_tensor or kind.provides_information_state_tensor
 
 
-# `chat_game` offers more actions than it declares; `repeated_poker` loads, though it is unlisted.
-PLAYABLE = {*known_ids(), "repeated_poker"} - {"chat_game"}
+PLAYABLE = set(known_ids()) - {"chat_game"}  # it offers more actions than it declares
 GAMES = [k.short_name for k in pyspiel.registered_games() if declares_a_tensor(k)]
 # Solving a deal of bridge takes seconds: one game plays it out, and the other is cut before.
 PARAMETERS = {"bridge": {"use_double_dummy_result": False}}
