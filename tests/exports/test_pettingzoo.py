@@ -93,7 +93,8 @@ def declares_a_tensor(kind):
     return kind.provides_observation_tensor or kind.provides_information_state_tensor
 
 
-PLAYABLE = set(known_ids()) - {"chat_game"}  # it offers more actions than it declares
+# `coop_to_1p` loads though it is unlisted, and `chat_game` offers more actions than it declares.
+PLAYABLE = {*known_ids(), "coop_to_1p"} - {"chat_game"}
 GAMES = [k.short_name for k in pyspiel.registered_games() if declares_a_tensor(k)]
 # Solving a deal of bridge takes seconds: one game plays it out, and the other is cut before.
 PARAMETERS = {"bridge": {"use_double_dummy_result": False}}
