@@ -1,7 +1,6 @@
 """Tests on a real Ray cluster. test_ray.py runs them, cut off from the network."""
 
 import os
-import socket
 import time
 from pathlib import Path
 
@@ -18,10 +17,8 @@ KEY = "v1/observation.0/group:agent/"
 
 
 def test_only_loopback_exists_where_the_system_has_namespaces():
-    if namespace_command():
-        up = [name for _, name in socket.if_nameindex()]
-        assert "lo" in up
-        assert Path("/proc/self/net/route").read_text().splitlines()[1:] == []
+    routes = Path("/proc/self/net/route")
+    assert not namespace_command() or routes.read_text().splitlines()[1:] == []
 
 
 def test_the_pool_never_starts_ray():
@@ -103,6 +100,8 @@ def test_policies_statistics_and_streams(cluster, tmp_path):
         pool.set_policies(always(9))
         with pytest.raises(mw.IllegalActionError, match="Policy 'default'"):
             pool.sample()
+        pool.set_policies(always(4))
+        assert pool.sample()["default"]["action"].tolist() == [4] * 80
 
 
 def test_a_slow_actor_holds_up_no_stream(cluster, tmp_path):

@@ -8,6 +8,7 @@ import pytest
 import marl_wrappers as mw
 from marl_wrappers.core.nests import leaves, take
 from marl_wrappers.core.seeding import row_seeds
+from tests.adapters.unity_scene import respawning
 from tests.rollouts.games import SPREAD, TIC_TAC_TOE, Clock, Nested, Phoenix, always, first_legal
 
 MODES = ["truncate_episodes", "complete_episodes"]
@@ -148,6 +149,18 @@ def test_a_new_life_within_an_episode_is_a_new_trajectory():
         *(101, 100),
         *(13, 2, 1),
     ]
+
+
+def test_unity_agents_respawn_and_skip_decisions():
+    batch = mw.SampleBatch.concatenate(samples(4, respawning, rollout_fragment_length=2))
+    lives = batch.trajectories()
+    assert [life["observation"][:, 0].tolist() for life in lives] == [
+        [0, 1],
+        [-2, 3],
+        [-4, 5],
+        [0, 3],
+    ]
+    assert [life["reward"].tolist() for life in lives] == [[1, 1]] * 3 + [[3, 3]]
 
 
 def test_each_policy_is_called_once_a_step_on_those_who_act():
@@ -363,3 +376,10 @@ def test_the_executor_batches_by_policy_and_drops_columns():
     assert sizes == [3, 3]
     assert (result["return/agent_0"], result["return/agent_3"]) == pytest.approx((3.2, 3.8))
     assert executor.select_action("agent_3", env.reset().observation["agent_3"]) == 4
+
+
+def test_a_policy_with_columns_can_take_over_from_random_play():
+    with mw.RolloutWorker(TIC_TAC_TOE, rollout_fragment_length=2) as worker:
+        worker.sample()  # the third move still awaits its outcome
+        worker.set_policies(lambda seen: (first_legal(seen), {"value": [0.5]}))
+        np.testing.assert_equal(worker.sample()["default"]["value"], [np.nan, 0.5])

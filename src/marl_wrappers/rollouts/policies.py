@@ -23,7 +23,7 @@ DEFAULT = "default"
 
 
 class Decisions(NamedTuple):
-    """Checked actions, and the columns that came with them (None if no policy chose them)."""
+    """Checked actions, and the columns that came with them (None if they are random or logged)."""
 
     action: Nest
     columns: dict[str, Nest] | None
@@ -48,7 +48,8 @@ class PolicyCaller:
         self._rng = np.random.default_rng(seed)
 
     def __call__(self, observation: Nest, legal: Nest, agents: np.ndarray) -> Decisions:
-        count, columns = len(agents), {}
+        count = len(agents)
+        columns: dict[str, Nest] | None = None if self.policy is None else {}
         if self.policy is None:
             answer = random_actions(self.group.action_space, legal, self._rng)
         else:

@@ -140,8 +140,14 @@ class RayRolloutPool:
         self._check_running()
         seats = [seat for seat in self._seats if seat not in self._delivered]
         self._ask(seats)
+        failures = []
         for seat in seats:  # in a fixed order, so that merged statistics repeat under one seed
-            self._receive([seat])
+            try:
+                self._receive([seat])
+            except self._ray.exceptions.RayTaskError as error:
+                failures.append(error)  # hear all out, or the next call would raise this again
+        if failures:
+            raise failures[0]
         return SampleBatch.concatenate([self._delivered.pop(seat) for seat in self._seats])
 
     def as_ready(self, num_batches: int | None = None) -> Iterator[SampleBatch]:

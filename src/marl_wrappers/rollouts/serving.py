@@ -125,7 +125,7 @@ class SimulatorServer:
         for name, (_, seen) in self._questions.items():
             caller = self._callers[name]
             decided[name] = caller(seen.observation, seen.legal_actions, seen.agent_index)
-            self._fragments.tapes[name].admit(decided[name].columns or {})
+            self._fragments.tapes[name].admit(decided[name].columns)
         replies = {call.reply: dict.fromkeys(call.sightings) for call in self._asking}
         for name, (rows, _) in self._questions.items():
             if (training := _training(decided[name], rows)) is not None:

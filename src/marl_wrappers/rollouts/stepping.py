@@ -102,7 +102,7 @@ class VectorStepper:
     def _decide(self, name: str, parts: list[tuple[_Share, Nest, Nest]]) -> Decisions:
         rows = [(observation, legal, share.agents) for share, observation, legal in parts]
         decisions = self._callers[name](*(rows[0] if len(rows) == 1 else join(rows)))
-        self._fragments.tapes[name].admit(decisions.columns or {})
+        self._fragments.tapes[name].admit(decisions.columns)
         return decisions
 
     def _spread(self, decided: Mapping[str, Nest], step: Step) -> Actions:

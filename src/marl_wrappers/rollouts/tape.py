@@ -61,10 +61,10 @@ class Tape:
         self._model: Columns = {}
         self._form: Any = None
 
-    def admit(self, columns: Columns) -> None:
+    def admit(self, columns: Columns | None) -> None:
         """Refuses a policy's columns if they cannot share a batch with those recorded."""
         form = form_of(columns) if columns else {}
-        if form == self._form:
+        if columns is None or form == self._form:
             return
         if taken := [name for name in columns if name in COLUMNS or not isinstance(name, str)]:
             raise ValueError(
@@ -135,7 +135,7 @@ class Tape:
         return join([self._filled(chunk) for chunk in self.decisions])  # type: ignore[no-any-return]
 
     def _filled(self, chunk: Decisions) -> Decisions:
-        """Gives actions that no policy chose the policy's columns: NaN, or else zeros."""
+        """Gives random or logged actions the policy's columns: NaN, or else zeros."""
         if chunk.columns is not None:
             return chunk
         count = len(leaves(chunk.action)[0])
