@@ -69,6 +69,10 @@ def find_state_space(owner: Any, reset: Callable[[], object]) -> Space | None:
         state = owner.state()
     except NotImplementedError:
         return None
+    except AttributeError as error:
+        if error.name != "metadata":  # which PettingZoo reads to word its NotImplementedError
+            raise
+        return None
     except TypeError:
         # Wrappers have the method even if the environment hides it behind an attribute.
         if callable(getattr(owner, "unwrapped", owner).state):

@@ -1,9 +1,10 @@
 """OpenSpiel's sequential and simultaneous games, on `pyspiel` directly."""
 
 import copy
+import functools
 import math
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from marl_wrappers.core.spaces import AnyText, Space
 from marl_wrappers.core.types import Agent
 
 _CHANCE, _TERMINAL = int(pyspiel.PlayerId.CHANCE), int(pyspiel.PlayerId.TERMINAL)
+_FEW_ACTIONS = 12
+_BOOL = np.dtype(bool)
 _Observe = Callable[[Any, int], Any]
 
 
@@ -38,7 +41,7 @@ def adapt(backend: Any, observation_type: str | None = None) -> Adapter:
 
 
 def _written_in_python(game: Any) -> bool:
-    return type(game).__module__ != "pyspiel"
+    return type(game).__module__.partition(".")[0] != "pyspiel"
 
 
 def _observation(game: Any, wanted: str | None) -> tuple[Space, _Observe]:
@@ -87,6 +90,18 @@ def _reseeded(parameters: Mapping[str, Any], seed: int) -> dict[str, Any]:
         key: _reseeded(value, seed) if isinstance(value, dict) else value
         for key, value in parameters.items()
     } | ({"rng_seed": seed} if "rng_seed" in parameters else {})
+
+
+def _new_mask(count: int, legal: Iterable[int]) -> np.ndarray:
+    mask = bytearray(count)  # a Python loop over this beats NumPy's indexing by a list
+    for action in legal:
+        mask[action] = 1
+    return np.frombuffer(mask, _BOOL)
+
+
+@functools.lru_cache(maxsize=2**_FEW_ACTIONS)
+def _known_mask(count: int, *legal: int) -> np.ndarray:
+    return _new_mask(count, legal)
 
 
 class _OpenSpielAdapter(Adapter):
@@ -138,18 +153,16 @@ class _OpenSpielAdapter(Adapter):
             state.apply_action(outcome)
         return player  # type: ignore[no-any-return]
 
-    def _mask(self, player: int) -> bytearray:
+    def _mask(self, player: int) -> np.ndarray:
         # Not `legal_actions_mask()`, which corrupts the heap if a game miscounts its actions.
-        mask = bytearray(self._num_actions)
+        legal, count = self._state.legal_actions(player), self._num_actions
         try:
-            for action in self._state.legal_actions(player):
-                mask[action] = 1
+            return _known_mask(count, *legal) if count <= _FEW_ACTIONS else _new_mask(count, legal)
         except IndexError:
             raise BackendError(
-                f"{self._game.get_type().short_name} declares {self._num_actions} actions but "
-                f"offers action {action}, so no spec can describe it."
+                f"{self._game.get_type().short_name} declares {count} actions but offers action "
+                f"{max(legal)}, so no spec can describe it."
             ) from None
-        return mask
 
     def _illegal(self, agent: Agent, action: int) -> IllegalActionError:
         return IllegalActionError(
@@ -181,7 +194,7 @@ class _TurnAdapter(_OpenSpielAdapter, SequentialAdapter):
         self._players: dict[Agent, int] = {name: p for p, name in enumerate(self._names)}
         self._unpaid_turns = {p: Turn(name) for p, name in enumerate(self._names)}
         self._unpaid_turns[_TERMINAL] = Turn(None)
-        self._mover, self._legal = _TERMINAL, bytearray()
+        self._mover, self._legal = _TERMINAL, _new_mask(0, ())
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Turn:
         self._mover = self._begin(seed)
@@ -227,11 +240,11 @@ class _SimultaneousAdapter(_OpenSpielAdapter, ParallelAdapter):
 
     def _report(self, player: int, rewards: Mapping[Agent, float]) -> JointStep:
         observations: dict[Agent, Any] = {}
-        self._legal: dict[Agent, bytearray] = {}
+        self._legal: dict[Agent, np.ndarray] = {}
         for index, name in enumerate(self._names):
             observations[name] = copy.copy(self._observe(self._state, index))
-            mask = self._legal[name] = self._mask(index)
-            if 1 not in mask:
-                mask[0] = 1  # a player without a move passes, which OpenSpiel writes as action 0
+            mask = self._mask(index)
+            # A player without a move passes, which OpenSpiel writes as action 0.
+            self._legal[name] = mask if 1 in mask.tobytes() else _new_mask(len(mask), [0])
         terminations = dict.fromkeys(observations, player == _TERMINAL)
         return JointStep(observations, rewards, terminations, legal_actions=self._legal)

@@ -32,6 +32,10 @@ class Checker(abc.ABC):
     def many(self, values: Any, leading: tuple[int, ...], legal: Nest, idle: Any) -> Nest:
         """Checks a batch. Rows where `idle` (an array or None) is True become `filler`."""
 
+    def listed(self, values: tuple[Any, ...], legal: Nest) -> Nest:
+        """Checks and batches separate actions, all of which count."""
+        return self.many(list(values), (len(values),), legal, None)
+
     @abc.abstractmethod
     def rows(self, batch: Nest, axes: int) -> list[Any]:
         """Splits a checked batch into lists, `axes` deep, of actions that a backend may keep."""
@@ -116,6 +120,7 @@ class _DiscreteChecker(_ArrayChecker):
         super().__init__(space)
         self._start, self._size = int(space.start), int(space.n)
         self._positions = np.arange(0)
+        self._few_choices = frozenset(range(self._start, self._start + min(self._size, 256)))
 
     def one(self, value: Any, legal: Nest) -> int:
         if type(value) is not int:
@@ -126,6 +131,13 @@ class _DiscreteChecker(_ArrayChecker):
         if legal is not None and not legal[choice]:
             raise ValueError("it is masked")
         return value  # type: ignore[no-any-return]
+
+    def listed(self, values: tuple[Any, ...], legal: Nest) -> Nest:
+        # A set finds equal numbers of any type, several times faster than NumPy can start up.
+        hashable = type(values[0]) is not np.ndarray
+        if legal is None and hashable and self._few_choices.issuperset(values):
+            return np.array(values, self._dtype)
+        return self.many(values, (len(values),), legal, None)
 
     def many(self, values: Any, leading: tuple[int, ...], legal: Nest, idle: Any) -> Nest:
         array = np.array(values)

@@ -3,20 +3,21 @@
 import abc
 import reprlib
 from collections.abc import Mapping
+from itertools import repeat
 from typing import Any
 
 import numpy as np
-from dm_env import StepType, TimeStep
+from dm_env import TimeStep
 
+from marl_wrappers.core.actions import Checker
 from marl_wrappers.core.errors import IllegalActionError, suggest
 from marl_wrappers.core.gate import ActionGate
 from marl_wrappers.core.layout import Layout
-from marl_wrappers.core.nests import unstack
-from marl_wrappers.core.parallel import tuple_getter
+from marl_wrappers.core.nests import tuple_getter, unstack
 from marl_wrappers.core.reading import MISFIT
 from marl_wrappers.core.source import Actions
-from marl_wrappers.core.step import Block, Step, join_turns, split_rows
-from marl_wrappers.core.types import OLT, Agent
+from marl_wrappers.core.step import LAST, Block, Step, join_turns, split_rows
+from marl_wrappers.core.types import OLT, Agent, Nest
 
 # Builds a named tuple without the Python-level call of its constructor.
 _new = tuple.__new__
@@ -62,30 +63,45 @@ class _TurnEdge(Edge):
 
 
 class _Members:
-    """Splits one group's block by agent. Constant arrays are split only once."""
+    """One group's agents, between dicts and arrays. Constant arrays are split only once."""
 
-    def __init__(self, agents: tuple[Agent, ...]) -> None:
-        self.agents = agents
-        self.get = tuple_getter(agents)
+    def __init__(self, agents: tuple[Agent, ...], checker: Checker) -> None:
+        self.agents, self._checker = agents, checker
+        self._by_name, self._by_slot = tuple_getter(agents), tuple_getter(range(len(agents)))
         self._legal = self._terminal = self._discount = None
+        self._unmasked = False
 
     def split(self, block: Block) -> tuple[dict[Agent, Any], dict[Agent, Any], dict[Agent, Any]]:
-        agents = self.agents
-        if block.legal_actions is not self._legal:
-            self._legal = block.legal_actions
-            self._legal_rows = list(unstack(self._legal))
+        agents, observation, legal = self.agents, block.observation, block.legal_actions
+        if legal is not self._legal:
+            self._legal, self._legal_rows = legal, self._rows(legal)
+            constant = type(legal) is np.ndarray and not legal.flags.writeable
+            self._unmasked = constant and bool(legal.all())
         if block.terminal is not self._terminal or block.discount is not self._discount:
             self._terminal, self._discount = block.terminal, block.discount
-            self._terminal_rows = list(block.terminal)
-            self._discounts = dict(zip(agents, block.discount, strict=True))
-        # With a list first, zip stops before an array does, which costs NumPy an exception.
-        rows = zip(self._terminal_rows, unstack(block.observation), self._legal_rows, strict=False)
-        seen = [_new(OLT, (observation, legal, terminal)) for terminal, observation, legal in rows]
+            self._terminal_rows = self._by_slot(block.terminal)
+            self._all_act = not any(self._terminal_rows)
+            self._discounts = dict(zip(agents, self._by_slot(block.discount)))
+        rows = zip(self._rows(observation), self._legal_rows, self._terminal_rows)
         return (
-            dict(zip(agents, block.reward, strict=False)),
+            dict(zip(agents, self._by_slot(block.reward))),
             self._discounts.copy(),
-            dict(zip(agents, seen, strict=False)),
+            dict(zip(agents, map(_new, repeat(OLT), rows))),
         )
+
+    def _rows(self, nest: Nest) -> Any:
+        return self._by_slot(nest) if type(nest) is np.ndarray else unstack(nest)
+
+    def gather(self, action: Mapping[Agent, Any], block: Block, check_masks: bool) -> Nest:
+        """Checks the actions that answer a block all at once, or raises one of `MISFIT`."""
+        checker, terminal = self._checker, block.terminal
+        unmasked = self._unmasked and block.legal_actions is self._legal
+        legal = block.legal_actions if check_masks and not unmasked else None
+        if terminal is self._terminal and self._all_act:
+            return checker.listed(self._by_name(action), legal)
+        pairs = zip(self.agents, terminal.tolist())
+        values = [checker.filler if idle else action[agent] for agent, idle in pairs]
+        return checker.many(values, terminal.shape, legal, terminal)
 
 
 class _AgentsEdge(Edge):
@@ -93,12 +109,15 @@ class _AgentsEdge(Edge):
 
     def __init__(self, layout: Layout, check_masks: bool) -> None:
         super().__init__(layout, check_masks)
-        self._members = {name: _Members(group.agents) for name, group in layout.groups.items()}
+        self._members = {
+            name: _Members(group.agents, self._gate.checkers[name])
+            for name, group in layout.groups.items()
+        }
         self._seat_order = dict.fromkeys(layout.agents)
         self._one_ordered_group = next(iter(layout.groups.values())).agents == layout.agents
 
     def collect(self, action: Any, step: Step) -> Actions | None:
-        if step.step_type is StepType.LAST:
+        if step.step_type is LAST:
             return None
         if type(action) is not dict and not isinstance(action, Mapping):
             raise IllegalActionError(
@@ -107,16 +126,9 @@ class _AgentsEdge(Edge):
             )
         gate, checked = self._gate, []
         for block in step.blocks:
-            members, checker = self._members[block.group], gate.checkers[block.group]
-            legal = block.legal_actions if gate.check_masks else None
-            idle = block.terminal if np.count_nonzero(block.terminal) else None
+            members = self._members[block.group]
             try:
-                if idle is None:
-                    values = list(members.get(action))
-                else:
-                    pairs = zip(members.agents, idle.tolist(), strict=True)
-                    values = [checker.filler if skip else action[agent] for agent, skip in pairs]
-                checked.append(checker.many(values, block.terminal.shape, legal, idle))
+                checked.append(members.gather(action, block, gate.check_masks))
             except MISFIT:
                 checked.append(gate.check_rows([action.get(a) for a in members.agents], block))
         return checked
@@ -127,9 +139,7 @@ class _AgentsEdge(Edge):
         else:
             fields = (self._seat_order.copy(), self._seat_order.copy(), self._seat_order.copy())
             for block in step.blocks:
-                for field, part in zip(
-                    fields, self._members[block.group].split(block), strict=True
-                ):
+                for field, part in zip(fields, self._members[block.group].split(block)):
                     field.update(part)
         return _new(TimeStep, (step.step_type, *fields))
 

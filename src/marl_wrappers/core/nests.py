@@ -1,6 +1,7 @@
 """Operations on nests of arrays that skip the tree walk for a plain array."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,14 @@ def unstack(nest: Nest) -> Iterable[Nest]:
         return nest  # type: ignore[no-any-return]
     arrays, structure = optree.tree_flatten(nest)
     return [structure.unflatten(row) for row in zip(*arrays, strict=True)]
+
+
+def tuple_getter(keys: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
+    """`itemgetter`, but with a tuple for one key too. It also splits an array fastest."""
+    if len(keys) > 1:
+        return itemgetter(*keys)
+    (key,) = keys
+    return lambda values: (values[key],)
 
 
 def select(rows: Any, chosen: Nest, otherwise: Nest) -> Nest:

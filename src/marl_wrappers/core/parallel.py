@@ -1,23 +1,27 @@
 """The contract for agents that act together: births, deaths, truncation and padding."""
 
+import math
+import struct
 from collections.abc import Callable, Mapping, Sequence
-from itertools import chain
-from operator import itemgetter
+from itertools import chain, cycle
 from typing import Any, NamedTuple
 
 import numpy as np
-from dm_env import StepType, specs
+from dm_env import StepType
 
 from marl_wrappers.core.actions import checker_for
 from marl_wrappers.core.adapter import JointStep, ParallelAdapter
 from marl_wrappers.core.errors import BackendError
 from marl_wrappers.core.layout import Layout
-from marl_wrappers.core.nests import constant, map_leaves
-from marl_wrappers.core.reading import MISFIT, MaskReader, read_all, reader_for
+from marl_wrappers.core.nests import constant, map_leaves, tuple_getter
+from marl_wrappers.core.reading import MISFIT, MaskReader, read_all, reader_for, reward_amount
 from marl_wrappers.core.source import Actions, AdapterSource, Episode
 from marl_wrappers.core.step import (
     ABSENT,
     DISCOUNT,
+    FIRST,
+    LAST,
+    MID,
     PLAYING,
     TERMINAL,
     TERMINATED,
@@ -27,15 +31,7 @@ from marl_wrappers.core.step import (
 )
 from marl_wrappers.core.types import Agent
 
-FIRST, MID, LAST = StepType.FIRST, StepType.MID, StepType.LAST
-
-
-def tuple_getter(keys: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
-    """`itemgetter`, but with a tuple for one key too."""
-    if len(keys) > 1:
-        return itemgetter(*keys)
-    (key,) = keys
-    return lambda mapping: (mapping[key],)
+_FLOAT32 = np.dtype(np.float32)
 
 
 class _Changes(NamedTuple):
@@ -68,7 +64,7 @@ class ParallelEpisode(Episode[ParallelAdapter]):
         if self.over:
             return self._start()
         count = len(self._order)
-        joint = dict(zip(self._order, actions, strict=False))
+        joint = dict(zip(self._order, actions))
         all_playing = len(self._playing) == count
         if not (all_playing and self._in_seat_order):
             joint = {agent: joint[agent] for agent in self.agents()}
@@ -101,7 +97,7 @@ class ParallelEpisode(Episode[ParallelAdapter]):
             raise self._unknown(agent)
         observations, rewards, fates, entered = [], [], [], []
         for agent, padding in zip(self._order, self._blanks, strict=True):
-            reward = self._amount(agent, outcome.rewards.get(agent, 0))
+            reward = reward_amount(agent, outcome.rewards.get(agent, 0))
             fate = self._fate(agent, outcome, agent in listed, paid=reward != 0 and not starting)
             if fate == ABSENT and agent in self._seen:
                 if reward:
@@ -170,7 +166,8 @@ class _GroupGatherer:
         self._leading = leading = layout.members_shape(name)
         self.checker = checker_for(group.action_space)
         self._observations = reader_for(group.observation_spec)
-        self._rewards = reader_for(specs.Array((), np.float32))
+        # Faster than NumPy on Python numbers, and it refuses None instead of making it NaN.
+        self._pack_rewards = struct.Struct(f"{math.prod(leading)}f").pack_into
         self._masks = MaskReader(group, leading)
         self._all_act = constant(leading, False, bool)
         self._undiscounted = constant(leading, 1, np.float32)
@@ -183,21 +180,21 @@ class _GroupGatherer:
     def block(self, source: "ParallelSource", columns: Sequence[Sequence[Any]]) -> Block:
         _, observations, rewards, masks, changes = columns
         leading = self._leading
-        observations, rewards = self._column(observations), self._column(rewards)
+        if self._whole and len(observations) == 1:
+            observations, rewards = observations[0], rewards[0]
+        else:
+            observations, rewards = self._column(observations), self._column(rewards)
         out = source.observation_buffers.get(self.name)
         try:
             observation = self._observations.many(observations, leading, out)
-            reward = self._rewards.many(rewards, leading)
-            if None in rewards:  # NumPy would make it NaN
-                raise TypeError
         except MISFIT:
             describe = self._describe(source, "observation")
             observation = read_all(self._observations, observations, leading, describe)
-            amounts = [
-                source.episodes[0]._amount(self._agents[position % len(self._agents)], value)
-                for position, value in enumerate(rewards)
-            ]
-            reward = self._rewards.many(amounts, leading)
+        reward = np.empty(leading, _FLOAT32)
+        try:
+            self._pack_rewards(reward, 0, *rewards)
+        except (struct.error, *MISFIT):
+            reward.flat = list(map(reward_amount, cycle(self._agents), rewards))
         terminal, discount, present, first = self._all_act, self._undiscounted, None, None
         fates = None
         if any(changes):
@@ -264,7 +261,7 @@ class ParallelSource(AdapterSource[ParallelEpisode]):
             ]
             by_row = zip(*parts, strict=True) if vector else [parts]
             rows = [list(chain.from_iterable(row)) for row in by_row]
-        columns = list(zip(*self._advance_all(rows), strict=False))
+        columns = list(zip(*self._advance_all(rows)))
         blocks = [gatherer.block(self, columns) for gatherer in self._gatherers]
         state = None if self.layout.state_space is None else self._state()
         if not vector:

@@ -12,7 +12,7 @@ from marl_wrappers.core.errors import BackendError
 from marl_wrappers.core.layout import Group
 from marl_wrappers.core.nests import constant, map_leaves
 from marl_wrappers.core.spaces import Space
-from marl_wrappers.core.types import Nest
+from marl_wrappers.core.types import Agent, Nest
 
 MISFIT = (ValueError, TypeError, LookupError, OverflowError)
 """What a reader raises for a value that does not fit its spec."""
@@ -98,6 +98,7 @@ class MaskReader:
             return map_leaves(lambda s: constant(axes + s.shape, value, bool), group.legal_spec)
 
         self._space = group.action_space
+        self._plain = isinstance(group.legal_spec, specs.Array)
         self._reader = reader_for(group.legal_spec)
         self._everything = filled(True, ())
         self.nothing = filled(False, ())
@@ -106,11 +107,13 @@ class MaskReader:
     def one(self, mask: Any) -> Nest:
         if mask is None:
             return map_leaves(lambda leaf: leaf, self._everything)  # a dict is not read-only
-        return self._reader.one(_completed(mask, self._space, self._everything))
+        if not self._plain:
+            mask = _completed(mask, self._space, self._everything)
+        return self._reader.one(mask)
 
     def many(self, masks: Sequence[Any], leading: tuple[int, ...], out: Nest = None) -> Nest:
         space, everything = self._space, self._everything
-        if isinstance(space, spaces.Discrete):
+        if self._plain:
             masks = [everything if mask is None else mask for mask in masks]
         else:
             masks = [_completed(mask, space, everything) for mask in masks]
@@ -156,4 +159,13 @@ def read_one(reader: Reader, value: Any, description: str) -> Nest:
         raise BackendError(
             f"{description} does not fit what the environment declares: {cause}. It was "
             f"{reprlib.repr(value)}. Correct the value or the declared space."
+        ) from None
+
+
+def reward_amount(agent: Agent, reward: Any) -> float:
+    try:
+        return float(reward if isinstance(reward, (int, float)) else np.asarray(reward).item())
+    except (TypeError, ValueError):
+        raise BackendError(
+            f"The reward of agent {agent!r} must be one number, but was {reward!r}."
         ) from None

@@ -9,13 +9,23 @@ import numpy as np
 from dm_env import StepType
 
 from marl_wrappers.core.actions import checker_for
-from marl_wrappers.core.adapter import Exit, SequentialAdapter, Turn
+from marl_wrappers.core.adapter import SequentialAdapter, Turn
 from marl_wrappers.core.layout import Layout, Seat
 from marl_wrappers.core.nests import leaves
-from marl_wrappers.core.reading import MISFIT, MaskReader, read_all, read_one, reader_for
+from marl_wrappers.core.reading import (
+    MISFIT,
+    MaskReader,
+    read_all,
+    read_one,
+    reader_for,
+    reward_amount,
+)
 from marl_wrappers.core.source import Actions, AdapterSource, Episode
 from marl_wrappers.core.step import (
     DISCOUNT,
+    FIRST,
+    LAST,
+    MID,
     PLAYING,
     TERMINAL,
     TERMINATED,
@@ -27,7 +37,6 @@ from marl_wrappers.core.step import (
 )
 from marl_wrappers.core.types import Agent
 
-FIRST, MID, LAST = StepType.FIRST, StepType.MID, StepType.LAST
 _LATER = object()
 _NO_REWARD = np.float32(0)
 _TERMINAL, _DISCOUNT = tuple(TERMINAL), tuple(DISCOUNT)
@@ -43,12 +52,13 @@ class SequentialEpisode(Episode[SequentialAdapter]):
         self._owed: dict[Agent, float] = {}
         """The agents in play, and what each has earned since its previous timestep."""
         self._shown: set[Agent] = set()
-        self._closing: deque[tuple[Exit, bool]] = deque()
+        self._closing: deque[tuple[Agent, Any, Any, float, bool, bool]] = deque()
+        """Agent, observation, mask, reward, whether truncated, whether never shown before."""
         self._mover: Agent | None = None
         self._awaiting_move = False
 
     def agents(self) -> list[Agent]:
-        waiting = {leaving.agent for leaving, _ in self._closing}
+        waiting = {closing[0] for closing in self._closing}
         return [agent for agent in self._seats if agent in self._owed or agent in waiting]
 
     def advance(self, action: Any) -> _Report:
@@ -99,8 +109,8 @@ class SequentialEpisode(Episode[SequentialAdapter]):
         for leaving in turn.exits:
             # Its closing turn may come after the backend has reused these arrays.
             kept = copy.deepcopy((leaving.observation, leaving.legal_actions))
-            reward = self._amount(leaving.agent, leaving.reward)
-            self._leave(Exit(leaving.agent, kept[0], reward, leaving.truncated, kept[1]))
+            reward = reward_amount(leaving.agent, leaving.reward)
+            self._leave(leaving.agent, *kept, reward, leaving.truncated)
         for agent in turn.entries or ():
             if agent not in self._seats:
                 raise self._unknown(agent)
@@ -108,7 +118,7 @@ class SequentialEpisode(Episode[SequentialAdapter]):
         if turn.agent is not None:
             owed.setdefault(turn.agent, 0.0)
         for agent, reward in turn.rewards.items():
-            amount = reward if type(reward) is float else self._amount(agent, reward)
+            amount = reward if type(reward) is float else reward_amount(agent, reward)
             if agent in owed:
                 owed[agent] += amount
             elif amount:
@@ -117,20 +127,19 @@ class SequentialEpisode(Episode[SequentialAdapter]):
         if turn.agent is None:
             # The backend moves no more, so these are observed when their closing turns come.
             for agent in list(owed):
-                self._leave(Exit(agent, _LATER, 0.0, turn.truncated))
+                self._leave(agent, _LATER, None, 0.0, turn.truncated)
 
-    def _leave(self, leaving: Exit) -> None:
-        agent, observation, reward, truncated, mask = leaving
+    def _leave(self, agent: Agent, seen: Any, mask: Any, reward: float, truncated: bool) -> None:
         if agent not in self._seats:
             raise self._unknown(agent)
         total = reward + self._owed.pop(agent, 0.0)
         first = agent not in self._shown
-        self._closing.append((Exit(agent, observation, total, truncated, mask), first))
+        self._closing.append((agent, seen, mask, total, truncated, first))
         self._shown.discard(agent)
         self.someone_left = True
 
     def _close_one(self) -> _Report:
-        (agent, observation, reward, truncated, mask), first = self._closing.popleft()
+        agent, observation, mask, reward, truncated, first = self._closing.popleft()
         if observation is _LATER:
             observation, mask = self.adapter.observe(agent)
             # Games give no moves to an agent out of turn, but a learner must bootstrap from some.
@@ -215,9 +224,7 @@ class SequentialBatchSource(SequentialSource):
             moves: list[Any] = [None] * len(self.episodes)
         else:
             moves = self._checker.rows(join_rows(self._blocks, actions), 1)
-        step_types, seats, seen, masks, rewards, fates, entered = zip(
-            *self._advance_all(moves), strict=False
-        )
+        step_types, seats, seen, masks, rewards, fates, entered = zip(*self._advance_all(moves))
         agents = np.array([seat[0] for seat in seats])
 
         def describe(what: str) -> Callable[[int], str]:
@@ -229,7 +236,7 @@ class SequentialBatchSource(SequentialSource):
         out = self.observation_buffers.get(self._group)
         observation = read_all(observations, seen, leading, describe("observation"), out)
         nothing = mask_reader.nothing
-        kept = [nothing if fate == TERMINATED else m for m, fate in zip(masks, fates, strict=False)]
+        kept = [nothing if fate == TERMINATED else m for m, fate in zip(masks, fates)]
         legal = read_all(mask_reader, kept, leading, describe("action mask"))
         reward, fate = np.array(rewards, np.float32), np.frombuffer(bytes(fates), np.uint8)
         first = np.frombuffer(bytearray(entered), bool) if any(entered) else None

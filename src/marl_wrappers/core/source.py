@@ -128,7 +128,7 @@ class Episode(Generic[A]):
     def _begin(self) -> tuple[int | None, dict[str, Any] | None]:
         self.over = self.last_move = self.someone_left = False
         self.moves = 0
-        return self.seeds.next(), copy.copy(self.options)
+        return self.seeds.next(), self.options and copy.copy(self.options)
 
     def warn_once(self, kind: str, message: str) -> None:
         if kind not in self._warned:
@@ -149,14 +149,6 @@ class Episode(Generic[A]):
             "wrong for bootstrapping. Observe each agent on the step on which it finishes.",
         )
         return self.layout.group_of(agent).blank_observation
-
-    def _amount(self, agent: Agent, reward: Any) -> float:
-        try:
-            return float(reward if isinstance(reward, (int, float)) else np.asarray(reward).item())
-        except (TypeError, ValueError):
-            raise BackendError(
-                f"The reward of agent {agent!r} must be one number, but was {reward!r}."
-            ) from None
 
     def _unknown(self, agent: Agent) -> BackendError:
         return BackendError(
@@ -216,7 +208,7 @@ class AdapterSource(Source, Generic[E]):
     def _advance_all(self, actions: Sequence[Any]) -> list[Any]:
         reports = []
         try:
-            for episode, action in zip(self.episodes, actions, strict=False):
+            for episode, action in zip(self.episodes, actions):
                 reports.append(episode.advance(action))  # type: ignore[attr-defined]
         except Exception as error:
             if self.layout.num_envs is not None:

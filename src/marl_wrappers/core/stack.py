@@ -60,7 +60,7 @@ class Stack:
         self._check_open()
         if seed is not None:
             self.source.seed(row_seeds(seed, self.layout.num_envs))
-        self.source.driver, self.source.options = None, copy.copy(options)
+        self.source.driver, self.source.options = None, options and copy.copy(options)
         return self._finish(self.source.reset(self.source.options))
 
     def awaiting(self) -> Step | None:

@@ -6,10 +6,14 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
+from dm_env import StepType
 
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.nests import map_leaves, take
 from marl_wrappers.core.types import Agent, Nest
+
+# Looking up an enum's member is slow enough to show on the step path.
+FIRST, MID, LAST = StepType.FIRST, StepType.MID, StepType.LAST
 
 # What became of an agent on a step. The tables below are indexed by these.
 PLAYING, TERMINATED, TRUNCATED, ABSENT = range(4)
