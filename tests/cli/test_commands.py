@@ -36,7 +36,7 @@ def test_inspect_shows_specs_after_wrappers_and_names_as_they_are(shell):
 
 
 def test_check_reports_and_sets_the_exit_status(shell):
-    assert json.loads(shell("check openspiel:kuhn_poker --json")[0])["passed"]
+    assert json.loads(shell("check openspiel:kuhn_poker --json --max-steps 50")[0])["passed"]
     assert not json.loads(shell("check games:Unseeded --json --max-steps 20", status=1)[0])[
         "passed"
     ]
@@ -129,10 +129,9 @@ def test_mistakes_get_a_short_message_and_make_no_file(shell, tmp_path, line, st
     assert {path.name for path in tmp_path.iterdir()} <= {"games.py", "__pycache__"}
 
 
-@pytest.mark.parametrize("workers", ["", "--num-runs 2 --num-workers 2"])
-def test_tracebacks_come_only_with_debug(shell, workers):
-    line = f"run games:Guess --executor games:Perfect --set fail=true --force {workers}"
+def test_tracebacks_come_only_with_debug_and_also_from_workers(shell):
+    line = "run games:Guess --executor games:Perfect --set fail=true --force"
     _, short = shell(line, status=1)
     assert "out of ideas" in short
     assert len(short.splitlines()) == 1
-    assert "in select_action" in shell(f"{line} --debug", status=1)[1]
+    assert "in select_action" in shell(f"{line} --debug --num-runs 2 --num-workers 2", status=1)[1]

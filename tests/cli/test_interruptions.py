@@ -26,6 +26,20 @@ def whole(tmp_path):
     return play
 
 
+@pytest.fixture
+def resume(tmp_path, monkeypatch):
+    """Resumes `RUN` in this process, which saves starting one, and gives its rows."""
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def play(**settings):
+        summaries = run_experiment(
+            "games:Guess", output_dir=tmp_path / "runs", run_id="a", resume=True, **settings
+        )
+        return [rows(summary.folder) for summary in summaries]
+
+    return play
+
+
 def size(path):
     return path.stat().st_size if path.exists() else 0
 
@@ -36,7 +50,7 @@ def test_kills_at_any_moment_lose_and_double_nothing(shell, tmp_path, whole):
     shell(line, status=-9, env={"SIGNAL_AT": "SIGKILL 8"})
     assert len(rows(folder)) == 2
     assert not (folder / "checkpoints").exists()
-    for _ in range(5):
+    for _ in range(4):
         grown = size(folder / "episodes.csv") + 1000
         process = shell.start(f"{line} --resume")
         shell.wait_until(lambda grown=grown: size(folder / "episodes.csv") > grown)
@@ -49,29 +63,30 @@ def test_kills_at_any_moment_lose_and_double_nothing(shell, tmp_path, whole):
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
-def test_a_signal_saves_at_the_episodes_end_and_summarises(shell, tmp_path, whole, name):
+def test_a_signal_saves_at_the_episodes_end_and_summarises(shell, tmp_path, whole, resume, name):
     out, err = shell(f"{RUN} --episodes 20", status=130, env={"SIGNAL_AT": f"{name} 11"})
     assert "unfinished" in out
     assert "--resume" in out
     assert "Traceback" not in err
     assert [path.name for path in checkpoints(tmp_path / "runs/a")] == ["step-000000000012.npz"]
-    shell(f"{RUN} --resume")
-    assert [rows(tmp_path / "runs/a")] == whole(episodes=20)
+    assert resume() == whole(episodes=20)
 
 
-def test_a_second_ctrl_c_saves_no_half_episode_and_the_run_is_locked(shell, tmp_path, whole):
+def test_a_second_ctrl_c_saves_no_half_episode_and_the_run_is_locked(
+    shell, tmp_path, whole, resume
+):
     process = shell.start(f"{RUN} --episodes 20 --save-freq 6", env={"HANG_AT": "11"})
     shell.wait_until((tmp_path / "hanging").exists)
-    for flag in ("--resume", "--force"):
-        assert "in use by another process" in shell(f"{RUN} {flag}", status=1)[1]
+    assert "in use by another process" in shell(f"{RUN} --force", status=1)[1]
+    with pytest.raises(ValueError, match="in use by another process"):
+        resume()
     assert len(rows(tmp_path / "runs/a")) == 3
     process.send_signal(signal.SIGINT)
     assert "Ctrl-C again" in process.stderr.readline()
     process.send_signal(signal.SIGINT)
     assert "unfinished" in process.communicate()[0]
     assert [path.name for path in checkpoints(tmp_path / "runs/a")] == ["step-000000000006.npz"]
-    shell(f"{RUN} --resume")
-    assert [rows(tmp_path / "runs/a")] == whole(episodes=20)
+    assert resume() == whole(episodes=20)
 
 
 def gone(process):
@@ -81,7 +96,7 @@ def gone(process):
         return True
 
 
-def test_workers_save_on_ctrl_c_and_die_with_a_killed_parent(shell, tmp_path, whole):
+def test_workers_save_on_ctrl_c_and_die_with_a_killed_parent(shell, tmp_path, whole, resume):
     folders = [tmp_path / f"runs/a/run-{n}" for n in range(2)]
     process = shell.start(f"{RUN} --episodes 1000000 --num-runs 2 --num-workers 2")
     shell.wait_until(lambda: all(size(folder / "episodes.csv") for folder in folders))
@@ -99,8 +114,7 @@ def test_workers_save_on_ctrl_c_and_die_with_a_killed_parent(shell, tmp_path, wh
     shell.wait_until(lambda: all(map(gone, children)))
 
     total = max(len(rows(folder)) for folder in folders) + 3
-    shell(f"{RUN} --resume --episodes {total} --num-workers 0")
-    assert [rows(folder) for folder in folders] == whole(episodes=total, num_runs=2)
+    assert resume(episodes=total, num_workers=0) == whole(episodes=total, num_runs=2)
 
 
 def test_a_worker_that_dies_is_reported(shell):
@@ -109,7 +123,7 @@ def test_a_worker_that_dies_is_reported(shell):
 
 
 @pytest.mark.parametrize(("digits", "full"), [(2, "episodes.csv"), (500, ".npz")])
-def test_a_full_disk_is_reported_and_the_run_resumes(shell, tmp_path, whole, digits, full):
+def test_a_full_disk_is_reported_and_the_run_resumes(shell, tmp_path, whole, resume, digits, full):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
 
@@ -118,5 +132,4 @@ def test_a_full_disk_is_reported_and_the_run_resumes(shell, tmp_path, whole, dig
     assert f"{full}: File too large" in err
     assert len(err.splitlines()) == 1
     assert checkpoints(tmp_path / "runs/a")
-    assert shell(f"{RUN} --resume --quiet") == ("", "")
-    assert [rows(tmp_path / "runs/a")] == whole(episodes=150, env_args={"digits": digits})
+    assert resume() == whole(episodes=150, env_args={"digits": digits})

@@ -96,6 +96,7 @@ def bomb(line):
         ("a.yaml", "a: 1\na: 2", "'a' is given twice"),
         ("a.json", '{"a": 1, "a": 2}', "'a' is given twice"),
         ("a.json", '{"a": 1,\n"b"}', "line 2"),
+        ("a.yaml", "a:\n\tb: 1", r"line 2: found character '\\t'"),
         ("a.yaml", "# nothing", "empty"),
     ],
     ids=lambda value: value[:20],

@@ -149,6 +149,7 @@ def test_restore_names_the_executor_that_it_needs(run):
         (lambda lines: lines[:2] + lines[3:], "removed, added or sorted"),
         (lambda lines: [lines[0], lines[2], lines[1], lines[3]], "removed, added or sorted"),
         (lambda lines: [line.replace(",", ";") for line in lines], "with commas"),
+        (lambda lines: [f"{line},note,note" for line in lines], "same name"),
         (lambda lines: ["My results", *lines], "one header row"),
     ],
 )

@@ -29,14 +29,14 @@ from marl_wrappers.cli.options import (
 )
 from marl_wrappers.cli.run import run
 
-# It has no options of its own: typer would import pydantic for them before a command's `--help`.
 app = typer.Typer(
     help="Look at, check, record and run multi-agent environments.",
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["--help", "-h"]},
+    # Without that default, typer imports pydantic to read the absent flag in `run --help`.
+    context_settings={"help_option_names": ["--help", "-h"], "default_map": {"help": False}},
 )
 
 

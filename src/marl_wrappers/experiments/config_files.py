@@ -47,7 +47,14 @@ def read_config(path: Path) -> Any:
         raise ValueError(f"Cannot read {path}: it is nested too deeply.") from None
     except (UnicodeError, yaml.reader.ReaderError) as error:
         raise ValueError(f"Cannot read {path}: {error}. Save it as UTF-8 text.") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except yaml.MarkedYAMLError as error:
+        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ValueError(f"Cannot read {path} as YAML{line}: {error.problem}.") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"Cannot read {path} as JSON, which has no comments or trailing commas: {error}."
+        ) from None
+    except ValueError as error:
         raise ValueError(f"Cannot read {path}: {error}") from None
 
 

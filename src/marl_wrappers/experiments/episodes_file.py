@@ -21,6 +21,8 @@ def read_rows(path: Path) -> Iterator[dict[str, str]]:
             header = [name.strip() for name in next(lines, [])]
             if header and not {"phase", "episodes", "steps"} <= set(header):
                 raise ValueError(f"it should name phase, episodes and steps, but has {header[:3]}")
+            if len(set(header)) < len(header):
+                raise ValueError("two columns have the same name, or none")
             for line in lines:
                 if len(line) != len(header):
                     number = reader.line_num
