@@ -30,6 +30,11 @@ def _pettingzoo(wanted):
     ]
 
 
+def _openspiel():
+    names = {*openspiel_games.known_ids(), "coop_to_1p"}  # it loads, though its type says not
+    return [(f"openspiel:{name}", {}) for name in sorted(names)]
+
+
 def _registered_by(package):
     importlib.import_module(package)
     specs = gymnasium.registry.values()
@@ -39,7 +44,7 @@ def _registered_by(package):
 FAMILIES = {
     "pettingzoo": lambda: _pettingzoo({"classic", "butterfly", "sisl"}),
     "mpe2": lambda: _pettingzoo({"mpe"}),
-    "openspiel": lambda: [(f"openspiel:{name}", {}) for name in openspiel_games.known_ids()],
+    "openspiel": _openspiel,
     "lbforaging": lambda: _registered_by("lbforaging"),
     "rware": lambda: _registered_by("rware"),
 }
