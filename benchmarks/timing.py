@@ -1,9 +1,12 @@
 """Times rivals in turn, and reports the median of their ratios."""
 
+import contextlib
 import gc
 import statistics
 import time
+import tracemalloc
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 Work = Callable[[], int]
@@ -37,14 +40,31 @@ class Race(NamedTuple):
         )
 
 
-def race(sides: Mapping[str, Work], rounds: int = 15, seconds: float = 0.15) -> Race:
+def race(
+    sides: Mapping[str, Work],
+    rounds: int = 15,
+    seconds: float = 0.15,
+    during: Callable[[str], AbstractContextManager] = contextlib.nullcontext,
+) -> Race:
     """Gives each side `seconds` in turn, after one round that warms up and does not count."""
     results: dict[str, list[float]] = {side: [] for side in sides}
     for _ in range(rounds + 1):
         gc.collect()
         for side, work in sides.items():
-            units, started = 0, time.perf_counter()
-            while (elapsed := time.perf_counter() - started) < seconds:
-                units += work()
+            with during(side):
+                units, started = 0, time.perf_counter()
+                while (elapsed := time.perf_counter() - started) < seconds:
+                    units += work()
             results[side].append(elapsed / units)
     return Race({side: times[1:] for side, times in results.items()})
+
+
+def peak_bytes(make_work: Callable[[], Work]) -> int:
+    """The most memory that building something and running it once allocates."""
+    make_work()()  # so that imports and caches do not count
+    gc.collect()
+    tracemalloc.start()
+    make_work()()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak

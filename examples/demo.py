@@ -1,4 +1,4 @@
-"""Trains one executor class by self-play on two backends, then runs a standardised parallel game."""
+"""Trains one executor class by self-play on two backends, then plays a standardised game."""
 
 import marl_wrappers as mw
 

@@ -1,0 +1,59 @@
+"""Runs the benchmarks: `python -m benchmarks [SECTION ...] [--chart FILE.png]`."""
+
+import argparse
+import warnings
+
+from benchmarks import rollouts, single, vector
+from benchmarks.timing import Row
+
+SECTIONS = {
+    "single": single.rows,
+    "vector": vector.rows,
+    "rollouts": rollouts.rows,
+    "ray": rollouts.ray_rows,
+}
+
+
+def line(row: Row) -> str:
+    def target(value: float | None) -> str:
+        if value is None:
+            return ""
+        met = row.ratio <= value if row.cost else row.ratio >= value
+        return f"{'≤' if row.cost else '≥'} {value:g}{'' if met else ' (not met)'}"
+
+    return f"| {row.work} | **{row.ratio:.2f}x** | {target(row.must)} | {target(row.aim)} | {row.detail} |"
+
+
+def draw(rows: list[Row], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    speedups = [row for row in reversed(rows) if not row.cost]
+    figure = Figure(figsize=(10, 0.4 * len(speedups) + 1), layout="constrained")
+    axes = figure.subplots()
+    labels = [row.work.replace("`", "") for row in speedups]
+    bars = axes.barh(labels, [row.ratio - 1 for row in speedups], left=1)
+    axes.bar_label(bars, [f"{row.ratio:.1f}x" for row in speedups], padding=3)
+    axes.set(xscale="log", xlabel="times as fast as the peer", xlim=(0.8, 100))
+    figure.savefig(path, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Times the library beside its peers.")
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default all")
+    parser.add_argument("--chart", help="an image file for the speed-ups")
+    args = parser.parse_args()
+    if unknown := set(args.sections) - set(SECTIONS):
+        parser.error(f"no such section: {', '.join(unknown)}")
+    warnings.simplefilter("ignore")
+    print("| Work | Ratio | Must reach | Aim | Median times |\n|---|---|---|---|---|")
+    rows = []
+    for section in args.sections or SECTIONS:
+        for row in SECTIONS[section]():
+            print(line(row), flush=True)
+            rows.append(row)
+    if args.chart:
+        draw(rows, args.chart)
+
+
+if __name__ == "__main__":
+    main()

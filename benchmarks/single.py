@@ -1,0 +1,148 @@
+"""Single environments and wrappers, beside SuperSuit and OpenSpiel's `rl_environment`."""
+
+import random
+import statistics
+from collections.abc import Iterator
+
+import numpy as np
+import psutil
+import supersuit
+from open_spiel.python import rl_environment
+
+import marl_wrappers as mw
+from benchmarks.null import NullEnv
+from benchmarks.timing import Row, Work, peak_bytes, race
+
+# With the observation that is our default, which the peer is told to use too.
+GAMES = {
+    **dict.fromkeys(["tic_tac_toe", "connect_four", "go", "chess", "backgammon"], "OBSERVATION"),
+    **dict.fromkeys(["kuhn_poker", "leduc_poker"], "INFORMATION_STATE"),
+    "hanabi": "OBSERVATION",
+}
+SPREAD = "pettingzoo:mpe/simple_spread-v4"
+
+
+def episodes(env, length: int) -> Work:
+    """One episode of ours or of PettingZoo's, with fixed actions."""
+    actions = dict.fromkeys(env.possible_agents, 1)
+
+    def work():
+        env.reset()
+        for _ in range(length):
+            env.step(actions)
+        return length
+
+    return work
+
+
+def our_stack(agents: int) -> Work:
+    env = mw.NormalizeObservation(mw.CastObservation(mw.wrap(NullEnv(agents)), np.float64))
+    return episodes(mw.RewardLambda(env, lambda reward: reward * 0.5), 100)
+
+
+def supersuit_stack(agents: int) -> Work:
+    env = supersuit.normalize_obs_v0(supersuit.dtype_v0(NullEnv(agents), np.float64))
+    return episodes(supersuit.reward_lambda_v0(env, lambda reward: reward * 0.5), 100)
+
+
+def our_game(env) -> Work:
+    draw = random.Random(0).random
+
+    def work():
+        timestep, moves = env.reset(), 0
+        while timestep.step_type != 2:
+            _, mask, terminal = timestep.observation
+            action = None
+            if not terminal:
+                (legal,) = mask.nonzero()
+                action, moves = legal.item(int(draw() * len(legal))), moves + 1
+            timestep = env.step(action)
+        return moves
+
+    return work
+
+
+def peer_game(name: str) -> Work:
+    kind = rl_environment.ObservationType[GAMES[name]]
+    env, draw = rl_environment.Environment(name, observation_type=kind), random.Random(0).random
+    num_actions = env.action_spec()["num_actions"]
+
+    def work():
+        timestep, moves = env.reset(), 0
+        while not timestep.last():
+            seen = timestep.observations
+            player = seen["current_player"]
+            np.asarray(seen["info_state"][player], np.float32)
+            mask = np.zeros(num_actions, bool)
+            mask[seen["legal_actions"][player]] = True
+            (legal,) = mask.nonzero()
+            timestep, moves = env.step([legal.item(int(draw() * len(legal)))]), moves + 1
+        return moves
+
+    return work
+
+
+def stack_rows() -> Iterator[Row]:
+    bare = episodes(NullEnv(), 100)
+    times = race({"ours": our_stack(8), "SuperSuit": supersuit_stack(8), "bare": bare})
+    work = "null, 8 agents, cast + normalise + reward lambda, against SuperSuit"
+    yield Row(work, times.ratio("SuperSuit", "ours"), 25, 50, times.microseconds())
+    times = race({"640": our_stack(640), "64": our_stack(64)})
+    yield Row(
+        "the same, 640 agents against 64: time",
+        times.ratio("640", "64"),
+        12,
+        10,
+        times.microseconds(),
+        True,
+    )
+    many, few = peak_bytes(lambda: our_stack(640)), peak_bytes(lambda: our_stack(64))
+    detail = f"{many // 1024:,} and {few // 1024:,} KiB"
+    yield Row("the same, 640 agents against 64: memory", many / few, 12, 10, detail, True)
+
+
+def game_rows() -> Iterator[Row]:
+    ratios = {}
+    for name in GAMES:
+        times = race({"ours": our_game(mw.make(f"openspiel:{name}")), "peer": peer_game(name)}, 9)
+        ratios[name] = times.ratio("peer", "ours")
+    detail = ", ".join(f"{name} {ratio:.1f}x" for name, ratio in ratios.items())
+    mean = statistics.geometric_mean(ratios.values())
+    yield Row("a move in 8 games, against `rl_environment`: geometric mean", mean, 3, 6, detail)
+    worst = min(ratios, key=ratios.get)
+    yield Row("the same: worst game", ratios[worst], 1.5, None, worst)
+
+
+def standardisation_rows() -> Iterator[Row]:
+    for name in ("openspiel:tic_tac_toe", "pettingzoo:classic/tictactoe-v3"):
+        wrapped = mw.StandardizeObservation(mw.make(name))
+        times = race({"standardised": our_game(wrapped), "unwrapped": our_game(mw.make(name))})
+        work = f"{name} standardised, against unwrapped"
+        yield Row(work, times.ratio("standardised", "unwrapped"), 3, 2, times.microseconds(), True)
+    ours, bare = mw.StandardizeObservation(mw.make(SPREAD)), mw.make(SPREAD).environment
+    times = race({"ours": episodes(ours, 25), "bare": episodes(bare, 25)}, 41, 0.08)
+    work = "simple_spread adapted and standardised, against bare"
+    yield Row(work, times.ratio("ours", "bare"), 1.15, 1.05, times.microseconds(), True)
+
+
+def memory_rows() -> Iterator[Row]:
+    env = mw.FrameStack(mw.StandardizeObservation(mw.wrap(NullEnv())), 4)
+    work, sizes = episodes(mw.RewardLambda(env, abs), 100), []
+    for count in (100, 9_900):
+        for _ in range(count):
+            work()
+        sizes.append(psutil.Process().memory_info().rss)
+    detail = f"resident memory grew by {(sizes[1] - sizes[0]) // 1024} KiB"
+    yield Row(
+        "memory after a million steps, against 10,000",
+        sizes[1] / sizes[0],
+        1.01,
+        None,
+        detail,
+        True,
+    )
+
+
+def rows() -> Iterator[Row]:
+    for section in (stack_rows, game_rows, standardisation_rows, memory_rows):
+        yield from section()

@@ -1,0 +1,43 @@
+site_name: marl_wrappers
+theme: readthedocs
+use_directory_urls: false
+hooks: [docs/hooks.py]
+exclude_docs: |
+  hooks.py
+  __pycache__/
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            filters: ["!^_"]
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - index.md
+  - contract.md
+  - environments.md
+  - wrappers.md
+  - loops.md
+  - vector.md
+  - rollouts.md
+  - ray.md
+  - exports.md
+  - conformance.md
+  - cli.md
+  - experiments.md
+  - benchmarks.md
+  - limits.md
+  - formats.md
+  - mava.md
+  - architecture.md
+  - api.md
