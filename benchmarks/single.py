@@ -19,6 +19,7 @@ GAMES = {
     **dict.fromkeys(["kuhn_poker", "leduc_poker"], "INFORMATION_STATE"),
     "hanabi": "OBSERVATION",
 }
+MOVES = 1000
 SPREAD = "pettingzoo:mpe/simple_spread-v4"
 
 
@@ -46,17 +47,19 @@ def supersuit_stack(agents: int) -> Work:
 
 
 def our_game(env) -> Work:
-    draw = random.Random(0).random
+    """Replays random games, so that choosing the moves is not timed."""
+    choose, actions = random.Random(0).choice, []
+    timestep = env.reset(seed=0)
+    while len(actions) < MOVES or not timestep.last():
+        _, mask, terminal = timestep.observation
+        actions.append(None if terminal else choose(mask.nonzero()[0].tolist()))
+        timestep = env.step(actions[-1])
+    moves = sum(action is not None for action in actions)
 
     def work():
-        timestep, moves = env.reset(), 0
-        while timestep.step_type != 2:
-            _, mask, terminal = timestep.observation
-            action = None
-            if not terminal:
-                (legal,) = mask.nonzero()
-                action, moves = legal.item(int(draw() * len(legal))), moves + 1
-            timestep = env.step(action)
+        env.reset(seed=0)
+        for action in actions:
+            env.step(action)
         return moves
 
     return work
@@ -64,20 +67,28 @@ def our_game(env) -> Work:
 
 def peer_game(name: str) -> Work:
     kind = rl_environment.ObservationType[GAMES[name]]
-    env, draw = rl_environment.Environment(name, observation_type=kind), random.Random(0).random
-    num_actions = env.action_spec()["num_actions"]
+    env, choose = rl_environment.Environment(name, observation_type=kind), random.Random(0).choice
+    num_actions, games = env.action_spec()["num_actions"], []
+    env.seed(0)
+    while sum(map(len, games)) < MOVES:
+        timestep = env.reset()
+        games.append([])
+        while not timestep.last():
+            legal = timestep.observations["legal_actions"][timestep.current_player()]
+            games[-1].append([choose(legal)])
+            timestep = env.step(games[-1][-1])
 
     def work():
-        timestep, moves = env.reset(), 0
-        while not timestep.last():
-            seen = timestep.observations
-            player = seen["current_player"]
-            np.asarray(seen["info_state"][player], np.float32)
-            mask = np.zeros(num_actions, bool)
-            mask[seen["legal_actions"][player]] = True
-            (legal,) = mask.nonzero()
-            timestep, moves = env.step([legal.item(int(draw() * len(legal)))]), moves + 1
-        return moves
+        env.seed(0)
+        for game in games:
+            timestep = env.reset()
+            for action in game:
+                seen = timestep.observations
+                player = seen["current_player"]
+                np.asarray(seen["info_state"][player], np.float32)
+                np.zeros(num_actions, bool)[seen["legal_actions"][player]] = True
+                timestep = env.step(action)
+        return sum(map(len, games))
 
     return work
 

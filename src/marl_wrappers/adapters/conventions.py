@@ -8,6 +8,7 @@ from marl_wrappers.core.spaces import Space, space_like
 from marl_wrappers.core.types import Agent
 
 MASK = "action_mask"
+NO_MASKS: Mapping[Agent, Any] = {}
 
 
 class MaskSplitter:
@@ -44,17 +45,12 @@ class MaskSplitter:
     def split_all(
         self, observations: Mapping[Agent, Any], infos: Mapping[Agent, Any]
     ) -> tuple[Mapping[Agent, Any], Mapping[Agent, Any]]:
-        if not (self._kept or (infos and any(infos.values()))):
-            return observations, _NO_MASKS
         plain, masks = {}, {}
         for agent, observation in observations.items():
             plain[agent], mask = self.split(agent, observation, infos and infos.get(agent))
             if mask is not None:
                 masks[agent] = mask
         return plain, masks
-
-
-_NO_MASKS: Mapping[Agent, Any] = {}
 
 
 def find_state_space(owner: Any, reset: Callable[[], object]) -> Space | None:

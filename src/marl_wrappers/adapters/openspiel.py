@@ -194,6 +194,7 @@ class _TurnAdapter(_OpenSpielAdapter, SequentialAdapter):
         self._players: dict[Agent, int] = {name: p for p, name in enumerate(self._names)}
         self._unpaid_turns = {p: Turn(name) for p, name in enumerate(self._names)}
         self._unpaid_turns[_TERMINAL] = Turn(None)
+        self._exact = isinstance(self._space, spaces.Box)
         self._mover, self._legal = _TERMINAL, _new_mask(0, ())
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Turn:
@@ -211,7 +212,7 @@ class _TurnAdapter(_OpenSpielAdapter, SequentialAdapter):
         # Once per move and after chance: read at any other time, some games' rewards repeat.
         rewards = state.rewards()
         if any(rewards):
-            return Turn(turn.agent, dict(zip(self._names, rewards, strict=True)))
+            return Turn(turn.agent, dict(zip(self._names, rewards)))  # noqa: B905
         return turn
 
     def observe(self, agent: Agent) -> tuple[Any, Any]:

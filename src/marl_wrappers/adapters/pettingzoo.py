@@ -10,7 +10,7 @@ from typing import Any
 import pettingzoo
 from pettingzoo.env_registry.exceptions import FailedToImport, PettingZooRegistryError
 
-from marl_wrappers.adapters.conventions import MaskSplitter, find_state_space
+from marl_wrappers.adapters.conventions import NO_MASKS, MaskSplitter, find_state_space
 from marl_wrappers.core.adapter import (
     Adapter,
     Exit,
@@ -77,6 +77,7 @@ class _PettingZooAdapter(Adapter):
         # Our own export does, and must not be seeded again on each episode.
         self._continues_random_stream = getattr(env, "_continues_random_stream", False)
         self._masks = MaskSplitter(_spaces(env.observation_space, agents))
+        self._masks_inside = bool(self._masks._kept)
         super().__init__(self._masks.spaces, _spaces(env.action_space, agents), env)
 
     def state_space(self) -> Space | None:
@@ -118,10 +119,12 @@ class PettingZooParallelAdapter(_PettingZooAdapter, ParallelAdapter):
 
     def step(self, actions: dict[Agent, Any]) -> JointStep:
         env = self._env
-        observations, rewards, terminations, truncations, self._infos = env.step(actions)
-        observations, masks = self._masks.split_all(observations, self._infos)
-        fields = (observations, rewards, terminations, truncations, masks, env.agents)
-        return tuple.__new__(JointStep, fields)  # spares the constructor's Python-level call
+        observations, rewards, terminations, truncations, infos = env.step(actions)
+        self._infos, masks = infos, NO_MASKS
+        if self._masks_inside or (infos and any(infos.values())):
+            observations, masks = self._masks.split_all(observations, infos)
+        # A plain tuple, since building a named one takes a tenth of a cheap step.
+        return observations, rewards, terminations, truncations, masks, env.agents  # type: ignore[return-value]
 
     def infos(self) -> Mapping[Agent, Any]:
         return self._infos or {}

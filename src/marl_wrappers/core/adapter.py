@@ -27,6 +27,8 @@ class Adapter(abc.ABC):
     _always_check_masks: ClassVar[bool] = False
     _continues_random_stream = False
     _revives_agents: ClassVar[bool] = False
+    _exact = False
+    """Whether `observe` is known to give two arrays that fit their specs."""
     _can_share_backend: ClassVar[bool] = False
 
     def __init__(

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from marl_wrappers.core.adapter import Adapter
+from marl_wrappers.core.gathering import ParallelBatchSource, ParallelSource
 from marl_wrappers.core.layout import Group, Layout, make_groups
-from marl_wrappers.core.parallel import ParallelSource
 from marl_wrappers.core.sequential import SequentialBatchSource, SequentialSource
 from marl_wrappers.core.source import AdapterSource
 from marl_wrappers.core.spaces import supported_space
@@ -45,8 +45,9 @@ def source_for(
     adapters: Sequence[Any], layout: Layout, check_masks: bool, name: str
 ) -> AdapterSource[Any]:
     check_masks = check_masks or adapters[0]._always_check_masks
-    if not layout.sequential:
-        return ParallelSource(adapters, layout, check_masks, name)
-    if layout.num_envs is None:
-        return SequentialSource(adapters, layout, check_masks, name)
-    return SequentialBatchSource(adapters, layout, check_masks, name)
+    single, batch = (
+        (SequentialSource, SequentialBatchSource)
+        if layout.sequential
+        else (ParallelSource, ParallelBatchSource)
+    )
+    return (single if layout.num_envs is None else batch)(adapters, layout, check_masks, name)

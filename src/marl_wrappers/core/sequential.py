@@ -67,8 +67,8 @@ class SequentialEpisode(Episode[SequentialAdapter]):
         if self._awaiting_move:
             turn = self.adapter.step(action)
             self.moves += 1
-            self._mover = turn.agent
-            if turn.rewards or turn.exits or turn.entries or turn.agent is None:
+            self._mover, rewards, _, exits, entries = turn
+            if rewards or exits or entries or self._mover is None:
                 self._record(turn)
             if self.last_move and self._mover is not None:
                 self._record(self.adapter.interrupt())
@@ -169,6 +169,7 @@ class SequentialSource(AdapterSource[SequentialEpisode]):
     ) -> None:
         episodes = [SequentialEpisode(adapter, layout) for adapter in adapters]
         super().__init__(episodes, layout, check_masks, name)
+        self._exact = adapters[0]._exact
         self._readers = {
             name: (reader_for(group.observation_spec), MaskReader(group, layout.batch_shape))
             for name, group in layout.groups.items()
@@ -178,17 +179,14 @@ class SequentialSource(AdapterSource[SequentialEpisode]):
         episode = self.episodes[0]
         step_type, seat, seen, mask, reward, fate, first = episode.advance(actions and actions[0])
         number, group, slot = seat
-        observations, masks = self._readers[group]
         if fate == TERMINATED:
-            mask = masks.nothing
+            mask = self._readers[group][1].nothing
         elif mask is not None:
             self.masked = True
-        try:
-            observation, legal = observations.one(seen), masks.one(mask)
-        except MISFIT:
-            whose = f"of agent {self.layout.agents[number]!r}"
-            observation = read_one(observations, seen, f"The observation {whose}")
-            legal = read_one(masks, mask, f"The action mask {whose}")
+        if self._exact and mask is not None:
+            observation, legal = seen.copy(), mask.copy()
+        else:
+            observation, legal = self._read(seat, seen, mask)
         paid = np.float32(reward) if reward else _NO_REWARD
         entered = np.True_ if first else None
         block = Block(
@@ -205,6 +203,17 @@ class SequentialSource(AdapterSource[SequentialEpisode]):
         )
         state = None if self.layout.state_space is None else self._state()
         return Step(step_type, [block], episode.moves, number, state)
+
+    def _read(self, seat: Seat, seen: Any, mask: Any) -> tuple[Any, Any]:
+        observations, masks = self._readers[seat.group]
+        try:
+            return observations.one(seen), masks.one(mask)
+        except MISFIT:
+            whose = f"of agent {self.layout.agents[seat.number]!r}"
+            return (
+                read_one(observations, seen, f"The observation {whose}"),
+                read_one(masks, mask, f"The action mask {whose}"),
+            )
 
 
 class SequentialBatchSource(SequentialSource):

@@ -15,7 +15,7 @@ from marl_wrappers.core.types import Agent, Nest
 # Looking up an enum's member is slow enough to show on the step path.
 FIRST, MID, LAST = StepType.FIRST, StepType.MID, StepType.LAST
 
-# What became of an agent on a step. The tables below are indexed by these.
+# What became of an agent on a step (0 means that nothing did). They index the tables below.
 PLAYING, TERMINATED, TRUNCATED, ABSENT = range(4)
 TERMINAL = np.array([False, True, True, True])
 DISCOUNT = np.array([1, 0, 1, 0], np.float32)

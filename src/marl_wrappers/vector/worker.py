@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import threading
+import time
 import traceback
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
@@ -17,6 +18,9 @@ from marl_wrappers.core.step import Step
 from marl_wrappers.vector.buffer import StepBuffer
 from marl_wrappers.vector.local import local_source, make_rows
 
+_SPIN_SECONDS = 0.002
+_yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))
+
 
 def serve(connection: Connection, arena: Any, rows: range) -> None:
     """Answers each `(number, method, arguments)` with `(number, failure or None, result)`."""
@@ -24,7 +28,7 @@ def serve(connection: Connection, arena: Any, rows: range) -> None:
     threading.Thread(target=exit_with_parent, daemon=True).start()
     share = _Share(arena, rows)
     try:
-        while (request := connection.recv()) is not None:
+        while (request := _next_request(connection)) is not None:
             number, method, arguments = request
             try:
                 reply = pickle.dumps((number, None, getattr(share, method)(*arguments)))
@@ -35,6 +39,14 @@ def serve(connection: Connection, arena: Any, rows: range) -> None:
         pass  # the parent has gone
     finally:
         share.close()
+
+
+def _next_request(connection: Connection) -> Any:
+    """Stays awake for a moment first: the next step usually follows at once, and waking is slow."""
+    deadline = time.monotonic() + _SPIN_SECONDS
+    while time.monotonic() < deadline and not connection.poll():
+        _yield_core()
+    return connection.recv()
 
 
 def exit_with_parent() -> None:

@@ -1,7 +1,8 @@
 """The wrapper bases. They deal with absent agents and episode starts, so hooks only do maths."""
 
 import reprlib
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 
@@ -28,6 +29,12 @@ class Wrapper(Environment):
     """
 
     _arguments: str
+    _exact = False
+    """Whether `transform` is known to give fresh values that fit, so that none need checking."""
+
+    def __init_subclass__(cls) -> None:
+        if "transform" in vars(cls) and "_exact" not in vars(cls):
+            cls._exact = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         wrapper = super().__new__(cls)
@@ -71,9 +78,6 @@ class ObservationWrapper(Wrapper):
     Set any attribute that `transform_space` reads before calling `super().__init__(env)`.
     """
 
-    _exact: ClassVar[bool] = False
-    """Whether `transform` is known to give fresh arrays that fit the new spec."""
-
     def __init__(self, env: Environment) -> None:
         super().__init__(env)
         owner = f"The space from {type(self).__name__}"
@@ -83,6 +87,7 @@ class ObservationWrapper(Wrapper):
         }
         layout = self._layout.with_spaces("observation_space", spaces)
         self._groups = layout.groups
+        self._transforms = {name: self._transform_for(name) for name in layout.groups}
         self._attach(self._on_step, layout)
 
     def transform_space(self, space: Space, group: str) -> Space:
@@ -93,11 +98,14 @@ class ObservationWrapper(Wrapper):
         """Returns new observations, with the same leading axes. Padding rows are restored after."""
         raise NotImplementedError(f"{type(self).__name__} must override transform().")
 
+    def _transform_for(self, group: str) -> Callable[[Nest, Block], Nest]:
+        if self._exact:
+            return self.transform
+        return lambda observation, block: self._fitted(self.transform(observation, block), block)
+
     def _on_step(self, step: Step) -> None:
         for block in step.blocks:
-            observation = self.transform(block.observation, block)
-            if not self._exact:
-                observation = self._fitted(observation, block)
+            observation = self._transforms[block.group](block.observation, block)
             if block.present is not None:
                 padding = self._groups[block.group].blank_observation
                 observation = select(block.present, observation, padding)
@@ -127,9 +135,6 @@ class RewardWrapper(Wrapper):
     The result counts for agents that are in play or have just finished, but not on FIRST, nor on
     an agent's first timestep if that carries no reward.
     """
-
-    _exact = False
-    """Whether `transform` is known to give float32 of the right shape and to change no input."""
 
     def __init__(self, env: Environment) -> None:
         super().__init__(env)

@@ -76,3 +76,6 @@ class BuiltObservationWrapper(ObservationWrapper):
 
     def transform(self, observation: Nest, block: Block) -> Nest:
         return self._converts[block.group](observation, block)
+
+    def _transform_for(self, group: str) -> Convert:
+        return self._converts[group] if self._exact else super()._transform_for(group)

@@ -12,13 +12,14 @@ from marl_wrappers.wrappers.base import Wrapper
 
 EPSILON = 1e-8
 """Added to a variance before its root is taken."""
+_EPSILON, _ONE, _FLOAT64 = np.array(EPSILON), np.array(1.0), np.dtype(np.float64)
 
 
 class RunningMoments:
     """The count, mean and summed squared deviations of each feature, in float64 (Welford)."""
 
     def __init__(self, name: str, shape: tuple[int, ...]) -> None:
-        self._name, self._shape = name, shape
+        self._name, self._shape, self._ndim = name, shape, len(shape)
         self.frozen = False
         self.restore(0, np.zeros(shape), np.zeros(shape))
 
@@ -27,46 +28,40 @@ class RunningMoments:
 
     def restore(self, count: Any, mean: np.ndarray, m2: np.ndarray) -> None:
         self.count, self.mean, self.m2 = float(count), np.array(mean), np.array(m2)
+        self._divisor = np.array(self.count)  # NumPy takes an array faster than a Python float
+        self.deviation = np.sqrt(self.m2 / self.count + _EPSILON) if self.count else _ONE
+        """The standard deviation, or 1 before any data."""
 
     def centered(self, values: Any, counted: Any = None) -> Any:
         """Takes in values (those marked by `counted`), and returns all of them less the mean."""
-        deviations = values - self.mean
+        before = values.astype(_FLOAT64) - self.mean
         if self.frozen:
-            return deviations
-        if counted is None and deviations.ndim == len(self._shape):
-            return self._take_one(deviations)
-        rows = deviations.reshape(-1, *self._shape) if counted is None else deviations[counted]
-        if not len(rows):
-            return deviations
-        count = self.count + len(rows)
-        shift = np.add.reduce(rows) / count
-        self._check_finite(shift)
-        deviations = deviations - shift
-        rows = deviations.reshape(rows.shape) if counted is None else deviations[counted]
-        self.mean += shift
-        self.m2 += np.add.reduce(rows * rows) + self.count * shift * shift
-        self.count = count
-        return deviations
-
-    def _take_one(self, deviation: Any) -> Any:
-        self._check_finite(deviation)
-        self.count += 1
-        shift = deviation / self.count
-        remaining = deviation - shift
-        self.mean += shift
-        self.m2 += deviation * remaining
-        return remaining
-
-    def _check_finite(self, values: Any) -> None:
-        if not math.isfinite(np.vdot(values, values)):
+            return before
+        single = counted is None and before.ndim == self._ndim
+        rows = before if single else self._rows(before, counted)
+        if not (single or len(rows)):
+            return before
+        total = rows if single else np.add.reduce(rows)
+        if not math.isfinite(np.vdot(total, total)):
             raise ValueError(
                 f"NaN or an infinite value reached the running statistics {self._name!r}, which "
                 "are unchanged. Put ValidateSpecs beneath this wrapper to find its source."
             )
+        divisor, starting = self._divisor, not self.count
+        self.count = divisor[()] = self.count + (1 if single else len(rows))
+        shift = total / divisor
+        after = before - shift
+        self.mean += shift
+        # Before any data the mean is not near the values, and `before` would cost precision.
+        squares = after * (after if starting else before)
+        self.m2 += squares if single else np.add.reduce(self._rows(squares, counted))
+        self.deviation = np.sqrt(self.m2 / divisor + _EPSILON)
+        return after
 
-    def deviation(self) -> Any:
-        """The standard deviation, or 1 before any data."""
-        return np.sqrt(self.m2 / self.count + EPSILON) if self.count else 1.0
+    def _rows(self, values: Any, counted: Any) -> Any:
+        if counted is not None:
+            return values[counted]
+        return values if values.ndim == self._ndim + 1 else values.reshape(-1, *self._shape)
 
 
 class MomentsRegistry:

@@ -1,5 +1,7 @@
 """Reward wrappers that keep no memory."""
 
+import reprlib
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -20,13 +22,15 @@ class RewardLambda(RewardWrapper):
             may include padding, and returns one of the same shape. That is faster.
     """
 
+    _exact = True
+
     def __init__(
         self, env: Environment, function: Callable[[Any], Any], batched: bool = False
     ) -> None:
         if not callable(function):
             raise TypeError(f"RewardLambda needs a function, not {function!r}.")
         self._function, self._batched = function, batched
-        self._exact = not batched
+        self._exact = self._exact and not batched
         super().__init__(env)
 
     def transform(self, reward: Any, block: Block) -> Any:
@@ -35,16 +39,27 @@ class RewardLambda(RewardWrapper):
             return function(reward)
         rewarded = block.rewarded
         if not reward.ndim:
-            return (
-                np.float32(float(function(float(reward)))) if rewarded in (None, True) else reward
-            )
-        chosen = reward.ravel() if rewarded is None else reward[rewarded]
-        results = np.fromiter(map(float, map(function, chosen.tolist())), np.float32, len(chosen))
+            counts = rewarded is None or rewarded
+            return np.float32(float(function(float(reward)))) if counts else reward
         if rewarded is None:
-            return results.reshape(reward.shape)
+            return _mapped(function, reward)
         reward = reward.copy()
-        reward[rewarded] = results
+        reward[rewarded] = _mapped(function, reward[rewarded])
         return reward
+
+
+def _mapped(function: Callable[[float], Any], rewards: np.ndarray) -> np.ndarray:
+    results = np.empty(rewards.shape, rewards.dtype)
+    values = list(
+        map(function, rewards.tolist() if rewards.ndim == 1 else rewards.ravel().tolist())
+    )
+    try:
+        struct.pack_into(f"{len(values)}f", results, 0, *values)  # unlike NumPy, it refuses None
+    except struct.error:
+        raise ValueError(
+            f"RewardLambda's function must return one number, but gave {reprlib.repr(values)}."
+        ) from None
+    return results
 
 
 def checked_bounds(lower_bound: float, upper_bound: float) -> tuple[np.float32, np.float32]:

@@ -73,7 +73,7 @@ class StandardizeObservation(BuiltObservationWrapper):
             return self._finished(space, lambda value, block: _by_agent(moments, value, block))
         (shared,) = moments
         return self._finished(
-            space, lambda value, block: shared.centered(value, block.present) / shared.deviation()
+            space, lambda value, block: shared.centered(value, block.present) / shared.deviation
         )
 
     def _build_state_leaf(self, space: Space, path: str) -> tuple[Space, Convert]:
@@ -81,7 +81,7 @@ class StandardizeObservation(BuiltObservationWrapper):
         if not self._running:
             return self._finished(space, _over_features(shape))
         moments = self._registry.create(f"state{path}", shape)
-        return self._finished(space, lambda value, _: moments.centered(value) / moments.deviation())
+        return self._finished(space, lambda value, _: moments.centered(value) / moments.deviation)
 
     def _finished(self, space: Space, scale: Convert) -> tuple[Space, Convert]:
         dtype, clip = float_dtype(space.dtype), self._clip
@@ -110,7 +110,7 @@ def _by_agent(moments: list[RunningMoments], value: Any, block: Block) -> Any:
     scaled = np.empty(value.shape)
     for slot, rows in rows_by_slot(block):
         present = None if block.present is None else block.present[rows]
-        scaled[rows] = moments[slot].centered(value[rows], present) / moments[slot].deviation()
+        scaled[rows] = moments[slot].centered(value[rows], present) / moments[slot].deviation
     return scaled[()]
 
 
@@ -169,4 +169,4 @@ class StandardizeReward(RewardWrapper):
 
 def _return_scale(moments: RunningMoments, returns: Any, counted: Any) -> Any:
     moments.centered(returns, counted)
-    return moments.deviation() if moments.m2 > EPSILON**2 * moments.count else 1.0
+    return moments.deviation if moments.m2 > EPSILON**2 * moments.count else 1.0
