@@ -131,7 +131,7 @@ def standardisation_rows() -> Iterator[Row]:
         work = f"{name} standardised, against unwrapped"
         yield Row(work, times.ratio("standardised", "unwrapped"), 3, 2, times.microseconds(), True)
     ours, bare = mw.StandardizeObservation(mw.make(SPREAD)), mw.make(SPREAD).environment
-    times = race({"ours": episodes(ours, 25), "bare": episodes(bare, 25)}, 41, 0.08)
+    times = race({"ours": episodes(ours, 25), "bare": episodes(bare, 25)}, 301, 0.01)
     work = "simple_spread adapted and standardised, against bare"
     yield Row(work, times.ratio("ours", "bare"), 1.15, 1.05, times.microseconds(), True)
 

@@ -42,14 +42,13 @@ class Race(NamedTuple):
 
 def race(
     sides: Mapping[str, Work],
-    rounds: int = 15,
-    seconds: float = 0.15,
+    rounds: int = 31,
+    seconds: float = 0.05,
     during: Callable[[str], AbstractContextManager] = contextlib.nullcontext,
 ) -> Race:
     """Gives each side `seconds` in turn, after one round that warms up and does not count."""
     results: dict[str, list[float]] = {side: [] for side in sides}
     for _ in range(rounds + 1):
-        gc.collect()
         for side, work in sides.items():
             with during(side):
                 units, started = 0, time.perf_counter()

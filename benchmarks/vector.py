@@ -6,6 +6,7 @@ PufferLib needs PyTorch, so it takes part only if it is installed.
 import contextlib
 import functools
 import importlib.util
+import multiprocessing
 import random
 from collections.abc import Callable, Iterator
 
@@ -16,7 +17,7 @@ from open_spiel.python import rl_agent, rl_environment, vector_env
 
 import marl_wrappers as mw
 from benchmarks.null import NullEnv
-from benchmarks.single import SPREAD, episodes
+from benchmarks.single import SPREAD
 from benchmarks.timing import Race, Row, Work, peak_bytes, race
 
 ENVS = 16
@@ -40,9 +41,42 @@ def ours(make, length, workers, cleanup, envs=ENVS, **options) -> Work:
     return repeated(functools.partial(vector.step, actions), length + 1, envs * length)
 
 
-def bare(make, length, workers, cleanup) -> Work:
-    runs = [episodes(make(), length) for _ in range(ENVS)]
-    return lambda: sum(run() for run in runs)
+def bare(make, length, workers, cleanup, envs=ENVS) -> Work:
+    raw = [make() for _ in range(envs)]
+    actions = dict.fromkeys(raw[0].possible_agents, 1)
+
+    def work():
+        for env in raw:
+            env.reset()
+        for _ in range(length):
+            for env in raw:
+                env.step(actions)
+        return envs * length
+
+    return work
+
+
+def two_bare_loops(make, length, workers, cleanup) -> Work:
+    """What two cores give when they never wait for each other within an episode: the ceiling."""
+
+    def serve(connection):
+        half = bare(make, length, 0, cleanup, ENVS // 2)
+        while connection.recv():
+            connection.send(half())
+
+    context, pipes = multiprocessing.get_context("fork"), []
+    for _ in range(2):
+        near, far = context.Pipe()
+        context.Process(target=serve, args=(far,)).start()
+        cleanup.callback(near.send, False)
+        pipes.append(near)
+
+    def work():
+        for pipe in pipes:
+            pipe.send(True)
+        return sum(pipe.recv() for pipe in pipes)
+
+    return work
 
 
 def super_suit(make, length, workers, cleanup) -> Work:
@@ -91,7 +125,7 @@ def contest(builders, make, length: int, workers: int) -> Race:
             sides[side] = build(make, length, workers, cleanup)
             children[side] = set(me.children()) - before
             cleanup.callback(signal_all, children[side], "resume")
-        return race(sides, during=during)
+        return race(sides, 31, 0.1, during)
 
 
 def signal_all(processes, method: str) -> None:
@@ -106,9 +140,12 @@ def parallel_rows() -> Iterator[Row]:
         must, aim = {"SuperSuit": (6, None), "PufferLib": (2, 4)}[peer]
         work = f"16 null, in process, against {peer}"
         yield Row(work, times.ratio(peer, "ours"), must, aim, times.microseconds())
+    everyone = {"two bare loops": two_bare_loops, **everyone}
     times = contest(everyone, lambda: mw.make(SPREAD).environment, 25, 2)
     work = "16 simple_spread, 2 workers, against"
     yield Row(f"{work} a bare loop", times.ratio("bare", "ours"), 1.6, 1.95, times.microseconds())
+    ceiling = times.ratio("bare", "two bare loops")
+    yield Row("the ceiling: two independent bare loops against one", ceiling, None, None, "")
     best = min(PEERS, key=lambda peer: times.ratio(peer, "ours"))
     yield Row(f"{work} the best peer", times.ratio(best, "ours"), 1.15, None, best)
 

@@ -153,7 +153,7 @@ class _DiscreteChecker(_ArrayChecker):
         places = np.ravel_multi_index((self._positions, choices), (count, self._size))
         if legal is not None:
             chosen = legal.take(places)
-            if np.count_nonzero(chosen if idle is None else chosen | idle) != count:
+            if 0 in (chosen if idle is None else chosen | idle).tobytes():
                 raise ValueError("it is masked")
         return array
 

@@ -173,7 +173,7 @@ class _GroupsEdge(Edge):
         groups = self._layout.groups
         if action is None:
             action = {}
-        if not isinstance(action, Mapping):
+        if type(action) is not dict and not isinstance(action, Mapping):
             raise IllegalActionError(
                 f"A parallel vector takes a dict of actions by group ({list(groups)}), each of "
                 f"shape [envs, agents, ...], not {reprlib.repr(action)}."

@@ -35,7 +35,7 @@ class ActionGate:
     def check_many(self, values: Any, block: Block) -> Nest:
         """Checks a whole batch at once, and raises one of `MISFIT` without naming anyone."""
         legal = block.legal_actions if self.check_masks else None
-        idle = block.terminal if np.count_nonzero(block.terminal) else None
+        idle = block.terminal if 1 in block.terminal.tobytes() else None
         return self.checkers[block.group].many(values, block.terminal.shape, legal, idle)
 
     def check_rows(self, values: list[Any], block: Block) -> Nest:

@@ -1,10 +1,11 @@
 """Gathers parallel episodes' reports into a block for each group, with one call per field."""
 
+import functools
 import math
 import operator
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from itertools import chain, cycle
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,10 @@ from marl_wrappers.core.step import ABSENT, DISCOUNT, TERMINAL, TERMINATED, Bloc
 from marl_wrappers.core.types import Agent
 
 _FLOAT32 = np.dtype(np.float32)
+
+
+def _joined(rows: Sequence[Sequence[Any]]) -> list[Any]:
+    return functools.reduce(operator.iadd, rows, [])
 
 
 class _GroupGatherer:
@@ -73,7 +78,7 @@ class _GroupGatherer:
     def _status(self, changes: Sequence[Changes | None]) -> tuple[Any, Any, Any, Any, Any]:
         terminal, discount, present, first, maskless = self._steady
         columns = zip(*[change or self._unchanged for change in changes])
-        fates, entered = (bytes(chain.from_iterable(column)) for column in columns)
+        fates, entered = (bytes(_joined(column)) for column in columns)
         if self._own is not None:
             fates, entered = bytes(self._own(fates)), bytes(self._own(entered))
         if any(entered):
@@ -139,7 +144,7 @@ class ParallelBatchSource(ParallelSource):
             for group in others:
                 rows = list(map(operator.add, rows, group))
         step_types, observations, rewards, masks, changes = zip(*self._advance_all(rows))
-        flat = list(chain.from_iterable(observations)), list(chain.from_iterable(rewards))
+        flat = _joined(observations), _joined(rewards)
         return Step(
             np.frombuffer(bytearray(step_types), np.int8),
             [gatherer.block(self, *flat, masks, changes) for gatherer in self._gatherers],

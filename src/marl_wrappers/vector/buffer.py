@@ -102,7 +102,7 @@ class StepBuffer:
 
     def read(self, copy_large: bool) -> Step:
         """The stored step. Unless `copy_large`, its observations, masks and state are views."""
-        large = np.array if copy_large else np.asarray
+        large = np.ndarray.copy if copy_large else np.asarray
         blocks = [
             Block(
                 name,
@@ -113,8 +113,8 @@ class StepBuffer:
                 table["reward"].copy(),
                 table["raw_reward"].copy(),
                 table["discount"].copy(),
-                None if table["present"].all() else table["present"].copy(),
-                table["first"].copy() if table["first"].any() else None,
+                table["present"].copy() if 0 in table["present"].tobytes() else None,
+                table["first"].copy() if 1 in table["first"].tobytes() else None,
             )
             for name, table in self.tables.items()
         ]

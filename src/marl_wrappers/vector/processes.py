@@ -1,16 +1,18 @@
 """Starts worker processes, talks to them without ever waiting on a dead one, and ends them."""
 
 import contextlib
+import math
 import multiprocessing
 import os
+import socket
 import sys
 import time
 import types
-from collections.abc import Iterable, Iterator
-from multiprocessing.connection import wait
+from collections.abc import Iterator
 from typing import Any
 
 from marl_wrappers.core.errors import WorkerError
+from marl_wrappers.vector.channel import Channel
 from marl_wrappers.vector.worker import serve
 
 _CHECK_SECONDS = 0.2
@@ -24,7 +26,8 @@ class Worker:
         self.rows, self._owner = rows, os.getpid()
         self._asked = 0
         context = multiprocessing.get_context("spawn")
-        self.connection, far_end = context.Pipe()
+        near_end, far_end = socket.socketpair()
+        self.channel = Channel(near_end)
         self.process = context.Process(target=serve, args=(far_end, arena, rows), daemon=True)
         with far_end, main_module_hidden():
             self.process.start()
@@ -38,12 +41,12 @@ class Worker:
     def ask(self, method: str, *arguments: Any) -> None:
         self._asked += 1
         with contextlib.suppress(ConnectionError):  # `answers` reports the death
-            self.connection.send((self._asked, method, arguments))
+            self.channel.send((self._asked, method, arguments))
 
     def receive(self) -> tuple[bool, Any]:
         """Reads one message: whether it answers the latest request, and the result or error."""
         try:
-            number, failure, result = self.connection.recv()
+            number, failure, result = self.channel.receive()
         except (EOFError, ConnectionError):
             return True, self.death()
         if failure is not None:
@@ -69,30 +72,27 @@ def main_module_hidden() -> Iterator[None]:
         sys.modules["__main__"] = main
 
 
-def answers(workers: Iterable[Worker], timeout: float | None, patient: bool) -> dict[Worker, Any]:
+def answers(workers: list[Worker], timeout: float | None, patient: bool) -> dict[Worker, Any]:
     """Each worker's result or `WorkerError`. Unless `patient`, a lost worker raises at once."""
-    waiting = {worker.connection: worker for worker in workers}
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     results: dict[Worker, Any] = {}
-    deadline = float("inf") if timeout is None else time.monotonic() + timeout
-    while waiting:
-        # This sleeps rather than spins: when cores are scarce, spinning takes the workers' time.
-        ready = wait(list(waiting), min(_CHECK_SECONDS, max(deadline - time.monotonic(), 0)))
-        for connection, worker in list(waiting.items()):
-            if connection in ready:
+    for worker in workers:
+        done = False
+        while not done:
+            # This sleeps: when cores are scarce, spinning would take the workers' time.
+            if worker.channel.ready(min(_CHECK_SECONDS, deadline - time.monotonic())):
                 done, result = worker.receive()
-            elif ready:
                 continue
-            elif not worker.process.is_alive():  # a child of its own may keep the pipe open
-                done, result = True, worker.death()
-            else:
-                done = time.monotonic() >= deadline
-                result = WorkerLostError(
-                    f"{worker} is stuck: it gave no answer within the timeout of {timeout} seconds."
-                )
-            if done:
-                if isinstance(result, WorkerLostError) and not patient:
-                    raise result
-                results[waiting.pop(connection)] = result
+            # Asked of the process, since a child of its own may hold its channel open.
+            dead = [each for each in ([worker] if patient else workers) if not each.process.is_alive()]
+            if dead:
+                done, result = True, dead[0].death()
+            elif time.monotonic() >= deadline:
+                silence = f"it gave no answer within the timeout of {timeout} seconds"
+                done, result = True, WorkerLostError(f"{worker} is stuck: {silence}.")
+        if isinstance(result, WorkerLostError) and not patient:
+            raise result
+        results[worker] = result
     return results
 
 
@@ -103,8 +103,8 @@ def stop(workers: list[Worker], grace: float = _CLOSE_SECONDS) -> None:
     try:
         for worker in own:
             with contextlib.suppress(OSError):
-                worker.connection.send(None)
-            worker.connection.close()
+                worker.channel.send(None)
+            worker.channel.close()
         deadline = time.monotonic() + grace
         for worker in own:
             worker.process.join(max(deadline - time.monotonic(), 0))

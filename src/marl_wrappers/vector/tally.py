@@ -16,7 +16,7 @@ class EpisodeTally:
 
     def __call__(self, step: Step) -> None:
         for block in step.blocks:
-            self._returns[block.group][block.index] += block.raw_reward
+            self._returns[block.group][block.index] += block.raw_reward.astype(np.float64)
         if step.step_type.tobytes() == self._all_mid:
             return
         (ended,) = (step.step_type == StepType.LAST).nonzero()

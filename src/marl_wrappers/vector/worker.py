@@ -5,48 +5,48 @@ import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import threading
 import time
 import traceback
 from collections.abc import Sequence
-from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
 
 from marl_wrappers.core.step import Step
 from marl_wrappers.vector.buffer import StepBuffer
+from marl_wrappers.vector.channel import Channel
 from marl_wrappers.vector.local import local_source, make_rows
 
 _SPIN_SECONDS = 0.002
 _yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
-def serve(connection: Connection, arena: Any, rows: range) -> None:
+def serve(end: socket.socket, arena: Any, rows: range) -> None:
     """Answers each `(number, method, arguments)` with `(number, failure or None, result)`."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
     threading.Thread(target=exit_with_parent, daemon=True).start()
-    share = _Share(arena, rows)
+    channel, share = Channel(end), _Share(arena, rows)
     try:
-        while (request := _next_request(connection)) is not None:
+        while (request := _next_request(channel)) is not None:
             number, method, arguments = request
             try:
-                reply = pickle.dumps((number, None, getattr(share, method)(*arguments)))
+                channel.send((number, None, getattr(share, method)(*arguments)))
             except Exception:
-                reply = pickle.dumps((number, traceback.format_exc(), None))
-            connection.send_bytes(reply)
+                channel.send((number, traceback.format_exc(), None))
     except (EOFError, ConnectionError):
         pass  # the parent has gone
     finally:
         share.close()
 
 
-def _next_request(connection: Connection) -> Any:
+def _next_request(channel: Channel) -> Any:
     """Stays awake for a moment first: the next step usually follows at once, and waking is slow."""
     deadline = time.monotonic() + _SPIN_SECONDS
-    while time.monotonic() < deadline and not connection.poll():
+    while not channel.ready(0) and time.monotonic() < deadline:
         _yield_core()
-    return connection.recv()
+    return channel.receive()
 
 
 def exit_with_parent() -> None:
