@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Channel:
-    """A `Connection` without its per-call selector and pickler, which cost a twentieth of a step."""
+    """A `Connection` without its per-call selector and pickler, which show on every step."""
 
     def __init__(self, end: socket.socket) -> None:
         end.setblocking(True)  # whatever default timeout the program has set

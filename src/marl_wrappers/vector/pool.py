@@ -1,6 +1,7 @@
 """A vector whose rows live in worker processes and write their steps into shared memory."""
 
 import itertools
+import os
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -21,6 +22,7 @@ from marl_wrappers.vector.buffer import StepBuffer, bytes_per_step
 from marl_wrappers.vector.processes import Worker, WorkerLostError, answers, stop
 from marl_wrappers.vector.recovery import Recovery
 
+_SPIN_SECONDS = 0.005
 _START_SECONDS = 300
 """The least time that a worker gets for its imports and for making its environments."""
 
@@ -38,6 +40,7 @@ class WorkerPool(Source):
     ) -> None:
         super().__init__(layout, model.check_masks, model.name)
         self._copy, self._timeout = copy, timeout
+        self._spin = _SPIN_SECONDS if num_workers <= (os.cpu_count() or 1) else 0
         try:
             self._pickled = cloudpickle.dumps((recipe, layout))
         except Exception as error:
@@ -63,7 +66,7 @@ class WorkerPool(Source):
                 len(self._buffer.arrays["moves"]) * n // num_workers for n in range(num_workers + 1)
             ]
             for start, end in itertools.pairwise(edges):
-                self._workers.append(Worker(self._arena, range(start, end)))
+                self._workers.append(Worker(self._arena, range(start, end), self._spin))
             states = self._build(self._workers)
         except BaseException:
             self.close()
@@ -121,7 +124,7 @@ class WorkerPool(Source):
         assert self._recovery is not None
         warnings.warn(f"Restarting a worker and truncating its episodes. {cause}", stacklevel=2)
         old = self._workers[position]
-        worker = self._workers[position] = Worker(self._arena, old.rows)
+        worker = self._workers[position] = Worker(self._arena, old.rows, self._spin)
         stop([old], grace=0 if isinstance(cause, WorkerLostError) else 1)
         self._build([worker])
         requests: list[tuple[Any, ...]] = []

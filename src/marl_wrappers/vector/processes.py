@@ -22,13 +22,13 @@ _CLOSE_SECONDS = 2
 class Worker:
     """A spawned process. Forking is unsafe beside the threads of PyTorch or JAX."""
 
-    def __init__(self, arena: Any, rows: range) -> None:
+    def __init__(self, arena: Any, rows: range, spin: float) -> None:
         self.rows, self._owner = rows, os.getpid()
         self._asked = 0
         context = multiprocessing.get_context("spawn")
         near_end, far_end = socket.socketpair()
         self.channel = Channel(near_end)
-        self.process = context.Process(target=serve, args=(far_end, arena, rows), daemon=True)
+        self.process = context.Process(target=serve, args=(far_end, arena, rows, spin), daemon=True)
         with far_end, main_module_hidden():
             self.process.start()
 
@@ -84,7 +84,9 @@ def answers(workers: list[Worker], timeout: float | None, patient: bool) -> dict
                 done, result = worker.receive()
                 continue
             # Asked of the process, since a child of its own may hold its channel open.
-            dead = [each for each in ([worker] if patient else workers) if not each.process.is_alive()]
+            dead = [
+                each for each in ([worker] if patient else workers) if not each.process.is_alive()
+            ]
             if dead:
                 done, result = True, dead[0].death()
             elif time.monotonic() >= deadline:

@@ -1,5 +1,6 @@
 """What runs in a worker process."""
 
+import contextlib
 import dataclasses
 import multiprocessing
 import os
@@ -19,17 +20,19 @@ from marl_wrappers.vector.buffer import StepBuffer
 from marl_wrappers.vector.channel import Channel
 from marl_wrappers.vector.local import local_source, make_rows
 
-_SPIN_SECONDS = 0.002
 _yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
-def serve(end: socket.socket, arena: Any, rows: range) -> None:
+def serve(end: socket.socket, arena: Any, rows: range, spin: float) -> None:
     """Answers each `(number, method, arguments)` with `(number, failure or None, result)`."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
     threading.Thread(target=exit_with_parent, daemon=True).start()
+    with contextlib.suppress(AttributeError, OSError):  # Linux only
+        # A worker that wakes must not displace the parent before it has told the others.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     channel, share = Channel(end), _Share(arena, rows)
     try:
-        while (request := _next_request(channel)) is not None:
+        while (request := _next_request(channel, spin)) is not None:
             number, method, arguments = request
             try:
                 channel.send((number, None, getattr(share, method)(*arguments)))
@@ -41,9 +44,9 @@ def serve(end: socket.socket, arena: Any, rows: range) -> None:
         share.close()
 
 
-def _next_request(channel: Channel) -> Any:
+def _next_request(channel: Channel, spin: float) -> Any:
     """Stays awake for a moment first: the next step usually follows at once, and waking is slow."""
-    deadline = time.monotonic() + _SPIN_SECONDS
+    deadline = time.monotonic() + spin
     while not channel.ready(0) and time.monotonic() < deadline:
         _yield_core()
     return channel.receive()

@@ -13,6 +13,7 @@ from marl_wrappers.wrappers.base import Wrapper
 EPSILON = 1e-8
 """Added to a variance before its root is taken."""
 _EPSILON, _ONE, _FLOAT64 = np.array(EPSILON), np.array(1.0), np.dtype(np.float64)
+_MOST_TILED_WORK = 4096
 
 
 class RunningMoments:
@@ -38,30 +39,50 @@ class RunningMoments:
         if self.frozen:
             return before
         single = counted is None and before.ndim == self._ndim
-        rows = before if single else self._rows(before, counted)
-        if not (single or len(rows)):
+        total, count = (before, 1) if single else self._sum(before, counted)
+        if not count:
             return before
-        total = rows if single else np.add.reduce(rows)
         if not math.isfinite(np.vdot(total, total)):
             raise ValueError(
                 f"NaN or an infinite value reached the running statistics {self._name!r}, which "
                 "are unchanged. Put ValidateSpecs beneath this wrapper to find its source."
             )
         divisor, starting = self._divisor, not self.count
-        self.count = divisor[()] = self.count + (1 if single else len(rows))
+        self.count = divisor[()] = self.count + count
         shift = total / divisor
         after = before - shift
         self.mean += shift
         # Before any data the mean is not near the values, and `before` would cost precision.
         squares = after * (after if starting else before)
-        self.m2 += squares if single else np.add.reduce(self._rows(squares, counted))
+        self.m2 += squares if single else self._sum(squares, counted)[0]
         self.deviation = np.sqrt(self.m2 / divisor + _EPSILON)
         return after
 
-    def _rows(self, values: Any, counted: Any) -> Any:
-        if counted is not None:
-            return values[counted]
-        return values if values.ndim == self._ndim + 1 else values.reshape(-1, *self._shape)
+    def _sum(self, values: Any, counted: Any) -> tuple[Any, int]:
+        rows = values.reshape(-1, *self._shape) if counted is None else values[counted]
+        return np.add.reduce(rows), len(rows)
+
+
+class _TiledMoments(RunningMoments):
+    """For a few short vectors at a time. It keeps a copy of the statistics for each row.
+
+    NumPy then neither broadcasts nor reduces, which on such arrays is most of the cost.
+    """
+
+    def __init__(self, name: str, shape: tuple[int, ...], rows: int) -> None:
+        self._ones = np.ones((rows, rows))
+        super().__init__(name, shape)
+
+    def export(self) -> tuple[float, np.ndarray, np.ndarray]:
+        return self.count, self.mean[0], self.m2[0]
+
+    def restore(self, count: Any, mean: np.ndarray, m2: np.ndarray) -> None:
+        super().restore(count, *(np.tile(each, (len(self._ones), 1)) for each in (mean, m2)))
+
+    def _sum(self, values: Any, counted: Any) -> tuple[Any, int]:
+        if counted is None:
+            return self._ones.dot(values), len(values)
+        return (self._ones * counted).dot(values), int(np.count_nonzero(counted))
 
 
 class MomentsRegistry:
@@ -74,20 +95,28 @@ class MomentsRegistry:
         ordinal = sum(name.startswith(f"{kind}.") for name in taken)
         self._wrapper, self._prefix = wrapper, f"{VERSION}/{kind}.{ordinal}"
 
-    def create(self, name: str, shape: tuple[int, ...]) -> RunningMoments:
+    def create(self, name: str, shape: tuple[int, ...], rows: int | None = None) -> RunningMoments:
+        """`rows` is the length of the only leading axis, if every update has that one."""
         key = f"{self._prefix}/{name}"
         if key in self._wrapper._stack.moments:
             raise ValueError(f"two sets of statistics would be called {key!r}. Rename a group.")
-        moments = self._wrapper._stack.moments[key] = RunningMoments(key, shape)
+        if rows is not None and len(shape) == 1 and rows * rows * shape[0] <= _MOST_TILED_WORK:
+            moments: RunningMoments = _TiledMoments(key, shape, rows)
+        else:
+            moments = RunningMoments(key, shape)
+        self._wrapper._stack.moments[key] = moments
         return moments
 
     def for_group(
         self, group: str, per_agent: bool, path: str, shape: tuple[int, ...]
     ) -> list[RunningMoments]:
         """One set for the group, or one for each of its agents."""
-        agents = self._wrapper._layout.groups[group].agents
-        names = [f"agent:{agent}" for agent in agents] if per_agent else [f"group:{group}"]
-        return [self.create(name + path, shape) for name in names]
+        layout = self._wrapper._layout
+        agents = layout.groups[group].agents
+        if per_agent:
+            return [self.create(f"agent:{agent}{path}", shape) for agent in agents]
+        whole_group = not layout.sequential and layout.num_envs is None
+        return [self.create(f"group:{group}{path}", shape, len(agents) if whole_group else None)]
 
 
 def rows_by_slot(block: Block) -> Iterator[tuple[int, Any]]:
