@@ -36,7 +36,10 @@ def public_members(owner):
         for base in reversed(ours)
         for name, value in vars(base).items()
         if not name.startswith("_")
-        and (inspect.isfunction(value) or isinstance(value, (property, cached_property, classmethod, staticmethod)))
+        and (
+            inspect.isfunction(value)
+            or isinstance(value, (property, cached_property, classmethod, staticmethod))
+        )
     }
 
 

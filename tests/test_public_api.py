@@ -28,7 +28,9 @@ def public_api():
     for module, name, value in public_objects():
         lines.append(f"{module}.{name}{signature(value)}")
         bases = [base for base in getattr(value, "__mro__", ())[1:] if base.__name__[0] != "_"]
-        inherited = public_members(bases[0]) if bases and "marl_wrappers" in bases[0].__module__ else {}
+        inherited = (
+            public_members(bases[0]) if bases and "marl_wrappers" in bases[0].__module__ else {}
+        )
         if bases and bases[0] is not object:
             lines.append(f"    is a {bases[0].__name__}")
         for member_name, member in sorted(public_members(value).items()):

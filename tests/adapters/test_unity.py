@@ -290,7 +290,7 @@ def test_other_factories_keep_their_own_max_steps():
 
 
 def test_it_passes_the_conformance_checks():
-    report = check_environment(lambda: mw.make(respawning, max_steps=6))
+    report = check_environment(lambda: mw.make(respawning, max_steps=6), max_steps=60)
     assert report.passed, report.failures
 
 
