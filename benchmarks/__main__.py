@@ -21,7 +21,8 @@ def line(row: Row) -> str:
         met = row.ratio <= value if row.cost else row.ratio >= value
         return f"{'≤' if row.cost else '≥'} {value:g}{'' if met else ' (not met)'}"
 
-    return f"| {row.work} | **{row.ratio:.2f}x** | {target(row.must)} | {target(row.aim)} | {row.detail} |"
+    cells = row.work, f"**{row.ratio:.2f}x**", target(row.must), target(row.aim), row.detail
+    return f"| {' | '.join(cells)} |"
 
 
 def draw(rows: list[Row], path: str) -> None:

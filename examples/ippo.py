@@ -104,7 +104,7 @@ def train(env_id, iterations, workers, loggers):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--env", default="pettingzoo:mpe/simple_spread-v4")
-    parser.add_argument("--iterations", type=int, default=400)
+    parser.add_argument("--iterations", type=int, default=300)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--log", help="a CSV file for the learning curve")
     args = parser.parse_args()

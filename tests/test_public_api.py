@@ -24,15 +24,12 @@ def overrides_init(value):
 
 
 def public_api():
-    lines = []
+    lines, public = [], {value for _, _, value in public_objects()} | {ValueError, RuntimeError}
     for module, name, value in public_objects():
         lines.append(f"{module}.{name}{signature(value)}")
-        bases = [base for base in getattr(value, "__mro__", ())[1:] if base.__name__[0] != "_"]
-        inherited = (
-            public_members(bases[0]) if bases and "marl_wrappers" in bases[0].__module__ else {}
-        )
-        if bases and bases[0] is not object:
-            lines.append(f"    is a {bases[0].__name__}")
+        bases = [base for base in getattr(value, "__mro__", ())[1:] if base in public]
+        inherited = public_members(bases[0]) if bases else {}
+        lines += [f"    is a {base.__name__}" for base in bases[:1]]
         for member_name, member in sorted(public_members(value).items()):
             if member_name not in inherited:
                 lines.append(f"    .{member_name}{signature(member)}")

@@ -99,7 +99,7 @@ def _new_mask(count: int, legal: Iterable[int]) -> np.ndarray:
     return np.frombuffer(mask, _BOOL)
 
 
-@functools.lru_cache(maxsize=2**_FEW_ACTIONS)
+@functools.lru_cache(maxsize=1 << _FEW_ACTIONS)
 def _known_mask(count: int, *legal: int) -> np.ndarray:
     return _new_mask(count, legal)
 

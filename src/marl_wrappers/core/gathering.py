@@ -61,7 +61,7 @@ class _GroupGatherer:
         except MISFIT:
             describe = self._describe(source, "observation")
             observation = read_all(self._observations, observations, leading, describe)
-        reward = np.empty(leading, _FLOAT32)
+        reward: Any = np.empty(leading, _FLOAT32)
         try:
             self._pack_rewards(reward, 0, *rewards)
         except (struct.error, *MISFIT):

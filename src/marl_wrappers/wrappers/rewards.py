@@ -48,8 +48,8 @@ class RewardLambda(RewardWrapper):
         return reward
 
 
-def _mapped(function: Callable[[float], Any], rewards: np.ndarray) -> np.ndarray:
-    results = np.empty(rewards.shape, rewards.dtype)
+def _mapped(function: Callable[[float], Any], rewards: np.ndarray) -> Any:
+    results: Any = np.empty(rewards.shape, rewards.dtype)
     values = list(
         map(function, rewards.tolist() if rewards.ndim == 1 else rewards.ravel().tolist())
     )
