@@ -69,7 +69,7 @@ class Pairs(gymnasium.Env):
 
     def step(self, action):
         self.time += 1
-        first_done = [True, self.time == 2] if np.ndim(self.reward) else self.time == 2
+        first_done = [self.time == 1, self.time == 2] if np.ndim(self.reward) else self.time == 2
         return action, self.reward, first_done, False, {}
 
 

@@ -35,6 +35,7 @@ BAD = [
     *[(BRANCHES, None, [0, 0], bad) for bad in ([2, 0], [0, -1], [0, 0.5], [0])],
     (BRANCHES, ([1, 1], [1, 0, 1]), [0, 0], [1, 1]),
     (BRANCHES, np.array([1, 1, 1, 0, 1]), [0, 0], [1, 1]),
+    (spaces.MultiDiscrete([[2], [3]]), (([1, 1],), ([1, 0, 1],)), [[0], [0]], [[0], [1]]),
     (spaces.MultiBinary(2), None, [0, 0], [0, 2]),
     *[(NESTED, None, GOOD_NEST, bad) for bad in (0, {"move": 0}, {**GOOD_NEST, "aim": ([0, 0],)})],
     (NESTED, {"move": [1, 0, 1]}, GOOD_NEST, {**GOOD_NEST, "move": 1}),

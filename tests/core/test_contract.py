@@ -7,6 +7,7 @@ import warnings
 import dm_env
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import marl_wrappers as mw
 from tests.support.playing import (
@@ -225,6 +226,50 @@ def test_a_misfit_from_the_backend_names_the_agent(method, value, message):
     setattr(raw, method, lambda agent: value if agent == "agent_1" else honest(agent))
     with pytest.raises(mw.BackendError, match=message):
         env.step({"agent_0": 0, "agent_1": 0})
+
+
+@pytest.mark.parametrize("value", [300, -1, 0.5, np.nan, None])
+@pytest.mark.parametrize("vector", [False, True])
+def test_a_cast_never_changes_a_whole_number(value, vector):
+    def make():
+        raw = Fixed(spaces.Box(0, 255, (2,), np.uint8))
+        raw.observe = lambda agent: np.array([7.0, 255] if raw.time == 0 else [7, value])
+        return raw
+
+    env = mw.make_vector(make, 2) if vector else mw.make(make)
+    steps = play(env, 1)
+    assert_fits_specs(env, next(steps)[0])
+    with pytest.raises(mw.BackendError, match="observation of agent 'agent_0'"):
+        next(steps)
+
+
+def test_an_additive_mask_is_refused_and_an_undeclared_one_is_read():
+    with pytest.raises(mw.BackendError, match="cannot hold -inf"):
+        mw.wrap(Fixed(mask=[0, -np.inf, 0, 0, 0])).reset()
+    raw = Fixed(spaces.Dict(x=spaces.Discrete(2)))
+    raw.observe = lambda agent: {"x": 1, "action_mask": [0, 1, 0, 0, 0]}
+    assert mw.wrap(raw).reset().observation["agent_0"].legal_actions.sum() == 1
+
+
+def test_infos_are_copied_all_the_way_down():
+    position = np.zeros(2)
+    env = mw.wrap(Fixed(action_space=spaces.Dict(x=spaces.Discrete(2)), mask={"y": [position]}))
+    env.reset()
+    infos = env.infos
+    position += 1
+    assert not infos["agent_0"]["action_mask"]["y"][0].any()
+
+
+def test_a_failed_step_does_not_turn_into_a_silent_reset():
+    raw = Fixed()
+    env, actions = mw.wrap(raw), {"agent_0": 0, "agent_1": 0}
+    env.reset()
+    raw.reward = lambda agent: 1 / (raw.time - 1)
+    with pytest.raises(ZeroDivisionError):
+        env.step(actions)
+    with pytest.raises(RuntimeError, match=r"Call reset\(\)"):
+        env.step(actions)
+    assert env.reset().first()
 
 
 def test_a_mask_of_the_wrong_size_names_the_agent():

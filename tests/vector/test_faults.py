@@ -128,15 +128,16 @@ def test_a_restarted_workers_rows_end_as_truncated(form, fault):
             assert re.fullmatch("1+2(01+2)+(01*)?", "".join(map(str, row)))
 
 
-def test_a_worker_killed_while_idle_is_replaced_with_the_loaded_statistics():
+def test_a_worker_killed_while_idle_is_replaced_with_the_frozen_statistics():
     make = faulty("parallel", None)
     with mw.make_vector(
         lambda: mw.StandardizeObservation(mw.make(make)), 2, 1, restart=True
     ) as vector:
         history(vector, 4)
-        state = vector.state_dict()
-        vector.load_state_dict(state)
         vector.freeze()
+        twin = mw.make_vector(lambda: mw.StandardizeObservation(mw.make(make)), 2)
+        history(twin, 4)
+        state = twin.state_dict()
         timestep = vector.reset(seed=0)
         (pid,) = pids(vector)
         os.kill(pid, signal.SIGKILL)

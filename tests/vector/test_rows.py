@@ -173,3 +173,27 @@ def test_refusals():
     ours = mw.wrap(Fixed())
     with pytest.raises(ValueError, match="cannot be sent to workers"):
         mw.make_vector(lambda: ours and Fixed(), 2, 1)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_statistics_that_the_factory_loads_count_once(workers):
+    def make(state=None):
+        env = mw.StandardizeObservation(mw.wrap(Fixed()))
+        env.load_state_dict(state or env.state_dict())
+        env.reset()
+        return env
+
+    key, trained = "v1/observation.0/group:agent/count", make()
+    history(trained, 48)
+    with mw.make_vector(make, 8, workers, state=trained.state_dict()) as vector:
+        assert (trained.state_dict()[key], vector.state_dict()[key]) == (100, 116)
+
+
+def test_a_reset_after_send_is_the_same_at_any_worker_count():
+    def starts(workers):
+        with mw.make_vector(Fixed, 2, workers) as vector:
+            history(vector, 5)
+            vector.send(None)
+            return vector.reset()
+
+    assert_same(starts(0), starts(1))

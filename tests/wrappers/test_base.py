@@ -98,3 +98,25 @@ def test_an_overridden_step_is_never_bypassed_silently():
         mw.ClipReward(GymStyle(mw.wrap(Fixed())))
     with pytest.raises(TypeError, match=r"make\(\) or wrap\(\)"):
         mw.ClipReward(Fixed())
+    with pytest.raises(TypeError, match="a vector would never call"):
+        mw.make_vector(lambda: GymStyle(mw.wrap(Fixed())), 2)
+
+
+def test_closing_reaches_every_wrapper():
+    class Filed(mw.Wrapper):
+        def close(self):
+            self.closed = True
+            super().close()
+
+    inner = Filed(mw.make(FORMS["parallel"]))
+    mw.ClipReward(inner).close()
+    assert (inner.closed, inner.environment.closes) == (True, 1)
+
+
+def test_a_wrapper_in_the_options_gets_our_environment_from_the_start():
+    class Curious(mw.Wrapper):
+        def __init__(self, env):
+            self.known = env.groups
+            super().__init__(env)
+
+    assert list(mw.wrap(Fixed(), env_preprocess_wrappers=[(Curious, None)]).known) == ["agent"]

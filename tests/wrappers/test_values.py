@@ -282,3 +282,18 @@ def test_validate_specs(method, value, message):
 def test_what_cannot_apply_is_refused(wrapper, message):
     with pytest.raises(ValueError, match=message):
         wrapper(mw.wrap(FORMS["sequential"](unequal=True)))
+
+
+def test_a_lambda_that_gives_a_python_zero_keeps_its_fractions():
+    raw = Fixed()
+    raw.observe = lambda agent: [0.75, 0]
+    env = mw.ObservationLambda(mw.wrap(raw), lambda x: x[0] if x[0] == 0.75 else 0)
+    assert env.reset().observation["agent_0"].observation == 0.75
+
+
+def test_joined_action_bounds_are_not_taken_for_an_agents_own():
+    unequal = [spaces.Box(1, 2, (1,)), spaces.Box(0, 5, (2,))]
+    with pytest.raises(ValueError, match="beneath PadActions"):
+        received(lambda env: mw.RescaleAction(mw.PadActions(env)), unequal, None)
+    actions, _ = received(lambda env: mw.PadActions(mw.RescaleAction(env)), unequal, [[1, 1]] * 2)
+    assert [action.tolist() for action in actions] == [[2], [5, 5]]

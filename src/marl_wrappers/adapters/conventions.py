@@ -19,7 +19,7 @@ class MaskSplitter:
         self._kept: dict[Agent, list[Any]] = {}
         for agent, space in declared.items():
             parts = getattr(space, "spaces", None)
-            if isinstance(parts, Mapping) and (MASK in parts or list(parts) == ["observation"]):
+            if isinstance(parts, Mapping):  # its values may hold a mask that it does not declare
                 kept = self._kept[agent] = [key for key in parts if key != MASK]
                 self.spaces[agent] = (
                     parts["observation"]

@@ -88,7 +88,8 @@ class GymAdapter(ParallelAdapter):
             )
         observations, masks = self._observe(observation, info)
         rewards, terminations, truncations = map(self._shared, (reward, terminated, truncated))
-        return JointStep(observations, rewards, terminations, truncations, masks)
+        playing = [agent for agent in actions if not (terminations[agent] or truncations[agent])]
+        return JointStep(observations, rewards, terminations, truncations, masks, playing)
 
     def _observe(self, observation: Any, info: Any) -> tuple[Any, Any]:
         self._infos = dict.fromkeys(self._agents, info)

@@ -73,7 +73,7 @@ def _tensor_reader(game: Any, name: str, shape: tuple[int, ...]) -> _Observe:
         observer = observers.make_observation(game, recall)
     if observer is None or observer.tensor is None or observer.tensor.size != math.prod(shape):
         method = f"{name}_tensor"
-        return lambda state, player: np.reshape(getattr(state, method)(player), shape)
+        return lambda state, player: np.array(getattr(state, method)(player), "f4").reshape(shape)
     # The Python observer's own set_from only forwards to this one.
     fill, view = observer._observation.set_from, observer.tensor.reshape(shape)
 
@@ -194,7 +194,7 @@ class _TurnAdapter(_OpenSpielAdapter, SequentialAdapter):
         self._players: dict[Agent, int] = {name: p for p, name in enumerate(self._names)}
         self._unpaid_turns = {p: Turn(name) for p, name in enumerate(self._names)}
         self._unpaid_turns[_TERMINAL] = Turn(None)
-        self._exact = isinstance(self._space, spaces.Box)
+        self._observes_to_spec = isinstance(self._space, spaces.Box)
         self._mover, self._legal = _TERMINAL, _new_mask(0, ())
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Turn:

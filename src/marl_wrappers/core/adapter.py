@@ -27,7 +27,7 @@ class Adapter(abc.ABC):
     _always_check_masks: ClassVar[bool] = False
     _continues_random_stream = False
     _revives_agents: ClassVar[bool] = False
-    _exact = False
+    _observes_to_spec = False
     """Whether `observe` is known to give two arrays that fit their specs."""
     _can_share_backend: ClassVar[bool] = False
 

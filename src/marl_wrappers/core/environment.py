@@ -60,7 +60,7 @@ class Environment(dm_env.Environment):  # type: ignore[misc]
         stack, edge = self._stack, self._edge
         latest = stack.awaiting()
         if latest is None:
-            return edge.present(stack.reset(stack.source.options))
+            return edge.present(stack.begin())
         return edge.present(stack.step(edge.collect(action, latest)))
 
     def send(self, action: Any) -> None:

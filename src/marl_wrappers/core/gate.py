@@ -10,7 +10,7 @@ import numpy as np
 from marl_wrappers.core.actions import checker_for
 from marl_wrappers.core.errors import IllegalActionError
 from marl_wrappers.core.layout import Layout
-from marl_wrappers.core.nests import take
+from marl_wrappers.core.nests import leaves, take
 from marl_wrappers.core.reading import MISFIT, reader_for
 from marl_wrappers.core.step import Block, whose
 from marl_wrappers.core.types import Nest
@@ -54,9 +54,11 @@ class ActionGate:
             return checker.one(value, legal)
         except MISFIT as error:
             shown = value.tolist() if isinstance(value, (np.ndarray, np.generic)) else value
+            stuck = legal is not None and not any(part.any() for part in leaves(legal))
+            way_out = " If an empty mask means a pass, use check_actions=False." if stuck else ""
             raise IllegalActionError(
                 f"The action {reprlib.repr(shown)} of {whose(self._layout, block, row)} is "
-                f"illegal: {error}. Allowed: {checker.allowed(legal)}."
+                f"illegal: {error}. Allowed: {checker.allowed(legal)}.{way_out}"
             ) from None
 
     def split(self, values: Any, group: str, leading: tuple[int, ...]) -> list[Any]:

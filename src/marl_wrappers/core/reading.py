@@ -1,7 +1,8 @@
 """Copies a backend's values into fresh arrays of the declared shape and dtype."""
 
+import contextlib
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -35,24 +36,40 @@ def reader_for(spec: Nest) -> Reader:
 class _ArrayReader:
     def __init__(self, spec: specs.Array) -> None:
         self._shape, self._dtype = spec.shape, spec.dtype
+        # Rounding to a float is harmless. Any other cast is checked, as is None, which gives NaN.
+        self._any_cast = spec.dtype if spec.dtype.kind == "f" and spec.shape else None
 
     def one(self, value: Any) -> Any:
-        array = np.array(value, self._dtype)
-        if array.shape != self._shape or value is None:
-            found = "None" if value is None else f"the shape {array.shape}"
-            raise ValueError(f"expected the shape {self._shape}, found {found}")
+        array = np.array(value, self._any_cast)
+        if array.dtype != self._dtype:
+            array = self._cast(array)
+        if array.shape != self._shape:
+            raise ValueError(f"expected the shape {self._shape}, found {array.shape}")
         return array if self._shape else array[()]
 
     def many(self, values: Sequence[Any], leading: tuple[int, ...], out: Nest = None) -> Any:
-        if out is not None and self._shape:
-            if {len(value) for value in values} != {self._shape[0]}:
-                raise ValueError(f"expected the shape {self._shape}")
-            np.concatenate(values, out=out.reshape(-1, *self._shape[1:]), casting="unsafe")
-            return out
-        array = np.array(values, self._dtype)
+        if out is not None and self._shape and set(map(len, values)) == {self._shape[0]}:
+            with contextlib.suppress(TypeError):  # it needs a cast, then
+                np.concatenate(values, out=out.reshape(-1, *self._shape[1:]), casting="no")
+                return out
+        array = np.array(values, self._any_cast)
+        if array.dtype != self._dtype:
+            array = self._cast(array)
         if array.shape[1:] != self._shape:
             raise ValueError(f"expected the shape {self._shape}, found {array.shape[1:]}")
         return array if len(leading) == 1 else array.reshape(leading + self._shape)
+
+    def _cast(self, array: np.ndarray) -> np.ndarray:
+        given, wanted = array.dtype.kind, self._dtype.kind
+        if given not in "iufb":
+            raise TypeError("expected numbers")
+        if wanted == "f" or (wanted == "b" and given != "f"):
+            return array.astype(self._dtype)
+        with np.errstate(invalid="ignore"):
+            cast = array.astype(self._dtype)
+        if (cast != array).any():
+            raise ValueError(f"{self._dtype} cannot hold {array[cast != array][0]}")
+        return cast
 
 
 class _TextReader:
@@ -126,9 +143,13 @@ def _completed(mask: Any, space: Space, everything: Nest) -> Any:
     if type(everything) is np.ndarray:
         return mask
     if isinstance(space, spaces.Dict):
+        if not isinstance(mask, Mapping):
+            raise TypeError(f"expected a dict with the keys {list(space)}")
         return {key: _completed(mask.get(key), space[key], everything[key]) for key in space}
     if isinstance(space, spaces.Tuple):
         return [_completed(*parts) for parts in zip(mask, space.spaces, everything, strict=True)]
+    for _ in range(len(space.shape or ()) - 1):  # Gymnasium nests the branches like the action
+        mask = [part for row in mask for part in row] if isinstance(mask[0], tuple) else mask
     if np.ndim(mask[0]) == 0:  # the branches of a MultiDiscrete, end to end
         return np.split(np.asarray(mask), np.cumsum([len(part) for part in everything])[:-1])
     return mask

@@ -169,7 +169,7 @@ class SequentialSource(AdapterSource[SequentialEpisode]):
     ) -> None:
         episodes = [SequentialEpisode(adapter, layout) for adapter in adapters]
         super().__init__(episodes, layout, check_masks, name)
-        self._exact = adapters[0]._exact
+        self._trusted = adapters[0]._observes_to_spec
         self._readers = {
             name: (reader_for(group.observation_spec), MaskReader(group, layout.batch_shape))
             for name, group in layout.groups.items()
@@ -183,7 +183,7 @@ class SequentialSource(AdapterSource[SequentialEpisode]):
             mask = self._readers[group][1].nothing
         elif mask is not None:
             self.masked = True
-        if self._exact and mask is not None:
+        if self._trusted and mask is not None:
             observation, legal = seen.copy(), mask.copy()
         else:
             observation, legal = self._read(seat, seen, mask)

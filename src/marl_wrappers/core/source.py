@@ -35,6 +35,8 @@ class Source(abc.ABC):
         # All stacks over this source share these. See `Stack`.
         self.latest: Step | None = None
         self.driver: tuple[object, ...] | None = None
+        self.in_flight = False
+        self.loaded: dict[str, np.ndarray] = {}
         self.options: dict[str, Any] | None = None
         self._sent: Actions | None = None
 
@@ -79,6 +81,15 @@ class Source(abc.ABC):
         """Stops or resumes the updating of statistics."""
 
 
+def _detached(value: Any) -> Any:
+    """Copies arrays and the plain containers around them, and keeps any other object."""
+    if type(value) is dict:
+        return {key: _detached(part) for key, part in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_detached, value))
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
 A = TypeVar("A", bound=Adapter)
 
 
@@ -98,9 +109,8 @@ class Episode(Generic[A]):
 
     def infos(self) -> dict[Agent, dict[str, Any]]:
         # Backends reuse their dicts and what is in them.
-        mutable = (np.ndarray, list, dict)
         return {
-            agent: {k: copy.copy(v) if isinstance(v, mutable) else v for k, v in info.items()}
+            agent: _detached(dict(info))
             for agent, info in self.adapter.infos().items()
             if isinstance(info, Mapping)
         }

@@ -77,7 +77,8 @@ def space_like(example: Nest) -> Space:
     def widest(value: Any) -> Space:
         if isinstance(value, str):
             return AnyText()
-        array = np.asarray(value)
+        # A Python 0 may stand where a fraction comes next.
+        array = np.asarray(value, np.float32 if type(value) in (int, float) else None)
         if array.dtype.kind in "iu":
             limits = np.iinfo(array.dtype)
             return spaces.Box(limits.min, limits.max, array.shape, array.dtype.type)

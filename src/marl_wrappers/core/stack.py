@@ -20,7 +20,8 @@ class Stack:
     """Runs actions down through a flat list of hooks to the source, and each step back up.
 
     A wrapper's stack extends the stack below it and shares its source. The source remembers
-    which stack drives the episode, since only that one's hooks have seen all of it.
+    which stack drives the episode, since only that one's hooks have seen all of it. While a step
+    runs there is no driver, so none is left if it fails.
     """
 
     def __init__(self, source: Source, step_hooks: tuple[StepHook, ...] = ()) -> None:
@@ -29,7 +30,6 @@ class Stack:
         self._step_hooks = step_hooks
         self._action_hooks: tuple[ActionHook, ...] = ()
         self._lineage: tuple[object, ...] = (object(),)
-        self._sent: tuple[object, ...] = (*self._lineage, "sent")
 
     def extended(
         self,
@@ -40,7 +40,6 @@ class Stack:
         stack = copy.copy(self)
         stack.layout, stack.moments = layout, dict(self.moments)
         stack._lineage = (*self._lineage, object())
-        stack._sent = (*stack._lineage, "sent")
         if step_hook is not None:
             stack._step_hooks = (*self._step_hooks, step_hook)
         if action_hook is not None:
@@ -58,16 +57,27 @@ class Stack:
 
     def reset(self, options: dict[str, Any] | None, seed: Any = None) -> Step:
         self._check_open()
+        source = self.source
+        if source.in_flight:  # workers have taken that step, so every source must
+            source.in_flight, source.driver = False, None
+            source.recv()
         if seed is not None:
-            self.source.seed(row_seeds(seed, self.layout.num_envs))
-        self.source.driver, self.source.options = None, options and copy.copy(options)
-        return self._finish(self.source.reset(self.source.options))
+            source.seed(row_seeds(seed, self.layout.num_envs))
+        source.driver, source.options = None, options and copy.copy(options)
+        return self._finish(source.reset(source.options))
+
+    def begin(self) -> Step:
+        """The reset that a step stands for when this stack has no episode to continue."""
+        self._check_open()
+        if self.source.driver is None and self.source.latest is not None:
+            raise RuntimeError("An earlier step failed, so its episode cannot go on. Call reset().")
+        return self.reset(self.source.options)
 
     def awaiting(self) -> Step | None:
         """The step that the next actions answer, or None if a reset must come first."""
         source = self.source
         driver = source.driver
-        if driver is self._lineage:
+        if driver is self._lineage and not source.in_flight:
             return source.latest
         self._check_idle()
         if driver is not None and driver[: len(self._lineage)] == self._lineage:
@@ -78,12 +88,12 @@ class Stack:
         return None
 
     def step(self, actions: Actions | None) -> Step:
-        """Takes checked actions, or None if nobody acts."""
+        """Takes checked actions, or None if nobody acts. It is `send` and `recv` with no calls."""
         if actions is not None:
             for hook in self._action_hooks:
                 actions = hook(actions)
         source = self.source
-        source.driver = None  # if anything raises from here on, the episode cannot continue
+        source.driver = None
         step = source.step(actions)
         for step_hook in self._step_hooks:
             step_hook(step)
@@ -96,12 +106,12 @@ class Stack:
                 actions = hook(actions)
         self.source.driver = None
         self.source.send(actions)
-        self.source.driver = self._sent
+        self.source.driver, self.source.in_flight = self._lineage, True
 
     def recv(self) -> Step:
-        if self.source.driver is not self._sent:
+        if not self.source.in_flight or self.source.driver is not self._lineage:
             raise RuntimeError("There is nothing to receive. Call send(actions) before recv().")
-        self.source.driver = None
+        self.source.driver, self.source.in_flight = None, False
         return self._finish(self.source.recv())
 
     def _finish(self, step: Step) -> Step:
@@ -118,7 +128,7 @@ class Stack:
 
     def close(self) -> None:
         if not self.source.closed:
-            self.source.closed, self.source.driver = True, None
+            self.source.closed, self.source.driver, self.source.in_flight = True, None, False
             self.source.close()
 
     def _check_open(self) -> None:
@@ -126,7 +136,7 @@ class Stack:
             raise RuntimeError("This environment is closed. Make a new one.")
 
     def _check_idle(self) -> None:
-        if self.source.driver is not None and self.source.driver[-1] == "sent":
+        if self.source.in_flight:
             raise RuntimeError("A step that send() began is under way. Call recv() first.")
 
     def state_dict(self) -> State:
@@ -138,9 +148,15 @@ class Stack:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         checked = checked_state(state, like=self.state_dict())
+        self.source.loaded.update(checked)
         for name, moments in self.moments.items():
             moments.restore(*(checked.pop(f"{name}/{field}") for field in FIELDS))
         self.source.load_statistics(checked)
+
+    def loaded_state(self) -> State:
+        """The part of the statistics that was loaded rather than seen here."""
+        loaded = self.source.loaded
+        return {key: loaded.get(key, 0 * value) for key, value in self.state_dict().items()}
 
     def set_frozen(self, frozen: bool) -> None:
         self.source.set_frozen(frozen)

@@ -52,11 +52,11 @@ def checked_state(state: Mapping[str, Any], like: Mapping[str, np.ndarray]) -> S
     return checked
 
 
-def common_state(states: Sequence[State]) -> State | None:
-    """The state that all start from, as when a factory loads one, or None if they differ."""
+def common_state(states: Sequence[State]) -> State:
+    """The state that all have loaded, or an empty one if they have loaded different ones."""
     first = states[0]
     same = all(np.array_equal(state[key], first[key]) for state in states for key in first)
-    return first if same else None
+    return first if same else {key: np.zeros_like(value) for key, value in first.items()}
 
 
 def merge_statistics(

@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Protocol
 
-import numpy as np
 from dm_env import TimeStep
 from tqdm import tqdm
 
@@ -108,7 +107,7 @@ class EnvironmentLoop:
     def _play(self) -> tuple[int, dict[Any, float], float]:
         env, layout = self._env, self._env._layout
         transitions = Transitions(env, self._executor)
-        returns = {name: np.zeros((2, len(group.agents))) for name, group in layout.groups.items()}
+        returns, raw_return = dict.fromkeys(layout.agents, 0.0), 0.0
         timestep = env.reset()
         for observer in self._observers:
             observer.observe_first(env, timestep)
@@ -120,17 +119,20 @@ class EnvironmentLoop:
                 action = transitions.select(acting)
                 action = action[env.current_agent] if layout.sequential else action
             timestep = env.step(action)
-            for block in env._latest.blocks:  # type: ignore[union-attr]
-                totals = returns[block.group]
-                totals[0, block.index] += block.reward
-                totals[1, block.index] += block.raw_reward
+            blocks = env._latest.blocks  # type: ignore[union-attr]
+            if layout.sequential:
+                returns[env.current_agent] += float(timestep.reward)
+                raw_return += float(blocks[0].raw_reward)
+            else:
+                for agent, reward in timestep.reward.items():
+                    returns[agent] += float(reward)
+                raw_return += sum(sum(block.raw_reward.tolist()) for block in blocks)
             acting = transitions.deliver(timestep)
             for observer in self._observers:
                 observer.observe(env, timestep, action)
             if self._should_update and (acting or timestep.last()):  # closing turns come first
                 self._executor.update()
-        by_agent = {a: float(returns[s.group][0, s.slot]) for a, s in layout.seats.items()}
-        return length, by_agent, sum(float(totals[1].sum()) for totals in returns.values())
+        return length, returns, raw_return
 
 
 class ParallelEnvironmentLoop(EnvironmentLoop):

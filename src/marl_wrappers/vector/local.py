@@ -74,7 +74,7 @@ class WrappedRows(Source):
         self._blocks: list[Block] = []
         self._options: dict[str, Any] | None = None
         self._restarting: set[int] = set()
-        self._shared = common_state([stack.state_dict() for stack in stacks])
+        self.loaded = common_state([stack.loaded_state() for stack in stacks])
 
     def seed(self, seeds: Sequence[int]) -> None:
         for stack, seed in zip(self._stacks, seeds, strict=True):
@@ -124,10 +124,10 @@ class WrappedRows(Source):
             stack.close()
 
     def statistics(self) -> State:
-        return merge_statistics((stack.state_dict() for stack in self._stacks), self._shared)
+        return merge_statistics((stack.state_dict() for stack in self._stacks), self.loaded)
 
     def load_statistics(self, state: Mapping[str, np.ndarray]) -> None:
-        self._shared = dict(state)
+        self.loaded = dict(state)
         for stack in self._stacks:
             stack.load_state_dict(state)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -57,7 +58,6 @@ class WorkerPool(Source):
         self._seeds: Sequence[int] | None = None
         self._restarts = itertools.count()
         self._frozen: bool | None = None
-        self._stepping = False
         self._lost: WorkerError | None = None
         self._workers: list[Worker] = []
         self._stop = weakref.finalize(self, stop, self._workers)
@@ -72,6 +72,8 @@ class WorkerPool(Source):
             self.close()
             raise
         self._has_statistics, self._shared = bool(states[0]), common_state(states)
+        self._last_read = states
+        """Each worker's statistics as last seen here, which one that replaces it starts from."""
 
     def _build(self, workers: list[Worker]) -> list[State]:
         for worker in workers:
@@ -115,9 +117,9 @@ class WorkerPool(Source):
         return [results[worker] for worker in self._workers]
 
     def _forward(self, method: str, *arguments: Any) -> list[Any]:
-        if self._stepping:
+        if self.in_flight:
             raise RuntimeError("A step that send() began is under way. Call recv() first.")
-        return self._call("forward", lambda _: (method, *arguments))
+        return list(map(pickle.loads, self._call("forward", lambda _: (method, *arguments))))
 
     def _replace(self, position: int, cause: WorkerError) -> Worker:
         """Starts a worker for the same rows, with fresh seeds, and resets it."""
@@ -132,8 +134,8 @@ class WorkerPool(Source):
             restart = next(self._restarts)
             seeds = [derive_seed(self._seeds[row], 2, restart) for row in worker.rows]
             requests.append(("forward", "seed", seeds))
-        if self._shared:
-            requests.append(("forward", "load_statistics", self._shared))
+        if self._has_statistics:
+            requests.append(("forward", "load_statistics", self._last_read[position]))
         if self._frozen is not None:
             requests.append(("forward", "set_frozen", self._frozen))
         for request in (*requests, ("reset", cloudpickle.dumps(self.options))):
@@ -160,7 +162,6 @@ class WorkerPool(Source):
 
     def reset(self, options: dict[str, Any] | None) -> Step:
         self._cut.clear()
-        self._stepping = False
         pickled = cloudpickle.dumps(options)
         for worker, texts in zip(
             self._workers, self._call("reset", lambda _: (pickled,)), strict=True
@@ -183,10 +184,8 @@ class WorkerPool(Source):
             lambda rows: tuple([r - rows.start for r in some if r in rows] for some in marked),
         )
         self._cut.clear()
-        self._stepping = True
 
     def recv(self) -> Step:
-        self._stepping = False
         if self._recovery is None:
             results = self._results(self._workers, self._timeout)
         else:
@@ -214,14 +213,17 @@ class WorkerPool(Source):
     def statistics(self) -> State:
         if not self._has_statistics:
             return {}
-        return merge_statistics(self._forward("statistics"), self._shared)
+        self._last_read = self._forward("statistics")
+        return merge_statistics(self._last_read, self._shared)
 
     def load_statistics(self, state: Mapping[str, np.ndarray]) -> None:
         if self._has_statistics:
             self._forward("load_statistics", dict(state))
             self._shared = dict(state)
+            self._last_read = [self._shared] * len(self._workers)
 
     def set_frozen(self, frozen: bool) -> None:
         if self._has_statistics:
             self._forward("set_frozen", frozen)
             self._frozen = frozen
+            self.statistics()  # so that a restart does not change what is frozen

@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from marl_wrappers.core.step import Step
@@ -27,6 +28,7 @@ def serve(end: socket.socket, arena: Any, rows: range, spin: float) -> None:
     """Answers each `(number, method, arguments)` with `(number, failure or None, result)`."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
     threading.Thread(target=exit_with_parent, daemon=True).start()
+    multiprocessing.current_process().daemon = False  # so that environments may have children
     with contextlib.suppress(AttributeError, OSError):  # Linux only
         # A worker that wakes must not displace the parent before it has told the others.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -73,7 +75,7 @@ class _Share:
             slice(rows.start, rows.stop), own
         )
         self._source = local_source(stacks, rows.start, self._buffer)
-        return self._source.statistics()  # type: ignore[no-any-return]
+        return self._source.loaded  # type: ignore[no-any-return]
 
     def reset(self, pickled_options: bytes) -> list[np.ndarray]:
         return self._publish(self._source.reset(pickle.loads(pickled_options)))
@@ -88,8 +90,9 @@ class _Share:
         self._buffer.write(..., step)  # NumPy skips arrays that are in place already
         return self._buffer.texts
 
-    def forward(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._source, method)(*arguments)
+    def forward(self, method: str, *arguments: Any) -> bytes:
+        # Infos may hold classes from the user's script, which plain pickle cannot find here.
+        return cloudpickle.dumps(getattr(self._source, method)(*arguments))  # type: ignore[no-any-return]
 
     def close(self) -> None:
         if self._source is not None:

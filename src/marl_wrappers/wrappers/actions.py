@@ -20,6 +20,11 @@ class _ContinuousActionWrapper(ActionWrapper):
         self._converts: dict[str, Convert] = {}
         self._applies = False
         super().__init__(env)
+        if self._widens_bounds:
+            raise ValueError(
+                f"{type(self).__name__} needs each agent's own bounds, which PadActions has "
+                "joined. Put it beneath PadActions."
+            )
         if not self._applies:
             agent, space = next(iter(env.action_spaces.items()))
             raise ValueError(

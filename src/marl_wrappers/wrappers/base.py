@@ -32,6 +32,9 @@ class Wrapper(Environment):
     _exact = False
     """Whether `transform` is known to give fresh values that fit, so that none need checking."""
 
+    _widens_bounds = False
+    """Whether its continuous action bounds, or those beneath, are wider than some agent's own."""
+
     def __init_subclass__(cls) -> None:
         if "transform" in vars(cls) and "_exact" not in vars(cls):
             cls._exact = False
@@ -49,13 +52,8 @@ class Wrapper(Environment):
                 f"{type(self).__name__} takes one of our environments, not {env!r:.100}. "
                 "Pass it through make() or wrap() first."
             )
-        if type(env).step is not Environment.step or type(env).reset is not Environment.reset:
-            raise TypeError(
-                f"{type(env).__name__} overrides step() or reset(), which a wrapper around it "
-                "would never call. Put the logic in the transform() of an ObservationWrapper, "
-                "ActionWrapper or RewardWrapper."
-            )
-        self.env = env
+        refuse_overrides(env, ("step", "reset"), "a wrapper around it")
+        self.env, self._widens_bounds = env, getattr(env, "_widens_bounds", False)
         super().__init__(env._stack.extended(env._layout))
 
     def _attach(
@@ -70,6 +68,25 @@ class Wrapper(Environment):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.env!r}{self._arguments})"
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def close(self) -> None:
+        self.env.close()
+
+
+def refuse_overrides(env: Any, methods: tuple[str, ...], caller: str) -> None:
+    """For callers that run a stack's hooks, and would silently skip these methods."""
+    while isinstance(env, Wrapper):
+        for name in methods:
+            if getattr(type(env), name) is not getattr(Wrapper, name):
+                raise TypeError(
+                    f"{type(env).__name__} overrides {name}(), which {caller} would never call. "
+                    "Put the logic in the transform() of an ObservationWrapper, ActionWrapper or "
+                    "RewardWrapper, or in a wrapper of the backend."
+                )
+        env = env.env
 
 
 class ObservationWrapper(Wrapper):

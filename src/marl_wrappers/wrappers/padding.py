@@ -49,7 +49,8 @@ class PadObservations(ObservationWrapper):
 class PadActions(ActionWrapper):
     """Widens all agents' actions to one space. The masks mark the padding as illegal.
 
-    The padding of a continuous action is ignored. An added `MultiDiscrete` branch allows only 0.
+    The padding of a continuous action is ignored, and unequal bounds are joined. An added
+    `MultiDiscrete` branch allows only 0.
 
     Args:
         env: The environment.
@@ -62,11 +63,21 @@ class PadActions(ActionWrapper):
         super().__init__(env)
         self._padded_groups = self._layout.groups
         self._parts = {name: space_parts(g.action_space) for name, g in self._inner.groups.items()}
+        for name, parts in self._parts.items():
+            map_leaves(self._note_widening, parts, space_parts(self._targets[name]))
         if groups is not None:
             regroup(self, groups)
 
     def transform_space(self, space: Space, group: str) -> Space:
         return self._targets[group]
+
+    def _note_widening(self, own: Space, padded: Any) -> None:
+        if isinstance(own, spaces.Box):
+            kept = tuple(map(slice, own.shape))
+            if (own.low != padded.low[kept]).any() or (own.high != padded.high[kept]).any():
+                if own.low.dtype.kind != "f":
+                    raise ValueError(f"No mask can keep {padded} within {own}. Use MultiDiscrete.")
+                self._widens_bounds = True
 
     def transform(self, action: Nest, block: Block) -> Nest:
         def crop(space: Space, value: Any) -> Any:

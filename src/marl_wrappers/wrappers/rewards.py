@@ -40,7 +40,7 @@ class RewardLambda(RewardWrapper):
         rewarded = block.rewarded
         if not reward.ndim:
             counts = rewarded is None or rewarded
-            return np.float32(float(function(float(reward)))) if counts else reward
+            return _mapped(function, reward)[()] if counts else reward
         if rewarded is None:
             return _mapped(function, reward)
         reward = reward.copy()
