@@ -19,8 +19,10 @@ class Match(mw.Executor):
 def loss_rates(env, episodes=TRAINING_EPISODES, games=GAMES):
     """Trains by self-play, and returns how often each seat then loses to a random player."""
     env.seed(0)
-    learner = mw.QLearningExecutor(env, learning_rate=0.25, epsilon=0.4, seed=0)
-    mw.make_loop(env, learner, label="self-play").run(num_episodes=episodes)
+    learner = mw.QLearningExecutor(env, learning_rate=0.4, gamma=0.9, epsilon=0.6, seed=0)
+    # An opponent that explores makes risky moves pay, unless a loss costs more than a win earns.
+    cautious = mw.RewardLambda(env, lambda reward: min(reward, 5 * reward))
+    mw.make_loop(cautious, learner, label="self-play").run(num_episodes=episodes)
     learner.epsilon = 0
     rates = {}
     for seat in env.possible_agents:

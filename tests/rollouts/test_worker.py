@@ -349,7 +349,8 @@ def test_each_environment_is_made_once_and_closed():
 
 @pytest.mark.parametrize("mode", MODES)
 def test_memory_follows_the_fragment(mode):
-    with mw.RolloutWorker(TIC_TAC_TOE, None, None, 50, mode, num_envs=4, seed=0) as worker:
+    game = "openspiel:leduc_poker"  # few masks, so that their cache is full at once
+    with mw.RolloutWorker(game, None, None, 50, mode, num_envs=4, seed=0) as worker:
         worker.sample()
         tracemalloc.start()
         try:
@@ -360,7 +361,7 @@ def test_memory_follows_the_fragment(mode):
                 sizes.append(tracemalloc.get_traced_memory()[0])
         finally:
             tracemalloc.stop()
-    assert sizes[1] - sizes[0] < rows * 10  # a row takes about 280 bytes
+    assert sizes[1] - sizes[0] < rows * 10  # a row takes over 200 bytes
 
 
 def test_the_executor_batches_by_policy_and_drops_columns():

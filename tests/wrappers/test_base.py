@@ -34,6 +34,15 @@ def test_a_hook_that_loses_the_leading_axes_is_told_so():
         Careless(mw.make(FORMS["parallel"])).reset()
 
 
+def test_a_hook_that_makes_fractions_must_declare_them():
+    class Scale(mw.ObservationWrapper):
+        def transform(self, observation, block):
+            return observation / 255
+
+    with pytest.raises(ValueError, match=r"uint8 cannot hold.*transform_space"):
+        Scale(mw.wrap(Fixed(spaces.Box(1, 9, (2,), np.uint8)))).reset()
+
+
 def test_hooks_that_write_in_place_spoil_nothing():
     class Triple(mw.RewardWrapper):
         def transform(self, reward, block):

@@ -33,7 +33,7 @@ def known_ids() -> list[str]:
 def resolve(name: str, env_type: EnvType | None) -> Callable[..., Any]:
     """A function that makes the environment, and that works in another process too."""
     if name.startswith("mpe/"):
-        require("mpe2", "mpe2")
+        require("mpe2", "mpe2", "games")
     found = {}
     for form, registry in ((EnvType.PARALLEL, "parallel"), (EnvType.SEQUENTIAL, "aec")):
         with contextlib.suppress(PettingZooRegistryError):
@@ -93,7 +93,12 @@ class _PettingZooAdapter(Adapter):
         self._env.close()
 
 
-def _spaces(space_of: Callable[[Agent], Space], agents: Sequence[Agent]) -> dict[Agent, Space]:
+def _spaces(space_of: Any, agents: Sequence[Agent]) -> dict[Agent, Space]:
+    if not callable(space_of):
+        raise ValueError(
+            "observation_space and action_space must be methods that take an agent, but one of "
+            f"them is {space_of!r:.100}."
+        )
     found = {}
     for agent in agents:
         try:
@@ -119,7 +124,14 @@ class PettingZooParallelAdapter(_PettingZooAdapter, ParallelAdapter):
 
     def step(self, actions: dict[Agent, Any]) -> JointStep:
         env = self._env
-        observations, rewards, terminations, truncations, infos = env.step(actions)
+        result = env.step(actions)
+        try:
+            observations, rewards, terminations, truncations, infos = result
+        except (ValueError, TypeError):
+            raise BackendError(
+                "step() must return (observations, rewards, terminations, truncations, infos), "
+                f"not {result!r:.200}."
+            ) from None
         self._infos, masks = infos, NO_MASKS
         if self._masks_inside or (infos and any(infos.values())):
             observations, masks = self._masks.split_all(observations, infos)

@@ -54,7 +54,7 @@ def resolve(target: Any, env_type: EnvType | None) -> tuple[Callable[..., Any], 
     if not callable(target):
         raise TypeError(
             f"Expected an id or a function that makes an environment, not {target!r:.100}. "
-            "For an environment that exists already, use wrap()."
+            "Pass its class or a lambda that makes a new one. To adapt just this one, use wrap()."
         )
     try:
         own = dict(inspect.signature(target).parameters)

@@ -78,7 +78,8 @@ def list_ids(
     found = [each for each in ids if fnmatch.fnmatchcase(each.lower(), f"*{pattern.lower()}*")]
     if not found:
         names = {each.partition(":")[2] for each in ids}
-        raise ValueError(f"No id matches {pattern!r}.{suggest(pattern, sorted(names))}")
+        hint = suggest(pattern, sorted(names)) or " The extra `games` adds the mpe/ ids."
+        raise ValueError(f"No id matches {pattern!r}.{hint}")
     typer.echo("\n".join(found))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import dm_env
 import numpy as np
@@ -23,7 +23,13 @@ def olt_spec(group: Group) -> OLT:
     return OLT(group.observation_spec, group.legal_spec, specs.Array((), bool, "terminal"))
 
 
-class Environment(dm_env.Environment):  # type: ignore[misc]
+if TYPE_CHECKING:  # dm_env has no types, and an untyped base would let any misspelt method pass
+    _Base = object
+else:
+    _Base = dm_env.Environment
+
+
+class Environment(_Base):
     """A multi-agent dm_env, from `make`, `wrap`, `make_vector` or a wrapper.
 
     In a vector, `agents`, `num_agents`, `infos`, `render()` and `environment` give a list with an
@@ -92,6 +98,9 @@ class Environment(dm_env.Environment):  # type: ignore[misc]
     def __enter__(self) -> Self:
         return self
 
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
     def __repr__(self) -> str:
         return self._stack.source.name
 
@@ -145,7 +154,10 @@ class Environment(dm_env.Environment):  # type: ignore[misc]
         return step.agent if self.num_envs else self._layout.agents[step.agent]
 
     def agent_iter(self, max_iter: int = 2**63) -> Iterator[Agent]:
-        """Yields the agent of each timestep of this episode, the LAST one included."""
+        """Yields the agent of each timestep of this episode, the LAST one included.
+
+        A `step` on that last turn starts the next episode, as it always does after LAST.
+        """
         if not self._layout.sequential or self.num_envs:
             raise TypeError("agent_iter() is for a single sequential environment.")
         if self._latest is None:

@@ -25,13 +25,14 @@ def suggest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     return f" Did you mean {' or '.join(map(repr, matches))}?" if matches else ""
 
 
-def require(module: str, package: str) -> ModuleType:
+def require(module: str, package: str, extra: str | None = None) -> ModuleType:
     """Imports an optional module, or says which package provides it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        also = f" (it is in the extra marl-wrappers[{extra}])" if extra else ""
         raise ImportError(
-            f"Cannot import {module} ({error}). Install it with: pip install '{package}'"
+            f"Cannot import {module} ({error}). Install it with: pip install '{package}'{also}"
         ) from error
 
 

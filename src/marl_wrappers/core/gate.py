@@ -56,8 +56,9 @@ class ActionGate:
             shown = value.tolist() if isinstance(value, (np.ndarray, np.generic)) else value
             stuck = legal is not None and not any(part.any() for part in leaves(legal))
             way_out = " If an empty mask means a pass, use check_actions=False." if stuck else ""
+            named = "" if value is None else f" {reprlib.repr(shown)}"
             raise IllegalActionError(
-                f"The action {reprlib.repr(shown)} of {whose(self._layout, block, row)} is "
+                f"The action{named} of {whose(self._layout, block, row)} is "
                 f"illegal: {error}. Allowed: {checker.allowed(legal)}.{way_out}"
             ) from None
 

@@ -42,7 +42,7 @@ class _ArrayReader:
     def one(self, value: Any) -> Any:
         array = np.array(value, self._any_cast)
         if array.dtype != self._dtype:
-            array = self._cast(array)
+            array = cast(array, self._dtype)
         if array.shape != self._shape:
             raise ValueError(f"expected the shape {self._shape}, found {array.shape}")
         return array if self._shape else array[()]
@@ -54,22 +54,23 @@ class _ArrayReader:
                 return out
         array = np.array(values, self._any_cast)
         if array.dtype != self._dtype:
-            array = self._cast(array)
+            array = cast(array, self._dtype)
         if array.shape[1:] != self._shape:
             raise ValueError(f"expected the shape {self._shape}, found {array.shape[1:]}")
         return array if len(leading) == 1 else array.reshape(leading + self._shape)
 
-    def _cast(self, array: np.ndarray) -> np.ndarray:
-        given, wanted = array.dtype.kind, self._dtype.kind
-        if given not in "iufb":
-            raise TypeError("expected numbers")
-        if wanted == "f" or (wanted == "b" and given != "f"):
-            return array.astype(self._dtype)
-        with np.errstate(invalid="ignore"):
-            cast = array.astype(self._dtype)
-        if (cast != array).any():
-            raise ValueError(f"{self._dtype} cannot hold {array[cast != array][0]}")
-        return cast
+
+def cast(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    """Changes the dtype, unless that would change a value by more than rounding."""
+    if array.dtype.kind not in "iufb":
+        raise TypeError("expected numbers")
+    if dtype.kind == "f" or (dtype.kind == "b" and array.dtype.kind != "f"):
+        return array.astype(dtype)
+    with np.errstate(invalid="ignore"):
+        result = array.astype(dtype)
+    if (result != array).any():
+        raise ValueError(f"{dtype} cannot hold {array[result != array][0]}")
+    return result
 
 
 class _TextReader:

@@ -26,6 +26,8 @@ class Moments(Protocol):
 
 def checked_state(state: Mapping[str, Any], like: Mapping[str, np.ndarray]) -> State:
     """Copies a state, if it has exactly the entries and shapes of `like`, with usable values."""
+    if not isinstance(state, Mapping):
+        raise TypeError(f"A state is a dict of arrays, not {state!r:.80}. For a file, use np.load.")
     missing = [key for key in like if key not in state]
     unexpected = [key for key in state if key not in like]
     if missing or unexpected:

@@ -100,8 +100,9 @@ def _check_keywords(name: str, function: Any, given: Mapping[str, Any], position
         signature.bind(*[None] * positional, **given)
     except TypeError as error:
         known = list(signature.parameters)[positional:]
-        hints = [suggest(key, known) for key in given if key not in known]
-        cause = f"cannot take {list(given)}" if any(hints) else f"cannot be called: {error}"
+        unknown = [key for key in given if key not in known]
+        hints = [suggest(key, known) for key in unknown]
+        cause = f"cannot take {unknown}" if any(hints) else f"cannot be called: {error}"
         raise ValueError(f"{name} {cause}.{''.join(hints)} Its arguments are {known}.") from None
 
 

@@ -36,8 +36,9 @@ def read_rows(path: Path) -> Iterator[dict[str, str]]:
                 yield row
     except (ValueError, csv.Error) as error:
         raise ValueError(
-            f"Cannot read {path} as far as line {reader.line_num}: {error}. Save it as it was "
-            "written: UTF-8, with commas, one header row and nothing below the episodes."
+            f"Cannot read {path} as far as line {reader.line_num}: {error}. It must be a run's own "
+            "table, saved as it was written: UTF-8, with commas, one header row and nothing below "
+            "the episodes."
         ) from None
 
 

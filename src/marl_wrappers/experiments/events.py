@@ -13,7 +13,7 @@ TENSORBOARD = "tensorboard"
 
 
 def require_tensorboard() -> Any:
-    return require("tensorboardX", "marl-wrappers[tensorboard]")
+    return require("tensorboardX", "tensorboardX", "tensorboard")
 
 
 class EventLog:

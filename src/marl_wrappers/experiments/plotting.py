@@ -36,7 +36,7 @@ def plot_runs(
         The Matplotlib figure.
     """
     whole_number("smooth", smooth)
-    figure = require("matplotlib.figure", "marl-wrappers[plot]").Figure(layout="constrained")
+    figure = require("matplotlib.figure", "matplotlib", "plot").Figure(layout="constrained")
     axes = figure.add_subplot()
     lines, labels = [], []
     for number, run in enumerate([runs] if isinstance(runs, str | os.PathLike) else runs):

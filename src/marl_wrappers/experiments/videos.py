@@ -15,22 +15,23 @@ from marl_wrappers.core.errors import require
 from marl_wrappers.experiments.atomic import replacing, writing
 
 VIDEOS = "videos"
-_EXTRA = "marl-wrappers[video]"
 _FRAMES_PER_SECOND = 10
 _TEXT_MARGIN, _TEXT_SCALE = 4, 2
 
 
 def require_video(mp4: bool) -> None:
-    require("PIL", _EXTRA)
+    require("PIL", "pillow", "video")
     if mp4:
-        require("imageio_ffmpeg", _EXTRA).get_ffmpeg_exe()
+        require("imageio_ffmpeg", "imageio-ffmpeg", "video").get_ffmpeg_exe()
 
 
 def picture_of(env: Environment) -> Any:
     """What the environment renders, as an RGB image. Text is drawn."""
     from PIL import Image, ImageDraw, ImageFont
 
-    shown = env.render()
+    shown = None
+    with contextlib.suppress(NotImplementedError):
+        shown = env.render()
     if isinstance(shown, str):
         font = ImageFont.load_default_imagefont()  # fixed width, so boards keep their columns
         text = shown.encode("latin-1", "replace").decode("latin-1")
@@ -122,7 +123,7 @@ def _write_gif(path: Path, frames: Iterator[Any]) -> None:
 def _write_mp4(path: Path, frames: Iterator[Any], size: tuple[int, int]) -> None:
     """Not through `imageio_ffmpeg.write_frames`, which ignores the encoder's exit status."""
     command = [
-        require("imageio_ffmpeg", _EXTRA).get_ffmpeg_exe(),
+        require("imageio_ffmpeg", "imageio-ffmpeg", "video").get_ffmpeg_exe(),
         *("-v", "error", "-f", "rawvideo", "-pix_fmt", "rgb24", "-s", "{}x{}".format(*size)),
         *("-r", str(_FRAMES_PER_SECOND), "-i", "-", "-pix_fmt", "yuv420p", str(path.resolve())),
     ]

@@ -59,6 +59,8 @@ class EnvironmentLoop:
         _check_single(env)
         if env.env_type is not self._env_type:
             raise ValueError(f"{env} does not fit a {type(self).__name__}. Use make_loop().")
+        if logger is not None and not hasattr(logger, "write"):
+            raise TypeError(f"logger must have write(row), as CSVLogger(path) does: {logger!r}.")
         self._env, self._executor = env, complete(executor)
         self._counter = Counter() if counter is None else counter
         self._logger, self._should_update, self._label = logger, should_update, label

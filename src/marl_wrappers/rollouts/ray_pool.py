@@ -24,7 +24,7 @@ _CLOSE_SECONDS = 2
 
 
 def _ray() -> Any:
-    return require("ray", "marl-wrappers[ray]")
+    return require("ray", "ray", "ray")
 
 
 class _RolloutActor:

@@ -7,9 +7,11 @@ from typing import Any, Self
 import numpy as np
 
 from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.errors import IllegalActionError
 from marl_wrappers.core.gate import ActionGate
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.nests import map_leaves, select
+from marl_wrappers.core.reading import MISFIT, cast
 from marl_wrappers.core.source import Actions
 from marl_wrappers.core.spaces import Space, supported_space
 from marl_wrappers.core.stack import ActionHook, StepHook
@@ -44,7 +46,7 @@ class Wrapper(Environment):
         shown = [reprlib.repr(value) for value in args[1:]]
         shown += [f"{key}={reprlib.repr(value)}" for key, value in kwargs.items() if key != "env"]
         wrapper._arguments = "".join(f", {text}" for text in shown)
-        return wrapper  # type: ignore[no-any-return]
+        return wrapper
 
     def __init__(self, env: Environment) -> None:
         if not isinstance(env, Environment):
@@ -132,17 +134,20 @@ class ObservationWrapper(Wrapper):
         leading = block.terminal.shape
 
         def fit(spec: Any, value: Any) -> Any:
-            array = np.array(value, spec.dtype)
+            array = np.array(value, object if spec.dtype.hasobject else None)
+            if array.dtype != spec.dtype:
+                array = cast(array, spec.dtype)
             if array.shape != leading + spec.shape:
                 raise ValueError(f"the shape is {array.shape}, not {leading + spec.shape}")
             return array if array.ndim else array[()]
 
         try:
             return map_leaves(fit, self._groups[block.group].observation_spec, observation)
-        except ValueError as error:
+        except MISFIT as error:
             raise ValueError(
                 f"{type(self).__name__} gave group {block.group!r} observations that do not fit "
-                f"its space: {error}. Keep the leading axes {leading}, and declare any new space."
+                f"its space: {error}. Keep the leading axes {leading}, and declare any new shape "
+                "or dtype in transform_space()."
             ) from None
 
 
@@ -183,7 +188,8 @@ class RewardWrapper(Wrapper):
 class ActionWrapper(Wrapper):
     """Changes actions. Override `transform`, and `transform_space` if the space changes.
 
-    The caller's actions are checked against the new space, and the results against the old.
+    The caller's actions are checked against the new space, and the results against the old. If
+    it moves discrete actions about, override `transform_legal_actions` to move the masks too.
     Set any attribute that `transform_space` reads before calling `super().__init__(env)`.
     """
 
@@ -228,7 +234,11 @@ class ActionWrapper(Wrapper):
 
     def _on_actions(self, actions: Actions) -> Actions:
         # Copies, because wrappers above may keep the actions and a hook might write to them.
-        return [
-            self._gate.check(self.transform(map_leaves(np.array, action), block), block)
-            for action, block in zip(actions, self._blocks, strict=True)
-        ]
+        try:
+            return [
+                self._gate.check(self.transform(map_leaves(np.array, action), block), block)
+                for action, block in zip(actions, self._blocks, strict=True)
+            ]
+        except IllegalActionError as error:
+            error.add_note(f"That action is what {type(self).__name__} made of the one given.")
+            raise
