@@ -69,7 +69,8 @@ class Stage:
             made = self._make_alike(arguments)
             made.load_state_dict(self.env.state_dict())
             self.env.close()
-            self.env.__dict__ = made.__dict__
+            vars(self.env).clear()
+            vars(self.env).update(vars(made))
         self._place, self.arguments = place, arguments
 
     @contextlib.contextmanager
