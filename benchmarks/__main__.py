@@ -1,16 +1,15 @@
 """Runs the benchmarks: `python -m benchmarks [SECTION ...] [--chart FILE.png]`."""
 
 import argparse
-import warnings
 
 from benchmarks import rollouts, single, vector
-from benchmarks.timing import Row
+from benchmarks.timing import Row, in_fresh_process
 
 SECTIONS = {
-    "single": single.rows,
-    "vector": vector.rows,
-    "rollouts": rollouts.rows,
-    "ray": rollouts.ray_rows,
+    "single": single.PARTS,
+    "vector": vector.PARTS,
+    "rollouts": [rollouts.rows],
+    "ray": [rollouts.ray_rows],
 }
 
 
@@ -45,13 +44,13 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"no such section: {', '.join(unknown)}")
-    warnings.simplefilter("ignore")
     print("| Work | Ratio | Must reach | Aim | Median times |\n|---|---|---|---|---|")
     rows = []
     for section in args.sections or SECTIONS:
-        for row in SECTIONS[section]():
-            print(line(row), flush=True)
-            rows.append(row)
+        for part in SECTIONS[section]:
+            for row in in_fresh_process(part):
+                print(line(row), flush=True)
+                rows.append(row)
     if args.chart:
         draw(rows, args.chart)
 

@@ -130,6 +130,9 @@ def standardisation_rows() -> Iterator[Row]:
         times = race({"standardised": our_game(wrapped), "unwrapped": our_game(mw.make(name))})
         work = f"{name} standardised, against unwrapped"
         yield Row(work, times.ratio("standardised", "unwrapped"), 3, 2, times.microseconds(), True)
+
+
+def spread_rows() -> Iterator[Row]:
     ours, bare = mw.StandardizeObservation(mw.make(SPREAD)), mw.make(SPREAD).environment
     times = race({"ours": episodes(ours, 25), "bare": episodes(bare, 25)}, 301, 0.01)
     work = "simple_spread adapted and standardised, against bare"
@@ -154,6 +157,4 @@ def memory_rows() -> Iterator[Row]:
     )
 
 
-def rows() -> Iterator[Row]:
-    for section in (stack_rows, game_rows, standardisation_rows, memory_rows):
-        yield from section()
+PARTS = stack_rows, game_rows, standardisation_rows, spread_rows, memory_rows

@@ -2,10 +2,13 @@
 
 import contextlib
 import gc
+import multiprocessing
 import statistics
 import time
 import tracemalloc
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -67,3 +70,15 @@ def peak_bytes(make_work: Callable[[], Work]) -> int:
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return peak
+
+
+def in_fresh_process(part: Callable[[], Iterable[Row]]) -> list[Row]:
+    """Python specialises code to the types that it has met, so one part would slow the next."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_collect, part).result()
+
+
+def _collect(part: Callable[[], Iterable[Row]]) -> list[Row]:
+    warnings.simplefilter("ignore")
+    multiprocessing.set_start_method("fork", force=True)  # which the peers' workers need
+    return list(part())

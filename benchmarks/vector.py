@@ -199,6 +199,4 @@ def scaling_rows() -> Iterator[Row]:
     )
 
 
-def rows() -> Iterator[Row]:
-    for section in (parallel_rows, image_rows, connect_four_rows, scaling_rows):
-        yield from section()
+PARTS = parallel_rows, image_rows, connect_four_rows, scaling_rows

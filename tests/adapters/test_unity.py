@@ -160,7 +160,7 @@ def test_spare_slots_wait_for_agents_and_too_few_are_an_error():
     env.step(0)
     with pytest.raises(mw.BackendError, match=r"'a' has 3 agents at once.*2 slots.*max_agents"):
         env.step(0)
-    assert env.step(0).first()
+    assert env.reset().first()
 
 
 def test_a_late_behaviour_must_be_named():
