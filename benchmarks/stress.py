@@ -75,8 +75,8 @@ CASES = {
     "1,024 environments of 8 agents, 2 workers": lambda: timed(
         lambda: mw.make_vector(NullEnv, 1024, 2), 200
     ),
-    "65,536 games of tic-tac-toe": lambda: timed(
-        lambda: mw.make_vector("openspiel:tic_tac_toe", 65_536), 12
+    "16,384 games of tic-tac-toe": lambda: timed(
+        lambda: mw.make_vector("openspiel:tic_tac_toe", 16_384), 12
     ),
     "93,123 actions (colored_trails)": lambda: timed(
         lambda: mw.make("openspiel:colored_trails"), 200

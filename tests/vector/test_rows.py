@@ -166,10 +166,10 @@ def test_refusals():
         mw.make_vector(lambda: Fixed(spaces.Discrete(next(sizes))), 2)
     with pytest.raises(ValueError, match="2 seeds for 3 rows"):
         mw.make_vector(Fixed, 3).reset(seed=[1, 2])
-    with pytest.raises(ValueError, match="at most 65536"):
+    with pytest.raises(ValueError, match="at most 16384"):
         mw.make_vector(Fixed, 10**9)
     with pytest.raises(ValueError, match="GiB"):
-        mw.make_vector(lambda: Fixed(spaces.Box(0, 1, (500, 500))), 60_000)
+        mw.make_vector(lambda: Fixed(spaces.Box(0, 1, (500, 500))), 16_000)
     ours = mw.wrap(Fixed())
     with pytest.raises(ValueError, match="cannot be sent to workers"):
         mw.make_vector(lambda: ours and Fixed(), 2, 1)
