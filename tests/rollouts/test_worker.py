@@ -356,7 +356,8 @@ def test_memory_follows_the_fragment(mode):
         try:
             sizes = []
             for _ in range(2):
-                rows = sum(worker.sample().agent_steps for _ in range(40))
+                # Enough rows to dwarf the 60 KiB or so that the interpreter's caches fill up to.
+                rows = sum(worker.sample().agent_steps for _ in range(160))
                 gc.collect()
                 sizes.append(tracemalloc.get_traced_memory()[0])
         finally:
