@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint docs benchmark
+.PHONY: demo test lint docs benchmark compare-release
 
 demo: $(VENV)/.games
 	$(BIN)/python examples/demo.py
@@ -22,6 +22,9 @@ docs: $(VENV)/.dev
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks
+
+compare-release: $(VENV)/.dev
+	$(BIN)/python -m tests.release.compare
 
 # A stamp file for each extra, so that it is installed once.
 $(VENV)/.games $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt
