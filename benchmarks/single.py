@@ -19,7 +19,6 @@ GAMES = {
     **dict.fromkeys(["kuhn_poker", "leduc_poker"], "INFORMATION_STATE"),
     "hanabi": "OBSERVATION",
 }
-MOVES = 1000
 SPREAD = "pettingzoo:mpe/simple_spread-v4"
 
 
@@ -47,19 +46,19 @@ def supersuit_stack(agents: int) -> Work:
 
 
 def our_game(env) -> Work:
-    """Replays random games, so that choosing the moves is not timed."""
-    choose, actions = random.Random(0).choice, []
-    timestep = env.reset(seed=0)
-    while len(actions) < MOVES or not timestep.last():
-        _, mask, terminal = timestep.observation
-        actions.append(None if terminal else choose(mask.nonzero()[0].tolist()))
-        timestep = env.step(actions[-1])
-    moves = sum(action is not None for action in actions)
+    choose = random.Random(0).choice
+    env.seed(0)
 
     def work():
-        env.reset(seed=0)
-        for action in actions:
-            env.step(action)
+        moves = 0
+        timestep = env.reset()
+        while not timestep.last():
+            _, mask, terminal = timestep.observation
+            if terminal:
+                timestep = env.step(None)
+            else:
+                timestep = env.step(choose(mask.nonzero()[0].tolist()))
+                moves += 1
         return moves
 
     return work
@@ -67,28 +66,22 @@ def our_game(env) -> Work:
 
 def peer_game(name: str) -> Work:
     kind = rl_environment.ObservationType[GAMES[name]]
-    env, choose = rl_environment.Environment(name, observation_type=kind), random.Random(0).choice
-    num_actions, games = env.action_spec()["num_actions"], []
+    env = rl_environment.Environment(name, observation_type=kind)
+    choose = random.Random(0).choice
+    num_actions = env.action_spec()["num_actions"]
     env.seed(0)
-    while sum(map(len, games)) < MOVES:
-        timestep = env.reset()
-        games.append([])
-        while not timestep.last():
-            legal = timestep.observations["legal_actions"][timestep.current_player()]
-            games[-1].append([choose(legal)])
-            timestep = env.step(games[-1][-1])
 
     def work():
-        env.seed(0)
-        for game in games:
-            timestep = env.reset()
-            for action in game:
-                seen = timestep.observations
-                player = seen["current_player"]
-                np.asarray(seen["info_state"][player], np.float32)
-                np.zeros(num_actions, bool)[seen["legal_actions"][player]] = True
-                timestep = env.step(action)
-        return sum(map(len, games))
+        moves = 0
+        timestep = env.reset()
+        while not timestep.last():
+            seen = timestep.observations
+            player = seen["current_player"]
+            np.asarray(seen["info_state"][player], np.float32)
+            np.zeros(num_actions, bool)[seen["legal_actions"][player]] = True
+            timestep = env.step([choose(seen["legal_actions"][player])])
+            moves += 1
+        return moves
 
     return work
 
@@ -97,7 +90,7 @@ def stack_rows() -> Iterator[Row]:
     bare = episodes(NullEnv(), 100)
     times = race({"ours": our_stack(8), "SuperSuit": supersuit_stack(8), "bare": bare})
     work = "null, 8 agents, cast + normalise + reward lambda, against SuperSuit"
-    yield Row(work, times.ratio("SuperSuit", "ours"), 25, 50, times.microseconds())
+    yield Row(work, times.ratio("SuperSuit", "ours"), 28, 38, times.microseconds())
     times = race({"640": our_stack(640), "64": our_stack(64)})
     yield Row(
         "the same, 640 agents against 64: time",
@@ -115,13 +108,13 @@ def stack_rows() -> Iterator[Row]:
 def game_rows() -> Iterator[Row]:
     ratios = {}
     for name in GAMES:
-        times = race({"ours": our_game(mw.make(f"openspiel:{name}")), "peer": peer_game(name)}, 9)
+        times = race({"ours": our_game(mw.make(f"openspiel:{name}")), "peer": peer_game(name)}, 21)
         ratios[name] = times.ratio("peer", "ours")
     detail = ", ".join(f"{name} {ratio:.1f}x" for name, ratio in ratios.items())
     mean = statistics.geometric_mean(ratios.values())
-    yield Row("a move in 8 games, against `rl_environment`: geometric mean", mean, 3, 6, detail)
+    yield Row("a move in 8 games, against `rl_environment`: geometric mean", mean, 3.3, 4, detail)
     worst = min(ratios, key=ratios.get)
-    yield Row("the same: worst game", ratios[worst], 1.5, None, worst)
+    yield Row("the same: worst game", ratios[worst], 1.5, 2, worst)
 
 
 def standardisation_rows() -> Iterator[Row]:

@@ -137,7 +137,7 @@ def parallel_rows() -> Iterator[Row]:
     everyone = {"ours": ours, "bare": bare, **PEERS}
     times = contest(everyone, NullEnv, 100, 0)
     for peer in PEERS:
-        must, aim = {"SuperSuit": (6, None), "PufferLib": (2, 4)}[peer]
+        must, aim = {"SuperSuit": (6, 8), "PufferLib": (2, 4)}[peer]
         work = f"16 null, in process, against {peer}"
         yield Row(work, times.ratio(peer, "ours"), must, aim, times.microseconds())
     everyone = {"two bare loops": two_bare_loops, **everyone}
@@ -183,7 +183,7 @@ def connect_four_rows() -> Iterator[Row]:
 
     times = race({"ours": our_step, "SyncVectorEnv": peer_step})
     work = "256 games of connect_four, in process, against `SyncVectorEnv`"
-    yield Row(work, times.ratio("SyncVectorEnv", "ours"), 3, 6, times.microseconds())
+    yield Row(work, times.ratio("SyncVectorEnv", "ours"), 8, 12, times.microseconds())
 
 
 def scaling_rows() -> Iterator[Row]:

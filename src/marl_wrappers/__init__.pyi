@@ -4,6 +4,7 @@ from .core.adapter import JointStep as JointStep
 from .core.adapter import ParallelAdapter as ParallelAdapter
 from .core.adapter import SequentialAdapter as SequentialAdapter
 from .core.adapter import Turn as Turn
+from .core.backend import Backend as Backend
 from .core.environment import Environment as Environment
 from .core.environment_spec import AgentSpec as AgentSpec
 from .core.environment_spec import EnvironmentSpec as EnvironmentSpec

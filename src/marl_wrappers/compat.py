@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from dm_env import StepType
 
-from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.array_env import Layer
+from marl_wrappers.core.environment import Environment, add_layer
 from marl_wrappers.core.environment_spec import AgentSpec, make_environment_spec
-from marl_wrappers.core.step import Step
+from marl_wrappers.core.nests import select
+from marl_wrappers.core.step import FIRST, ArrayStep
 from marl_wrappers.core.types import Agent
 from marl_wrappers.factory import WrapperEntry, wrap
-from marl_wrappers.wrappers.base import Wrapper
+from marl_wrappers.wrappers.base import Wrapper, top_layer
 from marl_wrappers.wrappers.standardize import StandardizeObservation, StandardizeReward
 
 __all__ = [
@@ -72,20 +73,34 @@ class StandardizeObservationSequential(StandardizeObservationParallel):
     """`StandardizeObservation(env, over="features")`."""
 
 
+class _ClipOnEntry(Layer):
+    def __init__(self, inner: Layer, low: np.float32, high: np.float32) -> None:
+        super().__init__(inner)
+        self._bounds = (low, high)
+
+    def on_step(self, step: ArrayStep) -> ArrayStep:
+        for block in step.blocks:
+            if block.first is not None:
+                entered = select(~np.asarray(step.has_type(FIRST)), block.first, False)
+                block.reward = np.where(
+                    entered, np.clip(block.reward, *self._bounds), block.reward
+                )[()]
+        return step
+
+
 class StandardizeRewardParallel(StandardizeReward):
     """`StandardizeReward` whose bounds also hold on an agent's first timestep after FIRST."""
 
-    def _on_step(self, step: Step) -> None:
-        super()._on_step(step)
-        begun = np.asarray(step.step_type != StepType.FIRST)
-        for block in step.blocks:
-            if block.first is not None:
-                if begun.ndim:
-                    rows = begun[:, None] if block.index is ... else begun[block.index[0]]
-                else:
-                    rows = begun
-                clipped = np.clip(block.reward, self._low, self._high)
-                block.reward = np.where(block.first & rows, clipped, block.reward)[()]
+    def __init__(
+        self,
+        env: Environment,
+        lower_bound: float = -10,
+        upper_bound: float = 10,
+        gamma: float = 0.99,
+        per_agent: bool = False,
+    ) -> None:
+        super().__init__(env, lower_bound, upper_bound, gamma, per_agent)
+        add_layer(self, _ClipOnEntry(top_layer(self), self._low, self._high))
 
 
 class StandardizeRewardSequential(StandardizeRewardParallel):

@@ -16,11 +16,12 @@ class MaskSplitter:
 
     def __init__(self, declared: Mapping[Agent, Any]) -> None:
         self.spaces = dict(declared)
-        self._kept: dict[Agent, list[Any]] = {}
+        self.kept_entries: dict[Agent, list[Any]] = {}
+        """For each agent that observes a dict, its keys but the mask's."""
         for agent, space in declared.items():
             parts = getattr(space, "spaces", None)
             if isinstance(parts, Mapping):  # its values may hold a mask that it does not declare
-                kept = self._kept[agent] = [key for key in parts if key != MASK]
+                kept = self.kept_entries[agent] = [key for key in parts if key != MASK]
                 self.spaces[agent] = (
                     parts["observation"]
                     if kept == ["observation"]
@@ -28,7 +29,7 @@ class MaskSplitter:
                 )
 
     def split(self, agent: Agent, observation: Any, info: Any) -> tuple[Any, Any]:
-        kept, mask = self._kept.get(agent), None
+        kept, mask = self.kept_entries.get(agent), None
         if kept is not None and observation is not None:
             if not isinstance(observation, Mapping) or any(k not in observation for k in kept):
                 raise BackendError(

@@ -11,15 +11,16 @@ from marl_wrappers.adapters.conventions import MASK, MaskSplitter, find_state_sp
 from marl_wrappers.core.adapter import JointStep, ParallelAdapter
 from marl_wrappers.core.errors import BackendError, require, suggest
 from marl_wrappers.core.spaces import Space
-from marl_wrappers.core.types import Agent
+from marl_wrappers.core.types import Agent, EnvType
 
 
 def known_ids() -> list[str]:
     return sorted(gymnasium.registry)
 
 
-def resolve(name: str, library: str) -> Callable[..., Any]:
+def resolve(library: str, name: str, env_type: EnvType | None) -> Callable[..., Any]:
     """A function that makes the environment, and that works in another process too."""
+    require(library, "gym==0.26.2" if library == "gym" else library)
     registration = require(f"{library}.envs.registration", library)
     module, _, name = name.rpartition(":")
     if module:
@@ -60,9 +61,9 @@ class GymAdapter(ParallelAdapter):
         self._tuples = declared or (paired and count > 1) if multi_agent is None else multi_agent
         self._presumed = self._tuples and multi_agent is None and not declared
         self._agents = [f"agent_{index}" for index in range(count if self._tuples else 1)]
-        self._masks = MaskSplitter(self._by_agent(env.observation_space))
+        self.masks = MaskSplitter(self.by_agent(env.observation_space))
         self._infos: dict[Agent, Any] = {}
-        super().__init__(self._masks.spaces, self._by_agent(env.action_space), env)
+        super().__init__(self.masks.spaces, self.by_agent(env.action_space), env)
         self._latest: dict[Agent, Any] = {}
         _skip_broken_checker(env)
 
@@ -94,11 +95,11 @@ class GymAdapter(ParallelAdapter):
     def _observe(self, observation: Any, info: Any) -> tuple[Any, Any]:
         self._infos = dict.fromkeys(self._agents, info)
         if self._tuples and MASK in info:
-            masks = self._by_agent(info[MASK])
+            masks = self.by_agent(info[MASK])
             self._infos = {agent: {**info, MASK: mask} for agent, mask in masks.items()}
-        return self._masks.split_all(self._by_agent(observation), self._infos)
+        return self.masks.split_all(self.by_agent(observation), self._infos)
 
-    def _by_agent(self, value: Any) -> dict[Agent, Any]:
+    def by_agent(self, value: Any) -> dict[Agent, Any]:
         if not self._tuples:
             return {"agent_0": value}
         if len(value) != len(self._agents):
@@ -108,7 +109,7 @@ class GymAdapter(ParallelAdapter):
     def _shared(self, value: Any) -> dict[Agent, Any]:
         """A reward or a flag by agent, from one for all or one for each."""
         if self._tuples and (isinstance(value, (list, tuple)) or np.ndim(value)):
-            return self._by_agent(value)
+            return self.by_agent(value)
         return dict.fromkeys(self._agents, value)
 
     def state_space(self) -> Space | None:

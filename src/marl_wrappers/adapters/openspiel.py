@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 import random
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,12 @@ from open_spiel.python import observation as observers
 from marl_wrappers.adapters.openspiel_games import refusal, try_out
 from marl_wrappers.core.adapter import Adapter, JointStep, ParallelAdapter, SequentialAdapter, Turn
 from marl_wrappers.core.errors import BackendError, IllegalActionError
+from marl_wrappers.core.kernels import any_true, mask_of
 from marl_wrappers.core.spaces import AnyText, Space
 from marl_wrappers.core.types import Agent
 
 _CHANCE, _TERMINAL = int(pyspiel.PlayerId.CHANCE), int(pyspiel.PlayerId.TERMINAL)
 _FEW_ACTIONS = 12
-_BOOL = np.dtype(bool)
 _Observe = Callable[[Any, int], Any]
 
 
@@ -92,30 +92,19 @@ def _reseeded(parameters: Mapping[str, Any], seed: int) -> dict[str, Any]:
     } | ({"rng_seed": seed} if "rng_seed" in parameters else {})
 
 
-def _new_mask(count: int, legal: Iterable[int]) -> np.ndarray:
-    mask = bytearray(count)  # a Python loop over this beats NumPy's indexing by a list
-    for action in legal:
-        mask[action] = 1
-    return np.frombuffer(mask, _BOOL)
+_remembered_mask = functools.lru_cache(maxsize=1 << _FEW_ACTIONS)(mask_of)
 
 
-@functools.lru_cache(maxsize=1 << _FEW_ACTIONS)
-def _known_mask(count: int, *legal: int) -> np.ndarray:
-    return _new_mask(count, legal)
-
-
-class _OpenSpielAdapter(Adapter):
-    _always_check_masks = True  # an illegal move can crash the interpreter
-    _continues_random_stream = True
-    _can_share_backend = True  # a Game holds no episode
-
+class OpenSpielAdapter(Adapter):
     def __init__(self, game: Any, observation_type: str | None, backend: Any) -> None:
-        self._game, self._state = game, game.new_initial_state()
-        self._space, self._observe = _observation(game, observation_type)
+        self.game = game
+        self.position = game.new_initial_state()
+        self._space, self.read = _observation(game, observation_type)
         self._names = [f"player_{player}" for player in range(game.num_players())]
-        self._num_actions = game.num_distinct_actions()
-        if self._num_actions < 1:
+        self.num_actions = game.num_distinct_actions()
+        if self.num_actions < 1:
             raise ValueError(f"{game} has no actions. Check its parameters.")
+        self._mask_of = _remembered_mask if self.num_actions <= _FEW_ACTIONS else mask_of
         self._random = random.Random()
         parameters, kind = game.get_parameters(), game.get_type()
         self._samples_inside = _reseeded(parameters, 0) != _reseeded(parameters, 1)
@@ -124,12 +113,12 @@ class _OpenSpielAdapter(Adapter):
         self._own_seed = parameters.get("rng_seed") != default_seed
         super().__init__(
             dict.fromkeys(self._names, self._space),
-            dict.fromkeys(self._names, spaces.Discrete(self._num_actions)),
+            dict.fromkeys(self._names, spaces.Discrete(self.num_actions)),
             backend,
         )
 
-    def _begin(self, seed: int | None) -> int:
-        game = self._game
+    def begin(self, seed: int | None) -> int:
+        game = self.game
         if seed is not None:
             self._random.seed(seed)
             self._own_seed = False
@@ -138,12 +127,13 @@ class _OpenSpielAdapter(Adapter):
             inner_seed = self._random.getrandbits(30) if seed is None else seed
             parameters = _reseeded(game.get_parameters(), inner_seed)
             game = pyspiel.load_game(game.get_type().short_name, parameters)
-        self._current_game, self._state = game, game.new_initial_state()
-        return self._resolve_chance()
+        self._current_game = game
+        self.position = game.new_initial_state()
+        return self.resolve_chance()
 
-    def _resolve_chance(self) -> int:
+    def resolve_chance(self) -> int:
         """Plays chance nodes, and returns the player that follows them."""
-        state = self._state
+        state = self.position
         while (player := state.current_player()) == _CHANCE:
             remaining = self._random.random()
             for outcome, probability in state.chance_outcomes():  # noqa: B007
@@ -155,12 +145,13 @@ class _OpenSpielAdapter(Adapter):
 
     def _mask(self, player: int) -> np.ndarray:
         # Not `legal_actions_mask()`, which corrupts the heap if a game miscounts its actions.
-        legal, count = self._state.legal_actions(player), self._num_actions
+        legal = self.position.legal_actions(player)
+        count = self.num_actions
         try:
-            return _known_mask(count, *legal) if count <= _FEW_ACTIONS else _new_mask(count, legal)
+            return self._mask_of(count, *legal)
         except IndexError:
             raise BackendError(
-                f"{self._game.get_type().short_name} declares {count} actions but offers action "
+                f"{self.game.get_type().short_name} declares {count} actions but offers action "
                 f"{max(legal)}, so no spec can describe it."
             ) from None
 
@@ -178,36 +169,36 @@ class _OpenSpielAdapter(Adapter):
     def state(self) -> Any:
         """All players' tensors, stacked, since OpenSpiel has no tensor of the whole state."""
         if not isinstance(self._space, spaces.Box):
-            return str(self._state)
-        return [np.array(self._observe(self._state, p)) for p in range(len(self._names))]
+            return str(self.position)
+        return [np.array(self.read(self.position, p)) for p in range(len(self._names))]
 
     def infos(self) -> Mapping[Agent, Mapping[str, Any]]:
-        return dict.fromkeys(self._names, {"history": self._state.history()})  # noqa: RUF024
+        return dict.fromkeys(self._names, {"history": self.position.history()})  # noqa: RUF024
 
     def render(self) -> str:
-        return str(self._state)
+        return str(self.position)
 
 
-class _TurnAdapter(_OpenSpielAdapter, SequentialAdapter):
+class _TurnAdapter(OpenSpielAdapter, SequentialAdapter):
     def __init__(self, game: Any, observation_type: str | None, backend: Any) -> None:
         super().__init__(game, observation_type, backend)
         self._players: dict[Agent, int] = {name: p for p, name in enumerate(self._names)}
         self._unpaid_turns = {p: Turn(name) for p, name in enumerate(self._names)}
         self._unpaid_turns[_TERMINAL] = Turn(None)
-        self._observes_to_spec = isinstance(self._space, spaces.Box)
-        self._mover, self._legal = _TERMINAL, _new_mask(0, ())
+        self._mover = _TERMINAL
+        self._legal = mask_of(0)
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Turn:
-        self._mover = self._begin(seed)
+        self._mover = self.begin(seed)
         return self._unpaid_turns[self._mover]
 
     def step(self, action: int) -> Turn:
-        state = self._state
+        state = self.position
         if not self._legal[action]:
             raise self._illegal(self._names[self._mover], action)
         state.apply_action(action)
         player = state.current_player()
-        self._mover = player = self._resolve_chance() if player == _CHANCE else player
+        self._mover = player = self.resolve_chance() if player == _CHANCE else player
         turn = self._unpaid_turns[player]
         # Once per move and after chance: read at any other time, some games' rewards repeat.
         rewards = state.rewards()
@@ -220,32 +211,32 @@ class _TurnAdapter(_OpenSpielAdapter, SequentialAdapter):
         mask = self._mask(player)
         if player == self._mover:
             self._legal = mask
-        return self._observe(self._state, player), mask
+        return self.read(self.position, player), mask
 
 
-class _SimultaneousAdapter(_OpenSpielAdapter, ParallelAdapter):
+class _SimultaneousAdapter(OpenSpielAdapter, ParallelAdapter):
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> JointStep:
-        return self._report(self._begin(seed), {})
+        return self._report(self.begin(seed), {})
 
     def step(self, actions: dict[Agent, Any]) -> JointStep:
         for agent, action in actions.items():
             if not self._legal[agent][action]:
                 raise self._illegal(agent, action)
-        state, joint = self._state, list(actions.values())
+        state, joint = self.position, list(actions.values())
         if state.is_simultaneous_node():
             state.apply_actions(joint)
         else:
             state.apply_action(joint[state.current_player()])
-        player = self._resolve_chance()
+        player = self.resolve_chance()
         return self._report(player, dict(zip(self._names, state.rewards(), strict=True)))
 
     def _report(self, player: int, rewards: Mapping[Agent, float]) -> JointStep:
         observations: dict[Agent, Any] = {}
         self._legal: dict[Agent, np.ndarray] = {}
         for index, name in enumerate(self._names):
-            observations[name] = copy.copy(self._observe(self._state, index))
+            observations[name] = copy.copy(self.read(self.position, index))
             mask = self._mask(index)
             # A player without a move passes, which OpenSpiel writes as action 0.
-            self._legal[name] = mask if 1 in mask.tobytes() else _new_mask(len(mask), [0])
+            self._legal[name] = mask if any_true(mask) else mask_of(len(mask), 0)
         terminations = dict.fromkeys(observations, player == _TERMINAL)
         return JointStep(observations, rewards, terminations, legal_actions=self._legal)

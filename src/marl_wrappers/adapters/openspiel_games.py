@@ -12,6 +12,7 @@ import numpy as np
 import pyspiel
 
 from marl_wrappers.core.errors import suggest
+from marl_wrappers.core.types import EnvType
 
 _TRIAL_SECONDS = 20
 _TRIAL = """
@@ -64,7 +65,7 @@ def refusal(kind: Any) -> str | None:
     return None
 
 
-def resolve(text: str) -> Callable[..., Any]:
+def resolve(text: str, env_type: EnvType | None) -> Callable[..., Any]:
     """A function that loads the game, and that works in another process too."""
     name, kinds = text.partition("(")[0].strip(), _registered(text)
     if name not in kinds:

@@ -61,6 +61,11 @@ def _make(registry: Any, spec: Any, /, **options: Any) -> Any:
         ) from error
 
 
+def adapt(env: Any, possible_agents: Sequence[Agent] | None = None) -> Adapter:
+    parallel = isinstance(env, pettingzoo.ParallelEnv)
+    return (PettingZooParallelAdapter if parallel else PettingZooAECAdapter)(env, possible_agents)
+
+
 class _PettingZooAdapter(Adapter):
     def __init__(self, env: Any, possible_agents: Sequence[Agent] | None = None) -> None:
         agents = (
@@ -74,11 +79,9 @@ class _PettingZooAdapter(Adapter):
         if isinstance(agents, str) or len(set(agents)) != len(agents):
             raise ValueError(f"possible_agents must list each agent once, not {agents!r}.")
         self._env = env
-        # Our own export does, and must not be seeded again on each episode.
-        self._continues_random_stream = getattr(env, "_continues_random_stream", False)
-        self._masks = MaskSplitter(_spaces(env.observation_space, agents))
-        self._masks_inside = bool(self._masks._kept)
-        super().__init__(self._masks.spaces, _spaces(env.action_space, agents), env)
+        self.masks = MaskSplitter(_spaces(env.observation_space, agents))
+        self._masks_inside = bool(self.masks.kept_entries)
+        super().__init__(self.masks.spaces, _spaces(env.action_space, agents), env)
 
     def state_space(self) -> Space | None:
         return find_state_space(self._env, self._env.reset)
@@ -119,7 +122,7 @@ class PettingZooParallelAdapter(_PettingZooAdapter, ParallelAdapter):
         if not isinstance(result, tuple) or len(result) != 2:
             raise BackendError(f"reset() must return (observations, infos), not {result!r:.200}.")
         observations, self._infos = result
-        observations, masks = self._masks.split_all(observations, self._infos)
+        observations, masks = self.masks.split_all(observations, self._infos)
         return JointStep(observations, legal_actions=masks, agents=self._env.agents)
 
     def step(self, actions: dict[Agent, Any]) -> JointStep:
@@ -134,7 +137,7 @@ class PettingZooParallelAdapter(_PettingZooAdapter, ParallelAdapter):
             ) from None
         self._infos, masks = infos, NO_MASKS
         if self._masks_inside or (infos and any(infos.values())):
-            observations, masks = self._masks.split_all(observations, infos)
+            observations, masks = self.masks.split_all(observations, infos)
         # A plain tuple, since building a named one takes a tenth of a cheap step.
         return observations, rewards, terminations, truncations, masks, env.agents  # type: ignore[return-value]
 
@@ -152,10 +155,14 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
         # Per-step rewards since each agent's turn. `last()` cannot tell them out of turn: some
         # environments keep there what the agent has already been paid.
         self._unpaid: dict[Agent, Any] = {}
+        self._paid_before_entry: dict[Agent, Any] = {}
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Turn:
         self._env.reset(seed=seed, options=options)
-        self._agents, self._final_infos, self._unpaid = [], {}, {}
+        self._agents = []
+        self._final_infos = {}
+        self._unpaid = {}
+        self._paid_before_entry = {}
         return self._next_turn()
 
     def step(self, action: Any) -> Turn:
@@ -163,7 +170,7 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
         return self._next_turn()
 
     def observe(self, agent: Agent) -> tuple[Any, Any]:
-        return self._masks.split(agent, self._env.observe(agent), self._env.infos.get(agent))
+        return self.masks.split(agent, self._env.observe(agent), self._env.infos.get(agent))
 
     def interrupt(self) -> Turn:
         ended = [agent for agent in self._agents if self._env.terminations.get(agent)]
@@ -174,7 +181,8 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
         return {**self._final_infos, **(self._env.infos if self._agents else {})}
 
     def _next_turn(self) -> Turn:
-        env, unpaid = self._env, self._unpaid
+        env = self._env
+        unpaid = self._unpaid
         exits: dict[Agent, Exit] = {}
         rewards = {}
         mover = None
@@ -182,6 +190,8 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
             for agent, reward in env.rewards.items():
                 if reward:
                     unpaid[agent] = unpaid.get(agent, 0) + reward
+                    if agent not in env.agents and agent not in self._final_infos:
+                        self._paid_before_entry[agent] = unpaid[agent]
             agent = env.agent_selection
             if agent in exits or agent not in env.terminations:
                 raise BackendError(
@@ -189,9 +199,13 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
                     "has finished, step(None) must remove it: call self._was_dead_step(action)."
                 )
             _, reward, terminated, truncated, info = env.last(observe=False)
-            unpaid.pop(agent, None)
+            earned = unpaid.pop(agent, 0)
+            early = self._paid_before_entry.pop(agent, 0)
+            if early and abs(reward + early - earned) < abs(reward - earned):
+                reward = reward + early  # which last() has forgotten
             if not (terminated or truncated):
-                mover, rewards[agent] = agent, reward
+                mover = agent
+                rewards[agent] = reward
                 break
             exits[agent] = self._exit(agent, reward, truncated=not terminated)
             self._final_infos[agent] = copy.copy(info)
@@ -205,7 +219,10 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
                     exits[agent] = self._vanished(agent)
             self._agents = list(env.agents)
         if self._final_infos:
-            rewards.update({a: unpaid.pop(a) for a in unpaid.keys() - self._agents})
+            gone = unpaid.keys() - self._agents
+            if env.agents:  # others may yet enter
+                gone -= self._paid_before_entry.keys()
+            rewards.update({agent: unpaid.pop(agent) for agent in gone})
         return Turn(mover, rewards, exits=list(exits.values()), entries=entries)
 
     def _exit(self, agent: Agent, reward: Any, truncated: bool) -> Exit:

@@ -1,55 +1,136 @@
-"""Picks the backend for an id or for an object. No backend is imported until it is needed."""
+"""The `Backend` record of each kind of environment. No backend is imported until it is needed."""
 
+import dataclasses
 import functools
-import importlib
+import importlib.metadata
 import inspect
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from marl_wrappers.core.adapter import Adapter
-from marl_wrappers.core.errors import require, suggest
-from marl_wrappers.core.types import EnvType
+from marl_wrappers.core.backend import Backend
+from marl_wrappers.core.errors import import_name, is_import_name, require, suggest
+from marl_wrappers.core.types import EnvType, Raw
 
-# By scheme: our module that resolves its ids, the backend's module, and the package that has it.
-_SCHEMES = {
-    "openspiel": ("openspiel_games", "pyspiel", "open_spiel"),
-    "pettingzoo": ("pettingzoo", "pettingzoo", "pettingzoo"),
-    "gymnasium": ("gymnasium", "gymnasium", "gymnasium"),
-    "gym": ("gymnasium", "gym", "gym==0.26.2"),
-}
-_ADAPTER_OPTIONS = {
-    "openspiel": {"observation_type"},
-    "pettingzoo": {"possible_agents"},
-    "gymnasium": {"multi_agent"},
-    "gym": {"multi_agent"},
-}
-_UNITY_OPTIONS = {"max_agents", "max_steps"}
-_UNITY_SHAPE = ("behavior_specs", "get_steps", "set_actions", "reset", "step")
+_ENTRY_POINTS = "marl_wrappers.backends"
+_UNITY_METHODS = ("behavior_specs", "get_steps", "set_actions", "reset", "step")
 
 
-def _ours(name: str) -> Any:
-    return importlib.import_module(f"marl_wrappers.adapters.{name}")
+def _later(name: str, package: str = "marl-wrappers") -> Callable[..., Any]:
+    """One of our functions. Its module, which needs `package`, is imported when it is called."""
+    module, _, function = name.partition(":")
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return getattr(require(f"marl_wrappers.{module}", package), function)(*args, **kwargs)
+
+    return call
+
+
+def _instance_of(module: str, *names: str) -> Callable[[Raw], bool]:
+    """`isinstance` without an import: a module that was never imported has no instances."""
+    return lambda env: any(isinstance(env, getattr(sys.modules.get(module), n, ())) for n in names)
+
+
+_is_pettingzoo = _instance_of("pettingzoo", "ParallelEnv", "AECEnv")
+_is_game = _instance_of("pyspiel", "Game")
+_is_rl_environment = _instance_of("open_spiel.python.rl_environment", "Environment")
+
+_ADAPTER = Backend(recognises=lambda env: isinstance(env, Adapter), adapt=lambda env: env)
+_OPENSPIEL = Backend(
+    scheme="openspiel",
+    resolve=_later("adapters.openspiel_games:resolve", "open_spiel"),
+    ids=_later("adapters.openspiel_games:known_ids"),
+    recognises=lambda env: _is_game(env) or _is_rl_environment(env),
+    adapt=_later("adapters.openspiel:adapt"),
+    options=["observation_type"],
+    probe=_later("testing.probes:OpenSpielProbe"),
+    always_check_masks=True,  # an illegal move can crash the interpreter
+    continues_random_stream=True,
+    stateless=True,
+)
+_PETTINGZOO = Backend(
+    scheme="pettingzoo",
+    resolve=_later("adapters.pettingzoo:resolve", "pettingzoo"),
+    ids=_later("adapters.pettingzoo:known_ids"),
+    recognises=_is_pettingzoo,
+    adapt=_later("adapters.pettingzoo:adapt"),
+    options=["possible_agents"],
+    probe=_later("testing.probes:pettingzoo_probe"),
+)
+# Our own export of a game that continues its stream must not be seeded on each episode either.
+_CONTINUING_EXPORT = dataclasses.replace(
+    _PETTINGZOO,
+    scheme=None,
+    recognises=lambda env: _is_pettingzoo(env) and getattr(env, "_continues_random_stream", False),
+    continues_random_stream=True,
+)
+_GYMNASIUM = Backend(
+    scheme="gymnasium",
+    resolve=functools.partial(_later("adapters.gymnasium:resolve"), "gymnasium"),
+    ids=_later("adapters.gymnasium:known_ids"),
+    recognises=_instance_of("gymnasium", "Env"),
+    adapt=_later("adapters.gymnasium:GymAdapter"),
+    options=["multi_agent"],
+    probe=_later("testing.probes:GymProbe"),
+)
+_GYM = dataclasses.replace(
+    _GYMNASIUM,
+    scheme="gym",
+    resolve=functools.partial(_later("adapters.gymnasium:resolve"), "gym"),
+    ids=tuple,
+    recognises=_instance_of("gym", "Env"),
+)
+_UNITY = Backend(
+    recognises=lambda env: all(hasattr(env, name) for name in _UNITY_METHODS),
+    adapt=_later("adapters.unity:UnityAdapter"),
+    options=["max_agents", "max_steps"],
+    revives_agents=True,
+)
+_BUILT_IN = (_ADAPTER, _OPENSPIEL, _CONTINUING_EXPORT, _PETTINGZOO, _GYMNASIUM, _GYM, _UNITY)
+
+
+@functools.cache
+def _plug_ins() -> dict[str, importlib.metadata.EntryPoint]:
+    return {each.name: each for each in importlib.metadata.entry_points(group=_ENTRY_POINTS)}
+
+
+def _load(scheme: str) -> Backend:
+    backend = _plug_ins()[scheme].load()
+    if not isinstance(backend, Backend) or backend.scheme not in (None, scheme):
+        raise TypeError(
+            f"The entry point {scheme!r} of {_ENTRY_POINTS} must name a marl_wrappers.Backend "
+            f"with that scheme, not {backend!r:.100}. Correct or remove the package that has it."
+        )
+    return backend
+
+
+def _backends() -> Iterator[Backend]:
+    """Ours come first, so a plug-in never changes what works without it."""
+    yield from _BUILT_IN
+    yield from map(_load, _plug_ins())
 
 
 def known_ids() -> list[str]:
-    """The ids that the required backends have registered."""
-    return [
-        f"{scheme}:{name}"
-        for scheme in ("openspiel", "pettingzoo", "gymnasium")
-        for name in _ours(_SCHEMES[scheme][0]).known_ids()
-    ]
+    """The ids that the required backends and the plug-ins have registered."""
+    return [f"{each.scheme}:{name}" for each in _backends() if each.scheme for name in each.ids()]
 
 
-def resolve(target: Any, env_type: EnvType | None) -> tuple[Callable[..., Any], set[str]]:
-    """Returns a function that makes the backend, and the keywords that are the adapter's."""
+class Resolved(NamedTuple):
+    factory: Callable[..., Raw]
+    adapter_options: set[str]
+    """The keywords that go to the adapter, and not to the factory."""
+
+
+def resolve(target: Raw, env_type: EnvType | None) -> Resolved:
+    """Finds the function that makes the backend of an id, or checks a factory."""
     if isinstance(target, str):
         scheme, _, name = target.strip().partition(":")
-        if scheme in _SCHEMES and name:
-            ours, module, package = _SCHEMES[scheme]
-            require(module, package)
-            details = {"openspiel": (), "pettingzoo": (env_type,)}.get(scheme, (scheme,))
-            return _ours(ours).resolve(name, *details), _ADAPTER_OPTIONS[scheme]
+        backend = next((each for each in _BUILT_IN if each.scheme == scheme), None)
+        if backend is None and scheme in _plug_ins():
+            backend = _load(scheme)
+        if backend is not None and backend.resolve is not None and name:
+            return Resolved(backend.resolve(name, env_type), set(backend.options))
         target = _import_factory(scheme, name)
     if not callable(target):
         raise TypeError(
@@ -60,77 +141,55 @@ def resolve(target: Any, env_type: EnvType | None) -> tuple[Callable[..., Any], 
         own = dict(inspect.signature(target).parameters)
     except ValueError:  # a function written in C
         own = {}
-    options = set().union(*_ADAPTER_OPTIONS.values())
+    options = {option for backend in _BUILT_IN for option in backend.options}
     # Many environments have a `max_steps` of their own, which may hide behind **kwargs.
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values()):
-        options |= _UNITY_OPTIONS
-    return target, options - own.keys()
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values()):
+        options.difference_update(_UNITY.options)
+    return Resolved(target, options - own.keys())
 
 
-def _import_factory(module: str, name: str) -> Any:
+def _import_factory(module: str, name: str) -> Raw:
     text = f"{module}:{name}" if name else module
-    if not (name and all(part.isidentifier() for part in module.split("."))):
+    schemes = [*(backend.scheme for backend in _BUILT_IN if backend.scheme), *_plug_ins()]
+    if not is_import_name(text):
         ids = known_ids()
         same = [each for each in ids if each.partition(":")[2] == text]
         raise ValueError(
             f"{text!r} is not an environment id.{suggest(text, same or ids, cutoff=0.4)} "
-            f"An id is 'backend:name', with a backend from {list(_SCHEMES)}, or 'module:factory'."
+            f"An id is 'backend:name', with a backend from {schemes}, or 'module:factory'."
         )
     try:
-        found = importlib.import_module(module)
+        return import_name(text, suggest(module, schemes))
     except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
+        if not f"{module}.".startswith(f"{error.name}."):  # it exists, and its own import failed
             raise
         raise ValueError(
-            f"In the id {text!r}, {module!r} is neither a backend ({', '.join(_SCHEMES)}) nor a "
-            f"module that can be imported.{suggest(module, _SCHEMES)}"
+            f"In the id {text!r}, {module!r} is neither a backend ({', '.join(schemes)}) nor a "
+            f"module that can be imported.{suggest(module, schemes)}"
         ) from None
-    try:
-        return functools.reduce(getattr, name.split("."), found)
-    except AttributeError:
-        hint = suggest(name, dir(found)) + suggest(module, _SCHEMES)
-        raise ValueError(f"Module {module!r} has no {name!r}.{hint}") from None
 
 
-def _is(backend: Any, module: str, name: str) -> bool:
-    """`isinstance` without an import: a module that was never imported has no instances."""
-    return isinstance(backend, getattr(sys.modules.get(module), name, ()))
+def backend_of(env: Raw) -> Backend:
+    if not isinstance(env, (str, type)):
+        for backend in _backends():
+            if backend.recognises(env):
+                return backend
+    way_out = (
+        "For an id or a factory, use make()."
+        if isinstance(env, str) or callable(env)
+        else "For another kind, subclass ParallelAdapter or SequentialAdapter."
+    )
+    raise TypeError(
+        f"Cannot wrap {env!r:.100}: it is no PettingZoo, OpenSpiel, Gym or Unity "
+        f"environment. {way_out}"
+    )
 
 
-def adapt(backend: Any, **options: Any) -> Adapter:
-    build: Callable[..., Adapter]
-    if isinstance(backend, Adapter):
-        build = _itself
-    elif _is(backend, "pettingzoo", "ParallelEnv"):
-        build = _ours("pettingzoo").PettingZooParallelAdapter
-    elif _is(backend, "pettingzoo", "AECEnv"):
-        build = _ours("pettingzoo").PettingZooAECAdapter
-    elif _is(backend, "pyspiel", "Game") or _is(
-        backend, "open_spiel.python.rl_environment", "Environment"
-    ):
-        build = _ours("openspiel").adapt
-    elif _is(backend, "gymnasium", "Env") or _is(backend, "gym", "Env"):
-        build = _ours("gymnasium").GymAdapter
-    elif not isinstance(backend, type) and all(hasattr(backend, name) for name in _UNITY_SHAPE):
-        build = _ours("unity").UnityAdapter
-    else:
-        way_out = (
-            "For an id or a factory, use make()."
-            if isinstance(backend, str) or callable(backend)
-            else "For another kind, subclass ParallelAdapter or SequentialAdapter."
-        )
-        raise TypeError(
-            f"Cannot wrap {backend!r:.100}: it is no PettingZoo, OpenSpiel, Gym or Unity "
-            f"environment. {way_out}"
-        )
-    known = list(inspect.signature(build).parameters)[1:]
+def adapt(env: Raw, backend: Backend, options: dict[str, Any]) -> Adapter:
+    known = list(backend.options)
     for option in options.keys() - known:
         raise TypeError(
-            f"The option {option!r} does not apply to {type(backend).__name__}, whose own options "
+            f"The option {option!r} does not apply to {type(env).__name__}, whose own options "
             f"are {known}.{suggest(option, known)} Arguments of the backend go to make()."
         )
-    return build(backend, **options)
-
-
-def _itself(adapter: Adapter) -> Adapter:
-    return adapter
+    return backend.adapt(env, **options)

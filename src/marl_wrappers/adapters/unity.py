@@ -17,7 +17,7 @@ _PATIENCE = 1000
 """How many Unity steps to wait for a behaviour to appear, or for any agent to want a decision."""
 
 
-class _Behavior:
+class _BehaviorSlots:
     """One behaviour's spaces, and which of Unity's ids holds each of its slots."""
 
     def __init__(self, name: str, spec: Any, size: int) -> None:
@@ -97,8 +97,6 @@ class _Behavior:
 
 
 class UnityAdapter(SequentialAdapter):
-    _revives_agents = True
-
     def __init__(
         self,
         env: Any,
@@ -108,7 +106,7 @@ class UnityAdapter(SequentialAdapter):
         self._env = env
         self._max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
         self._behaviors = {
-            name: _Behavior(name, env.behavior_specs[name], size)
+            name: _BehaviorSlots(name, env.behavior_specs[name], size)
             for name, size in _count_slots(env, max_agents).items()
         }
         seats = [(agent, each) for each in self._behaviors.values() for agent in each.agents]
@@ -118,7 +116,7 @@ class UnityAdapter(SequentialAdapter):
             env,
         )
         self._steps = 0
-        self._waiting: deque[tuple[Agent, _Behavior, int]] = deque()
+        self._waiting: deque[tuple[Agent, _BehaviorSlots, int]] = deque()
         self._seen: dict[Agent, tuple[Nest, Nest]] = {}
         self._infos: dict[Agent, dict[str, Any]] = {}
 
@@ -166,7 +164,7 @@ class UnityAdapter(SequentialAdapter):
     def close(self) -> None:
         self._env.close()
 
-    def _batches(self) -> Iterator[tuple[_Behavior, Any, Any]]:
+    def _batches(self) -> Iterator[tuple[_BehaviorSlots, Any, Any]]:
         for name in self._env.behavior_specs:
             if name not in self._behaviors:
                 raise BackendError(

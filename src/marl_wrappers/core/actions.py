@@ -1,50 +1,103 @@
-"""Checks actions against a space and its masks, one at a time or in batches."""
+"""Checks actions against a space and its masks, and says who gave a bad one."""
 
 import abc
-from collections.abc import Callable, Mapping
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from marl_wrappers.core.errors import CONVERSION_ERRORS, IllegalActionError
+from marl_wrappers.core.kernels import all_among, all_equal, any_true, places_in_masks
 from marl_wrappers.core.nests import leaves, take
+from marl_wrappers.core.reading import reader_for
 from marl_wrappers.core.spaces import Space, blank, bounds, spec_of
-from marl_wrappers.core.types import Nest
+from marl_wrappers.core.types import Array, Nest, Raw, Shape
 
 _MOST_LISTED = 30
+Whose = Callable[[tuple[int, ...]], str]
+"""Names the owner of the action at an index of the leading axes."""
 
 
-class Checker(abc.ABC):
-    """Turns a caller's actions into fresh values of the space's dtype, or raises one of `MISFIT`.
+class ActionChecker(abc.ABC):
+    """Turns a caller's actions into fresh values of the space's dtype.
 
-    `legal` is None where masks are not enforced.
+    `legal` holds the masks, or None where they are not enforced. `idle` has the leading axes and
+    is True for those who do not act: their actions are ignored, and become `filler`.
     """
 
     def __init__(self, space: Space) -> None:
         self.space = space
         self.filler = blank(spec_of(space))
 
-    @abc.abstractmethod
-    def one(self, value: Any, legal: Nest) -> Any:
-        """Checks one action and returns it as a backend wants it."""
+    def check(self, actions: Raw, legal: Nest, idle: Array, whose: Whose) -> Nest:
+        """Checks a batch, or one action if `idle` has no axes. Raises `IllegalActionError`."""
+        if not idle.ndim:
+            return self._check_one(actions, legal, whose, ())
+        try:
+            return self.many(actions, idle.shape, legal, idle if any_true(idle) else None)
+        except CONVERSION_ERRORS:
+            return self.check_each(self._separate(actions, idle.shape, whose), legal, idle, whose)
+
+    def check_each(self, actions: Sequence[Raw], legal: Nest, idle: Array, whose: Whose) -> Nest:
+        """The same for a flat list of actions. It is slower, but finds the one that is wrong."""
+        checked = [
+            self.filler if idle[index] else self._check_one(action, legal, whose, index)
+            for index, action in zip(np.ndindex(idle.shape), actions, strict=True)
+        ]
+        return reader_for(spec_of(self.space)).many(checked, idle.shape)
+
+    def _check_one(self, action: Raw, legal: Nest, whose: Whose, index: tuple[int, ...]) -> Nest:
+        mask = None if legal is None else take(legal, index)
+        try:
+            return self.one(action, mask)
+        except CONVERSION_ERRORS as error:
+            shown = action.tolist() if isinstance(action, (np.ndarray, np.generic)) else action
+            stuck = mask is not None and not any(part.any() for part in leaves(mask))
+            way_out = " If an empty mask means a pass, use check_actions=False." if stuck else ""
+            named = "" if action is None else f" {reprlib.repr(shown)}"
+            raise IllegalActionError(
+                f"The action{named} of {whose(index)} is illegal: {error}. "
+                f"Allowed: {self.allowed(mask)}.{way_out}"
+            ) from None
+
+    def _separate(self, actions: Raw, leading: Shape, whose: Whose) -> list[Raw]:
+        if actions is None:
+            return [None] * int(np.prod(leading))
+        separate = [actions]
+        nested = isinstance(self.filler, (dict, tuple))
+        try:
+            for length in leading:
+                separate = [part for each in separate for part in _parts(each, length, nested)]
+        except CONVERSION_ERRORS:
+            raise IllegalActionError(
+                f"The actions of {whose(())} must have the leading shape {leading}, "
+                f"each from {self.space}, but were {reprlib.repr(actions)}."
+            ) from None
+        return separate
 
     @abc.abstractmethod
-    def many(self, values: Any, leading: tuple[int, ...], legal: Nest, idle: Any) -> Nest:
-        """Checks a batch. Rows where `idle` (an array or None) is True become `filler`."""
-
-    def listed(self, values: tuple[Any, ...], legal: Nest) -> Nest:
-        """Checks and batches separate actions, all of which count."""
-        return self.many(list(values), (len(values),), legal, None)
+    def one(self, action: Raw, legal: Nest) -> Nest:
+        """One action as a backend wants it. Like `many`, it raises one of `CONVERSION_ERRORS`."""
 
     @abc.abstractmethod
-    def rows(self, batch: Nest, axes: int) -> list[Any]:
+    def many(self, actions: Raw, leading: Shape, legal: Nest, idle: Array) -> Nest:
+        """A batch of actions as arrays. Here `idle` is None if all act."""
+
+    def listed(self, actions: Sequence[Raw], legal: Nest) -> Nest:
+        """`many` for separate actions, none of which is idle."""
+        return self.many(list(actions), (len(actions),), legal, None)
+
+    @abc.abstractmethod
+    def for_backends(self, batch: Nest, axes: int) -> list[Any]:
         """Splits a checked batch into lists, `axes` deep, of actions that a backend may keep."""
 
     def allowed(self, legal: Nest) -> str:
         return str(self.space)
 
 
-def checker_for(space: Space) -> Checker:
+def checker_for(space: Space) -> ActionChecker:
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
         return _NestChecker(space)
     if isinstance(space, spaces.Discrete):
@@ -52,15 +105,16 @@ def checker_for(space: Space) -> Checker:
     return _ArrayChecker(space)
 
 
-def _numbers(value: Any, shape: tuple[int, ...]) -> np.ndarray:
-    if value is None:
-        raise ValueError("it is missing")
-    array = np.asarray(value)
-    if array.dtype.kind not in "iufb":
-        raise TypeError("it is not a number in range")
-    if array.shape != shape:
-        raise ValueError(f"it has the shape {array.shape}, not {shape}")
-    return array
+def _parts(batch: Raw, length: int, nested: bool) -> list[Raw]:
+    """Splits the first axis of a list, an array or a nest of them."""
+    if nested and isinstance(batch, Mapping):
+        columns = {key: _parts(part, length, True) for key, part in batch.items()}
+        return [{key: column[row] for key, column in columns.items()} for row in range(length)]
+    if nested and isinstance(batch, tuple):
+        return list(zip(*(_parts(part, length, True) for part in batch), strict=True))
+    if len(batch) != length or isinstance(batch, Mapping):
+        raise ValueError("wrong length")
+    return list(batch)
 
 
 def _listed(choices: np.ndarray) -> str:
@@ -68,20 +122,26 @@ def _listed(choices: np.ndarray) -> str:
     return f"{choices[:_MOST_LISTED].tolist()}{more}"
 
 
-class _ArrayChecker(Checker):
+class _ArrayChecker(ActionChecker):
     """Box, MultiBinary and MultiDiscrete."""
 
     def __init__(self, space: Space) -> None:
         super().__init__(space)
         self._low, self._high = bounds(space)
-        self._shape, self._dtype = self._low.shape, self._low.dtype
+        self._dtype = self._low.dtype
         self._branched = isinstance(space, spaces.MultiDiscrete)
 
-    def _fitted(self, values: Any, leading: tuple[int, ...], idle: Any) -> np.ndarray:
-        array = _numbers(values, leading + self._shape)
+    def _converted(self, actions: Raw, leading: Shape, idle: Array) -> np.ndarray:
+        if actions is None:
+            raise ValueError("it is missing")
+        array = np.asarray(actions)
+        if array.dtype.kind not in "iufb":
+            raise TypeError("it is not a number in range")
+        if array.shape != leading + self._low.shape:
+            raise ValueError(f"it has the shape {array.shape}, not {leading + self._low.shape}")
         if idle is not None:
-            array = np.where(idle.reshape(leading + (1,) * len(self._shape)), self.filler, array)
-        if array.dtype.kind == "f" and np.count_nonzero(np.isnan(array)):
+            array = np.where(idle.reshape(leading + (1,) * self._low.ndim), self.filler, array)
+        if array.dtype.kind == "f" and any_true(np.isnan(array)):
             raise ValueError("it holds NaN")
         if self._dtype.kind != "f":
             if ((array < self._low) | (array > self._high)).any():
@@ -90,11 +150,11 @@ class _ArrayChecker(Checker):
                 raise ValueError("it is not a whole number")
         return array.astype(self._dtype)
 
-    def one(self, value: Any, legal: Nest) -> Any:
-        return self.many(value, (), legal, None)
+    def one(self, action: Raw, legal: Nest) -> Nest:
+        return self.many(action, (), legal, None)
 
-    def many(self, values: Any, leading: tuple[int, ...], legal: Nest, idle: Any) -> Nest:
-        array = self._fitted(values, leading, idle)
+    def many(self, actions: Raw, leading: Shape, legal: Nest, idle: Array) -> Nest:
+        array = self._converted(actions, leading, idle)
         if self._branched and legal is not None:
             choices = (array - self._low).reshape(*leading, -1)
             for branch, mask in enumerate(legal):
@@ -103,9 +163,9 @@ class _ArrayChecker(Checker):
                     raise ValueError(f"its branch {branch} is masked")
         return array
 
-    def rows(self, batch: Nest, axes: int) -> list[Any]:
+    def for_backends(self, batch: Nest, axes: int) -> list[Any]:
         if axes > 1:
-            return [self.rows(row, axes - 1) for row in batch]
+            return [self.for_backends(row, axes - 1) for row in batch]
         return [np.array(row) for row in batch]
 
     def allowed(self, legal: Nest) -> str:
@@ -118,46 +178,40 @@ class _ArrayChecker(Checker):
 class _DiscreteChecker(_ArrayChecker):
     def __init__(self, space: spaces.Discrete[Any]) -> None:
         super().__init__(space)
-        self._start, self._size = int(space.start), int(space.n)
-        self._positions = np.arange(0)
-        self._few_choices = frozenset(range(self._start, self._start + min(self._size, 256)))
+        self._start = int(space.start)
+        self._size = int(space.n)
+        self._first_choices = frozenset(range(self._start, self._start + min(self._size, 256)))
 
-    def one(self, value: Any, legal: Nest) -> int:
-        if type(value) is not int:
-            value = int(value if isinstance(value, np.integer) else self._fitted(value, (), None))
-        choice = value - self._start
+    def one(self, action: Raw, legal: Nest) -> Nest:
+        if type(action) is not int:
+            whole = isinstance(action, np.integer)
+            action = int(action if whole else self._converted(action, (), None))
+        choice = action - self._start
         if not 0 <= choice < self._size:
             raise ValueError("it is out of range")
         if legal is not None and not legal[choice]:
             raise ValueError("it is masked")
-        return value  # type: ignore[no-any-return]
+        return action
 
-    def listed(self, values: tuple[Any, ...], legal: Nest) -> Nest:
-        # A set finds equal numbers of any type, several times faster than NumPy can start up.
-        hashable = type(values[0]) is not np.ndarray
-        if legal is None and hashable and self._few_choices.issuperset(values):
-            return np.array(values, self._dtype)
-        return self.many(values, (len(values),), legal, None)
+    def listed(self, actions: Sequence[Raw], legal: Nest) -> Nest:
+        if legal is None and all_among(actions, self._first_choices):
+            return np.array(actions, self._dtype)
+        return self.many(actions, (len(actions),), legal, None)
 
-    def many(self, values: Any, leading: tuple[int, ...], legal: Nest, idle: Any) -> Nest:
-        array = np.array(values)
+    def many(self, actions: Raw, leading: Shape, legal: Nest, idle: Array) -> Nest:
+        array = np.array(actions)
         if array.dtype != self._dtype or array.shape != leading:
-            array = self._fitted(array, leading, idle)
+            array = self._converted(array, leading, idle)
         elif idle is not None:
             array[idle] = self.filler
-        count = array.size
-        if self._positions.shape != leading:
-            self._positions = np.arange(count).reshape(leading)
-        choices = array - self._start if self._start else array
-        # One call both refuses what is out of range and finds each choice in the masks.
-        places = np.ravel_multi_index((self._positions, choices), (count, self._size))
+        places = places_in_masks(array - self._start if self._start else array, self._size)
         if legal is not None:
             chosen = legal.take(places)
-            if 0 in (chosen if idle is None else chosen | idle).tobytes():
+            if not all_equal(chosen if idle is None else np.logical_or(chosen, idle), True):
                 raise ValueError("it is masked")
         return array
 
-    def rows(self, batch: Nest, axes: int) -> list[Any]:
+    def for_backends(self, batch: Nest, axes: int) -> list[Any]:
         return batch.tolist()  # type: ignore[no-any-return]
 
     def allowed(self, legal: Nest) -> str:
@@ -165,37 +219,38 @@ class _DiscreteChecker(_ArrayChecker):
         return _listed(choices + self._start)
 
 
-class _NestChecker(Checker):
+class _NestChecker(ActionChecker):
     def __init__(self, space: spaces.Dict | spaces.Tuple[Any]) -> None:
         super().__init__(space)
         self._is_dict = isinstance(space, spaces.Dict)
         parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-        self._checkers: dict[Any, Checker] = {key: checker_for(part) for key, part in parts}
+        self._checkers: dict[Any, ActionChecker] = {key: checker_for(part) for key, part in parts}
 
-    def _each(self, value: Any, check: Callable[[Checker, Any], Any]) -> Nest:
+    def _each(self, action: Raw, check: Callable[[ActionChecker, Any], Nest]) -> Nest:
         if self._is_dict:
-            if not isinstance(value, Mapping) or value.keys() != self._checkers.keys():
+            if not isinstance(action, Mapping) or action.keys() != self._checkers.keys():
                 raise ValueError(f"it is not a dict with the keys {list(self._checkers)}")
             return {key: check(checker, key) for key, checker in self._checkers.items()}
-        if not isinstance(value, (tuple, list, np.ndarray)) or len(value) != len(self._checkers):
+        if not isinstance(action, (tuple, list, np.ndarray)) or len(action) != len(self._checkers):
             raise ValueError(f"it is not a tuple of {len(self._checkers)} entries")
         return tuple(check(checker, key) for key, checker in self._checkers.items())
 
-    def one(self, value: Any, legal: Nest) -> Any:
-        return self._each(value, lambda part, key: part.one(value[key], legal and legal[key]))
+    def one(self, action: Raw, legal: Nest) -> Nest:
+        return self._each(action, lambda part, key: part.one(action[key], legal and legal[key]))
 
-    def many(self, values: Any, leading: tuple[int, ...], legal: Nest, idle: Any) -> Nest:
-        if not isinstance(values, (Mapping, tuple)):
+    def many(self, actions: Raw, leading: Shape, legal: Nest, idle: Array) -> Nest:
+        if not isinstance(actions, (Mapping, tuple)):
             raise TypeError("a batch of nested actions is a dict or a tuple of arrays")
         return self._each(
-            values, lambda part, key: part.many(values[key], leading, legal and legal[key], idle)
+            actions, lambda part, key: part.many(actions[key], leading, legal and legal[key], idle)
         )
 
-    def rows(self, batch: Nest, axes: int) -> list[Any]:
+    def for_backends(self, batch: Nest, axes: int) -> list[Any]:
         if axes > 1:
             count = len(leaves(batch)[0])
-            return [self.rows(take(batch, row), axes - 1) for row in range(count)]
-        rows = zip(*(part.rows(batch[key], 1) for key, part in self._checkers.items()), strict=True)
+            return [self.for_backends(take(batch, row), axes - 1) for row in range(count)]
+        columns = (part.for_backends(batch[key], 1) for key, part in self._checkers.items())
+        rows = zip(*columns, strict=True)
         if self._is_dict:
             return [dict(zip(self._checkers, row, strict=True)) for row in rows]
         return list(rows)

@@ -24,12 +24,6 @@ class Adapter(abc.ABC):
     """
 
     env_type: ClassVar[EnvType]
-    _always_check_masks: ClassVar[bool] = False
-    _continues_random_stream = False
-    _revives_agents: ClassVar[bool] = False
-    _observes_to_spec = False
-    """Whether `observe` is known to give two arrays that fit their specs."""
-    _can_share_backend: ClassVar[bool] = False
 
     def __init__(
         self,

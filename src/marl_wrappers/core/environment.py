@@ -1,18 +1,22 @@
 """The environment that users hold."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import dm_env
 import numpy as np
-from dm_env import StepType, TimeStep, specs
+from dm_env import TimeStep, specs
 
-from marl_wrappers.core.edges import edge_for
-from marl_wrappers.core.layout import Group
+from marl_wrappers.core.array_env import Layer
+from marl_wrappers.core.layout import Group, Layout
+from marl_wrappers.core.lifecycle import Lifecycle
+from marl_wrappers.core.seeding import row_seeds
 from marl_wrappers.core.spaces import Space, batched_spec, spec_of
-from marl_wrappers.core.stack import Stack
-from marl_wrappers.core.step import FinishedEpisode, Step
+from marl_wrappers.core.statistics import merged_state, with_frozen, with_state
+from marl_wrappers.core.step import LAST, ArrayStep, FinishedEpisode
+from marl_wrappers.core.timesteps import format_for
 from marl_wrappers.core.types import OLT, Agent, EnvType, Nest
 
 REWARD_SPEC = specs.Array((), np.float32, "reward")
@@ -36,11 +40,11 @@ class Environment(_Base):
     entry for each row.
     """
 
-    def __init__(self, stack: Stack) -> None:
+    _first_sent = False
+
+    def __init__(self, stack: Lifecycle) -> None:
         self._stack = stack
-        self._layout = stack.layout
-        self._edge = edge_for(stack.layout, stack.source.check_masks)
-        self._first_sent = False
+        self._timestep_format = format_for(stack.layout)
 
     def reset(
         self, seed: int | Sequence[int] | None = None, options: dict[str, Any] | None = None
@@ -51,7 +55,10 @@ class Environment(_Base):
             seed: Fixes this episode and all later ones. A vector also takes a seed for each row.
             options: Passed to the backend, now and whenever `step` starts an episode.
         """
-        return self._edge.present(self._stack.reset(options, seed))
+        if seed is not None:
+            self._stack.finish_sent_step()
+            self._stack.seed(row_seeds(seed, self.num_envs))
+        return self._timestep_format.timestep(self._stack.reset(options))
 
     def step(self, action: Any) -> TimeStep:
         """Acts, or on a new environment and after LAST starts an episode and ignores `action`.
@@ -63,33 +70,44 @@ class Environment(_Base):
         Raises:
             IllegalActionError: Nothing has moved, and the episode can go on.
         """
-        stack, edge = self._stack, self._edge
+        stack = self._stack
         latest = stack.awaiting()
         if latest is None:
-            return edge.present(stack.begin())
-        return edge.present(stack.step(edge.collect(action, latest)))
+            return self._timestep_format.timestep(stack.restart())
+        stack.send(self._timestep_format.actions(action, latest))
+        return self._timestep_format.timestep(stack.recv())
 
     def send(self, action: Any) -> None:
         """Checks the actions and lets worker processes begin on them. `recv` gives the result."""
+        if not (overrides(self, "send") or overrides(self, "recv")):
+            refuse_overrides(self, ["step"], "send() and recv()")
         latest = self._stack.awaiting()
         self._first_sent = latest is None
         if latest is not None:
-            self._stack.send(self._edge.collect(action, latest))
+            self._stack.send(self._timestep_format.actions(action, latest))
+            self._stack.status.sender = self._stack
 
     def recv(self) -> TimeStep:
         """Waits for the step that `send` began."""
-        first_sent, self._first_sent = self._first_sent, False
-        if first_sent and self._stack.awaiting() is None:
-            return self.step(None)
-        return self._edge.present(self._stack.recv())
+        stack = self._stack
+        first_sent = self._first_sent
+        self._first_sent = False
+        if first_sent and stack.awaiting() is None:
+            return self._timestep_format.timestep(stack.restart())
+        if stack.status.sender is not stack:
+            raise RuntimeError("There is nothing to receive. Call send(actions) before recv().")
+        stack.status.sender = None
+        return self._timestep_format.timestep(stack.recv())
 
     def seed(self, seed: int | Sequence[int]) -> None:
         """Seeds the next episode, whether `reset` or `step` starts it, and all later ones."""
-        self._stack.seed(seed)
+        self._stack.check_idle()
+        self._stack.seed(row_seeds(seed, self.num_envs))
 
     def render(self) -> Any:
         """The backend's picture or text, according to its `render_mode`."""
-        return self._ask("render")
+        self._stack.check_idle()
+        return _by_row(self, self._stack.render())
 
     def close(self) -> None:
         """Releases the backend and any workers. Closing again does nothing."""
@@ -102,7 +120,7 @@ class Environment(_Base):
         self.close()
 
     def __repr__(self) -> str:
-        return self._stack.source.name
+        return self._stack.status.name
 
     def __reduce__(self) -> Any:
         raise TypeError(
@@ -136,7 +154,8 @@ class Environment(_Base):
         if self._latest is None:
             everyone = [self.possible_agents for _ in range(self.num_envs or 1)]
             return everyone if self.num_envs else everyone[0]
-        return self._ask("agents")  # type: ignore[no-any-return]
+        self._stack.check_idle()
+        return _by_row(self, self._stack.agents())  # type: ignore[no-any-return]
 
     @property
     def num_agents(self) -> Any:
@@ -151,7 +170,7 @@ class Environment(_Base):
         step = self._latest
         if step is None:
             return None
-        return step.agent if self.num_envs else self._layout.agents[step.agent]
+        return step.agent.copy() if self.num_envs else self._layout.agents[step.agent]
 
     def agent_iter(self, max_iter: int = 2**63) -> Iterator[Agent]:
         """Yields the agent of each timestep of this episode, the LAST one included.
@@ -172,12 +191,12 @@ class Environment(_Base):
         """Whether the latest timestep was LAST; an array in a vector."""
         if self._latest is None:
             return np.zeros(self.num_envs, bool) if self.num_envs else False
-        return self._latest.step_type == StepType.LAST
+        return self._latest.has_type(LAST)
 
     @property
     def extras(self) -> dict[str, Any]:
         """`{"state": ...}` for the latest timestep under `with_state`, and otherwise empty."""
-        step = self._stack.source.latest
+        step = self._latest
         return {} if step is None or step.state is None else {"state": step.state}
 
     @property
@@ -190,12 +209,13 @@ class Environment(_Base):
     @property
     def infos(self) -> Any:
         """A copy of the backend's latest side information, by agent."""
-        return self._ask("infos")
+        self._stack.check_idle()
+        return _by_row(self, self._stack.infos())
 
     @property
     def environment(self) -> Any:
         """The backend's own object."""
-        return self._ask("environment")
+        return _by_row(self, self._stack.backends())
 
     @cached_property
     def observation_spaces(self) -> dict[Agent, Space]:
@@ -232,27 +252,27 @@ class Environment(_Base):
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """A copy of all running statistics in the stack, which `np.savez` can store."""
-        return self._stack.state_dict()
+        return merged_state(self._stack.get_statistics())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replaces all running statistics, or raises `ValueError` and changes nothing."""
-        self._stack.load_state_dict(state)
+        self._stack.set_statistics(with_state(self._stack.get_statistics(), state))
 
     def freeze(self) -> None:
         """Stops updating all running statistics. They are still applied."""
-        self._stack.set_frozen(True)
+        self._stack.set_statistics(with_frozen(self._stack.get_statistics(), True))
 
     def unfreeze(self) -> None:
         """Resumes updating all running statistics."""
-        self._stack.set_frozen(False)
+        self._stack.set_statistics(with_frozen(self._stack.get_statistics(), False))
 
     @property
-    def _latest(self) -> Step | None:
-        return self._stack.source.latest
+    def _layout(self) -> Layout:
+        return self._stack.layout
 
-    def _ask(self, question: str) -> Any:
-        answers = self._stack.ask(question)
-        return answers if self.num_envs else answers[0]
+    @property
+    def _latest(self) -> ArrayStep | None:
+        return self._stack.status.latest
 
     def _specs(self, spec: Callable[[Group], Nest]) -> Any:
         layout = self._layout
@@ -263,3 +283,44 @@ class Environment(_Base):
         if self.num_envs is None:
             return {agent: by_group[seat.group] for agent, seat in layout.seats.items()}
         return next(iter(by_group.values())) if layout.sequential else by_group
+
+
+def _by_row(env: Environment, values: list[Any]) -> Any:
+    return values if env.num_envs else values[0]
+
+
+def array_env(env: Environment) -> Lifecycle:
+    """The array form of an environment. Before you step it, call `refuse_overrides`."""
+    return env._stack
+
+
+def add_layer(env: Environment, layer: Layer) -> None:
+    """Makes a layer around `array_env(env).inner` part of a wrapper that is being built."""
+    env._stack = Lifecycle(layer, env._stack.status)
+    env._timestep_format = format_for(layer.layout)
+
+
+@contextlib.contextmanager
+def frozen(env: Environment) -> Iterator[None]:
+    """Freezes the statistics for a while. Any that were frozen before stay so."""
+    before = env._stack.get_statistics()
+    env.freeze()
+    yield
+    env._stack.set_statistics(before)
+
+
+def overrides(env: Environment, method: str, base: type = Environment) -> bool:
+    return getattr(type(env), method) is not getattr(base, method)
+
+
+def refuse_overrides(
+    env: Environment, methods: Sequence[str], caller: str, base: type = Environment
+) -> None:
+    """For callers that step the array form, and would silently skip these methods."""
+    for method in methods:
+        if overrides(env, method, base):
+            raise TypeError(
+                f"{type(env).__name__} overrides {method}(), which {caller} would never call. "
+                "Put the logic in the transform() of an ObservationWrapper, ActionWrapper or "
+                "RewardWrapper, or in a wrapper of the backend."
+            )

@@ -2,7 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from marl_wrappers.core.environment import DISCOUNT_SPEC, REWARD_SPEC, Environment, olt_spec
+from marl_wrappers.core.environment import (
+    DISCOUNT_SPEC,
+    REWARD_SPEC,
+    Environment,
+    array_env,
+    olt_spec,
+)
 from marl_wrappers.core.spaces import spec_of
 from marl_wrappers.core.types import Agent
 
@@ -34,7 +40,7 @@ class EnvironmentSpec(NamedTuple):
 
 def make_environment_spec(env: Environment) -> EnvironmentSpec:
     """Bundles the specs by agent and by group. A vector gives those of one of its rows."""
-    layout = env._layout
+    layout = array_env(env).layout
     groups = {
         name: AgentSpec(olt_spec(group), group.action_spec, REWARD_SPEC, DISCOUNT_SPEC)
         for name, group in layout.groups.items()

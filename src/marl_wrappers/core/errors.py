@@ -2,9 +2,14 @@
 
 import difflib
 import importlib
+import pkgutil
 from collections.abc import Iterable
 from numbers import Integral
 from types import ModuleType
+from typing import Any
+
+CONVERSION_ERRORS = (ValueError, TypeError, LookupError, OverflowError)
+"""What NumPy and our readers raise for a value that does not fit its spec."""
 
 
 class IllegalActionError(ValueError):
@@ -41,3 +46,25 @@ def whole_number(name: str, value: object, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
     return int(value)
+
+
+def check_timeout(name: str, seconds: float | None) -> None:
+    if seconds is not None and not seconds > 0:
+        raise ValueError(f"{name} must be a positive number of seconds or None, not {seconds!r}.")
+
+
+def is_import_name(text: str) -> bool:
+    """Whether the text has the form `module:name`."""
+    module, _, name = text.partition(":")
+    return all(part.isidentifier() for part in f"{module}.{name}".split("."))
+
+
+def import_name(text: str, hint: str = "") -> Any:
+    """Imports `module:name`, or raises `ModuleNotFoundError` or says that the name is missing."""
+    module, _, name = text.partition(":")
+    found = importlib.import_module(module)
+    try:
+        return pkgutil.resolve_name(text)
+    except AttributeError:
+        hint = suggest(name, dir(found)) + hint
+        raise ValueError(f"Module {module!r} has no {name!r}.{hint}") from None

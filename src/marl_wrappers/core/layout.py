@@ -10,8 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from marl_wrappers.core.spaces import Space, blank, legal_spec_of, same_space, spec_of
-from marl_wrappers.core.types import Agent, EnvType, Nest
+from marl_wrappers.core.actions import ActionChecker, checker_for
+from marl_wrappers.core.reading import MaskReader, Reader, reader_for
+from marl_wrappers.core.spaces import (
+    Space,
+    blank,
+    legal_spec_of,
+    same_space,
+    spec_of,
+    supported_space,
+)
+from marl_wrappers.core.types import Agent, EnvType, Nest, Raw, Shape
+
+GroupNames = Mapping[str, Sequence[Agent]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,6 +49,22 @@ class Group:
     def blank_observation(self) -> Nest:
         return blank(self.observation_spec)
 
+    @cached_property
+    def observation_reader(self) -> Reader:
+        return reader_for(self.observation_spec)
+
+    @cached_property
+    def mask_reader(self) -> MaskReader:
+        return MaskReader(self.action_space)
+
+    @cached_property
+    def checker(self) -> ActionChecker:
+        return checker_for(self.action_space)
+
+    def __getstate__(self) -> dict[str, object]:
+        # A checkpoint may hold a group, and must not depend on the private classes above.
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
     def has_spaces_of(self, other: "Group") -> bool:
         return same_space(self.observation_space, other.observation_space) and same_space(
             self.action_space, other.action_space
@@ -61,31 +88,36 @@ class Layout:
     groups: Mapping[str, Group]
     state_space: Space | None = None
     num_envs: int | None = None
+    check_masks: bool = True
+    widened_bounds: bool = False
+    """Whether padding has made some agent's continuous action bounds wider than its own."""
 
     def __post_init__(self) -> None:
-        if self.sequential and self.num_envs is not None:
-            first, *others = self.groups.values()
-            for other in others:
-                if not other.has_spaces_of(first):
-                    raise ValueError(
-                        "A sequential vector holds every agent's turns in one array, but "
-                        + _unequal(first, other)
-                        + " Put PadObservations and PadActions inside the factory."
-                    )
+        if self.sequential and self.num_envs is not None and (unequal := self.unequal_spaces()):
+            raise ValueError(
+                f"A sequential vector holds every agent's turns in one array, but {unequal} "
+                "Put PadObservations and PadActions inside the factory."
+            )
 
-    @property
+    def unequal_spaces(self) -> str | None:
+        """Names two agents whose spaces differ, or gives None if all have the same."""
+        first, *others = self.groups.values()
+        unequal = (other for other in others if not other.has_spaces_of(first))
+        return next((_unequal(first, other) for other in unequal), None)
+
+    @cached_property
     def sequential(self) -> bool:
         return self.env_type is EnvType.SEQUENTIAL
 
     @property
-    def batch_shape(self) -> tuple[int, ...]:
+    def batch_shape(self) -> Shape:
         return () if self.num_envs is None else (self.num_envs,)
 
-    def members_shape(self, group: str) -> tuple[int, ...]:
+    def members_shape(self, group: str) -> Shape:
         """The shape of an array with an entry for each member of a group in each environment."""
         return (*self.batch_shape, len(self.groups[group].agents))
 
-    def leading_shape(self, group: str) -> tuple[int, ...]:
+    def leading_shape(self, group: str) -> Shape:
         """The leading axes of what the environment returns for a group."""
         return self.batch_shape if self.sequential else self.members_shape(group)
 
@@ -108,10 +140,25 @@ class Layout:
         }
 
     @cached_property
-    def seat_table(self) -> np.ndarray:
-        """Two rows by agent number: the position of its group, and its slot there."""
-        position = {name: index for index, name in enumerate(self.groups)}
-        return np.array([(position[seat.group], seat.slot) for seat in self.seats.values()]).T
+    def slots(self) -> np.ndarray:
+        """Each agent's place within its group, by its index into `agents`."""
+        return np.array([seat.slot for seat in self.seats.values()])
+
+    @cached_property
+    def mixed(self) -> bool:
+        """Whether one block holds the agents of several groups, as a sequential vector's may."""
+        return self.sequential and self.num_envs is not None and len(self.groups) > 1
+
+    @cached_property
+    def block_groups(self) -> Mapping[str, Group]:
+        """The groups that name a step's blocks. If `mixed`, that is one group of all agents."""
+        if not self.mixed:
+            return self.groups
+        first = next(iter(self.groups.values()))
+        return {"+".join(self.groups): dataclasses.replace(first, agents=self.agents)}
+
+    def group_named(self, name: str) -> Group:
+        return self.groups[name] if name in self.groups else self.block_groups[name]
 
     def group_of(self, agent: Agent) -> Group:
         return self.groups[self.seats[agent].group]
@@ -141,29 +188,38 @@ class Layout:
 
 
 def make_groups(
-    loners: Sequence[Group], names: Mapping[str, Sequence[Agent]] | None
+    observation_spaces: Mapping[Agent, Raw],
+    action_spaces: Mapping[Agent, Raw],
+    names: GroupNames | None,
 ) -> dict[str, Group]:
-    """Joins groups of one agent into the named groups, or by name and spaces if None."""
-    by_agent = {loner.agents[0]: loner for loner in loners}
+    """Puts the agents into the named groups, or groups them by name and spaces if None."""
+    alone = {
+        agent: Group(
+            (agent,),
+            supported_space(space, f"{agent!r}'s observation space"),
+            supported_space(action_spaces[agent], f"{agent!r}'s action space", text=False),
+        )
+        for agent, space in observation_spaces.items()
+    }
     if names is None:
-        names = _default_names(loners)
+        names = _default_names(alone)
     else:
-        check_partition(names, list(by_agent))
+        check_partition(names, list(alone))
         for name, agents in names.items():
             for agent in agents:
-                if not by_agent[agent].has_spaces_of(by_agent[agents[0]]):
+                if not alone[agent].has_spaces_of(alone[agents[0]]):
                     raise ValueError(
                         f"Group {name!r} needs equal spaces, but "
-                        + _unequal(by_agent[agents[0]], by_agent[agent])
+                        + _unequal(alone[agents[0]], alone[agent])
                         + " Apply PadObservations and PadActions, and give `groups` to the outer."
                     )
     return {
-        name: dataclasses.replace(by_agent[agents[0]], agents=tuple(agents))
+        name: dataclasses.replace(alone[agents[0]], agents=tuple(agents))
         for name, agents in names.items()
     }
 
 
-def check_partition(names: Mapping[str, Sequence[Agent]], agents: Sequence[Agent]) -> None:
+def check_partition(names: GroupNames, agents: Sequence[Agent]) -> None:
     """Checks that a user's `groups` names every agent exactly once."""
     if not isinstance(names, Mapping) or not all(
         isinstance(name, str) and isinstance(members, (list, tuple)) and members
@@ -182,24 +238,23 @@ def check_partition(names: Mapping[str, Sequence[Agent]], agents: Sequence[Agent
         raise ValueError(f"groups must name each of {list(agents)} exactly once ({found}).")
 
 
-def _default_names(loners: Sequence[Group]) -> dict[str, list[Agent]]:
-    kinds: dict[str, list[list[Group]]] = {}
-    ordered: list[tuple[str, list[Group]]] = []
-    for loner in loners:
-        stem = _stem(loner.agents[0])
-        for members in kinds.setdefault(stem, []):
-            if loner.has_spaces_of(members[0]):
-                members.append(loner)
-                break
-        else:
-            kinds[stem].append([loner])
-            ordered.append((stem, kinds[stem][-1]))
+def _default_names(alone: Mapping[Agent, Group]) -> dict[str, list[Agent]]:
+    by_stem: dict[str, list[list[Agent]]] = {}
+    groups: list[list[Agent]] = []
+    for agent, own in alone.items():
+        namesakes = by_stem.setdefault(_stem(agent), [])
+        members = next((each for each in namesakes if own.has_spaces_of(alone[each[0]])), [])
+        if not members:
+            namesakes.append(members)
+            groups.append(members)
+        members.append(agent)
     names: dict[str, list[Agent]] = {}
-    for stem, members in ordered:
-        name = stem if len(kinds[stem]) == 1 else str(members[0].agents[0])
+    for members in groups:
+        stem = _stem(members[0])
+        name = stem if len(by_stem[stem]) == 1 else str(members[0])
         while name in names:  # "a_0_1" has the stem "a_0", which may be a name already
             name += "_"
-        names[name] = [member.agents[0] for member in members]
+        names[name] = members
     return names
 
 

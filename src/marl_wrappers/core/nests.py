@@ -1,13 +1,12 @@
 """Operations on nests of arrays that skip the tree walk for a plain array."""
 
 from collections.abc import Callable, Iterable, Sequence
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import optree
 
-from marl_wrappers.core.types import Nest
+from marl_wrappers.core.types import Array, Nest, Shape
 
 
 def _is_list(value: Any) -> bool:
@@ -49,25 +48,22 @@ def unstack(nest: Nest) -> Iterable[Nest]:
     return [structure.unflatten(row) for row in zip(*arrays, strict=True)]
 
 
-def tuple_getter(keys: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
-    """`itemgetter`, but with a tuple for one key too. It also splits an array fastest."""
-    if len(keys) > 1:
-        return itemgetter(*keys)
-    (key,) = keys
-    return lambda values: (values[key],)
+def concatenate(parts: Sequence[Nest]) -> Nest:
+    """Joins the first axes of nests with one structure."""
+    return map_leaves(lambda *arrays: np.concatenate(arrays), *parts)
 
 
-def select(rows: Any, chosen: Nest, otherwise: Nest) -> Nest:
+def select(rows: Array, chosen: Nest, otherwise: Nest) -> Nest:
     """`np.where` with a condition on the leading axes."""
 
-    def where(first: Any, second: Any) -> Any:
+    def where(first: Array, second: Array) -> Array:
         extra_axes = max(np.ndim(first) - rows.ndim, 0)
         return np.where(rows.reshape(rows.shape + (1,) * extra_axes), first, second)
 
     return map_leaves(where, chosen, otherwise)
 
 
-def constant(shape: tuple[int, ...], value: Any, dtype: Any) -> np.ndarray:
+def constant(shape: Shape, value: Any, dtype: Any) -> np.ndarray:
     """Builds a read-only array, which is safe to hand out on every step."""
     array = np.full(shape, value, dtype)
     array.flags.writeable = False

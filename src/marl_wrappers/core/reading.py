@@ -1,6 +1,5 @@
 """Copies a backend's values into fresh arrays of the declared shape and dtype."""
 
-import contextlib
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -9,21 +8,20 @@ import numpy as np
 from dm_env import specs
 from gymnasium import spaces
 
-from marl_wrappers.core.errors import BackendError
-from marl_wrappers.core.layout import Group
+from marl_wrappers.core.errors import CONVERSION_ERRORS, BackendError
+from marl_wrappers.core.kernels import gather_into
 from marl_wrappers.core.nests import constant, map_leaves
-from marl_wrappers.core.spaces import Space
-from marl_wrappers.core.types import Agent, Nest
-
-MISFIT = (ValueError, TypeError, LookupError, OverflowError)
-"""What a reader raises for a value that does not fit its spec."""
+from marl_wrappers.core.spaces import Space, legal_spec_of
+from marl_wrappers.core.types import Agent, Array, Nest, Raw, Shape
 
 
 class Reader(Protocol):
-    def one(self, value: Any) -> Nest:
+    """Raises one of `CONVERSION_ERRORS` for a value that does not fit its spec."""
+
+    def one(self, value: Raw) -> Nest:
         """Copies one value."""
 
-    def many(self, values: Sequence[Any], leading: tuple[int, ...], out: Nest = None) -> Nest:
+    def many(self, values: Sequence[Raw], leading: Shape, out: Nest = None) -> Nest:
         """Gathers a flat list of values under the leading axes, into `out` if it is given."""
 
 
@@ -35,11 +33,14 @@ def reader_for(spec: Nest) -> Reader:
 
 class _ArrayReader:
     def __init__(self, spec: specs.Array) -> None:
-        self._shape, self._dtype = spec.shape, spec.dtype
+        self._shape = spec.shape
+        self._dtype = spec.dtype
         # Rounding to a float is harmless. Any other cast is checked, as is None, which gives NaN.
         self._any_cast = spec.dtype if spec.dtype.kind == "f" and spec.shape else None
 
-    def one(self, value: Any) -> Any:
+    def one(self, value: Raw) -> Array:
+        if type(value) is np.ndarray and value.dtype is self._dtype and value.shape == self._shape:
+            return value.copy() if self._shape else value[()]
         array = np.array(value, self._any_cast)
         if array.dtype != self._dtype:
             array = cast(array, self._dtype)
@@ -47,11 +48,9 @@ class _ArrayReader:
             raise ValueError(f"expected the shape {self._shape}, found {array.shape}")
         return array if self._shape else array[()]
 
-    def many(self, values: Sequence[Any], leading: tuple[int, ...], out: Nest = None) -> Any:
-        if out is not None and self._shape and set(map(len, values)) == {self._shape[0]}:
-            with contextlib.suppress(TypeError):  # it needs a cast, then
-                np.concatenate(values, out=out.reshape(-1, *self._shape[1:]), casting="no")
-                return out
+    def many(self, values: Sequence[Raw], leading: Shape, out: Nest = None) -> Array:
+        if out is not None and gather_into(out, values, self._shape):
+            return out
         array = np.array(values, self._any_cast)
         if array.dtype != self._dtype:
             array = cast(array, self._dtype)
@@ -74,12 +73,12 @@ def cast(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
 
 
 class _TextReader:
-    def one(self, value: Any) -> str:
+    def one(self, value: Raw) -> str:
         if not isinstance(value, str):
             raise TypeError(f"expected a string, found {type(value).__name__}")
         return value
 
-    def many(self, values: Sequence[Any], leading: tuple[int, ...], out: Nest = None) -> Any:
+    def many(self, values: Sequence[Raw], leading: Shape, out: Nest = None) -> Array:
         return np.array([self.one(value) for value in values], object).reshape(leading)
 
 
@@ -89,16 +88,16 @@ class _NestReader:
         parts = spec.items() if isinstance(spec, dict) else enumerate(spec)
         self._readers = {key: reader_for(part) for key, part in parts}
 
-    def _check_length(self, value: Any) -> None:
+    def _check_length(self, value: Raw) -> None:
         if not self._is_dict and len(value) != len(self._readers):
             raise ValueError(f"expected {len(self._readers)} entries, found {len(value)}")
 
-    def one(self, value: Any) -> Nest:
+    def one(self, value: Raw) -> Nest:
         self._check_length(value)
         parts = {key: reader.one(value[key]) for key, reader in self._readers.items()}
         return parts if self._is_dict else tuple(parts.values())
 
-    def many(self, values: Sequence[Any], leading: tuple[int, ...], out: Nest = None) -> Nest:
+    def many(self, values: Sequence[Raw], leading: Shape, out: Nest = None) -> Nest:
         for value in values:
             self._check_length(value)
         parts = {
@@ -111,34 +110,34 @@ class _NestReader:
 class MaskReader:
     """Reads action masks. None, for the whole or for a part, allows every action."""
 
-    def __init__(self, group: Group, leading: tuple[int, ...]) -> None:
-        def filled(value: bool, axes: tuple[int, ...]) -> Nest:
-            return map_leaves(lambda s: constant(axes + s.shape, value, bool), group.legal_spec)
+    def __init__(self, action_space: Space) -> None:
+        self._space = action_space
+        self._spec = legal_spec_of(action_space)
+        self._plain = isinstance(self._spec, specs.Array)
+        self._reader = reader_for(self._spec)
+        self._everything = self.filled((), True)
+        self.nothing = self.filled((), False)
 
-        self._space = group.action_space
-        self._plain = isinstance(group.legal_spec, specs.Array)
-        self._reader = reader_for(group.legal_spec)
-        self._everything = filled(True, ())
-        self.nothing = filled(False, ())
-        self.unmasked = filled(True, leading)
+    def filled(self, leading: Shape, allowed: bool) -> Nest:
+        """Read-only masks that allow every action or none."""
+        return map_leaves(lambda leaf: constant(leading + leaf.shape, allowed, bool), self._spec)
 
-    def one(self, mask: Any) -> Nest:
+    def one(self, mask: Raw) -> Nest:
         if mask is None:
             return map_leaves(lambda leaf: leaf, self._everything)  # a dict is not read-only
         if not self._plain:
             mask = _completed(mask, self._space, self._everything)
         return self._reader.one(mask)
 
-    def many(self, masks: Sequence[Any], leading: tuple[int, ...], out: Nest = None) -> Nest:
-        space, everything = self._space, self._everything
+    def many(self, masks: Sequence[Raw], leading: Shape, out: Nest = None) -> Nest:
         if self._plain:
-            masks = [everything if mask is None else mask for mask in masks]
+            masks = [self._everything if mask is None else mask for mask in masks]
         else:
-            masks = [_completed(mask, space, everything) for mask in masks]
+            masks = [_completed(mask, self._space, self._everything) for mask in masks]
         return self._reader.many(masks, leading)
 
 
-def _completed(mask: Any, space: Space, everything: Nest) -> Any:
+def _completed(mask: Raw, space: Space, everything: Nest) -> Raw:
     if mask is None:
         return everything
     if type(everything) is np.ndarray:
@@ -158,25 +157,25 @@ def _completed(mask: Any, space: Space, everything: Nest) -> Any:
 
 def read_all(
     reader: Reader,
-    values: Sequence[Any],
-    leading: tuple[int, ...],
+    values: Sequence[Raw],
+    leading: Shape,
     describe: Callable[[int], str],
     out: Nest = None,
 ) -> Nest:
     """Gathers values; if one does not fit, says whose it is, as `describe(position)`."""
     try:
         return reader.many(values, leading, out)
-    except MISFIT:
+    except CONVERSION_ERRORS:
         return reader.many(
             [read_one(reader, value, describe(position)) for position, value in enumerate(values)],
             leading,
         )
 
 
-def read_one(reader: Reader, value: Any, description: str) -> Nest:
+def read_one(reader: Reader, value: Raw, description: str) -> Nest:
     try:
         return reader.one(value)
-    except MISFIT as error:
+    except CONVERSION_ERRORS as error:
         cause = f"it has no entry {error}" if isinstance(error, KeyError) else error
         raise BackendError(
             f"{description} does not fit what the environment declares: {cause}. It was "
@@ -184,7 +183,9 @@ def read_one(reader: Reader, value: Any, description: str) -> Nest:
         ) from None
 
 
-def reward_amount(agent: Agent, reward: Any) -> float:
+def reward_amount(agent: Agent, reward: Raw) -> float:
+    if type(reward) is float:
+        return reward
     try:
         return float(reward if isinstance(reward, (int, float)) else np.asarray(reward).item())
     except (TypeError, ValueError):

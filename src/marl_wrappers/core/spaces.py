@@ -1,6 +1,7 @@
 """Gymnasium spaces, and the dm_env specs that describe the same values."""
 
 import string
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,7 +9,7 @@ from dm_env import specs
 from gymnasium import spaces
 
 from marl_wrappers.core.nests import constant, map_leaves
-from marl_wrappers.core.types import Nest
+from marl_wrappers.core.types import Array, Nest, Shape
 
 Space: TypeAlias = spaces.Space[Any]
 
@@ -69,6 +70,17 @@ def joined_space(parts: Nest) -> Space:
     if isinstance(parts, tuple):
         return spaces.Tuple(joined_space(part) for part in parts)
     return parts  # type: ignore[no-any-return]
+
+
+def box(low: Array, high: Array, shape: Shape, dtype: Any) -> spaces.Box:
+    """A Box from bounds of any dtype that broadcast to its shape."""
+    low, high = (np.array(np.broadcast_to(bound, shape), dtype) for bound in (low, high))
+    return spaces.Box(low, high, shape, dtype)
+
+
+def map_space(function: Callable[[Any], Space], space: Space) -> Space:
+    """The space in which `function` has replaced each plain part."""
+    return joined_space(map_leaves(function, space_parts(space)))
 
 
 def space_like(example: Nest) -> Space:
@@ -138,7 +150,7 @@ def legal_spec_of(action_space: Space) -> Nest:
     return map_leaves(mask_spec, space_parts(action_space))
 
 
-def batched_spec(spec: Nest, leading: tuple[int, ...]) -> Nest:
+def batched_spec(spec: Nest, leading: Shape) -> Nest:
     """Puts leading axes before every spec of a nest."""
 
     def batched(leaf: specs.Array) -> specs.Array:

@@ -1,27 +1,65 @@
-"""The stored form of running statistics: checking it and merging it.
+"""Running statistics as values: the tree that an environment holds, and the stored state.
 
 A state maps `v1/<name>/count`, `.../mean` and `.../m2` (the sum of squared deviations) to
 float64 arrays. The prefix is the format's version.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias, cast
 
 import numpy as np
+
+from marl_wrappers.core.nests import leaves, map_leaves
 
 VERSION = "v1"
 FIELDS = ("count", "mean", "m2")
 State = dict[str, np.ndarray]
 
 
-class Moments(Protocol):
-    """One set of running statistics, as the stack sees it."""
+@dataclasses.dataclass(frozen=True)
+class Statistic:
+    """One set of running statistics at one moment. Each row of a vector may have its own."""
 
+    name: str
+    values: State
+    loaded: State
+    """The part of `values` that was loaded, and not seen here."""
     frozen: bool
 
-    def export(self) -> tuple[Any, np.ndarray, np.ndarray]: ...
 
-    def restore(self, count: Any, mean: np.ndarray, m2: np.ndarray) -> None: ...
+StatisticsTree: TypeAlias = "Statistic | tuple[StatisticsTree, ...]"
+"""All statistics of an environment, nested like its layers and its rows."""
+
+
+def merged_state(tree: StatisticsTree) -> State:
+    """One state for the whole tree. What all rows have loaded counts once."""
+    by_name: dict[str, list[Statistic]] = {}
+    for statistic in leaves(tree):
+        by_name.setdefault(statistic.name, []).append(statistic)
+    state: State = {}
+    for rows in by_name.values():
+        loaded = rows[0].loaded
+        alike = all(np.array_equal(row.loaded[key], loaded[key]) for row in rows for key in loaded)
+        state |= merge_statistics((row.values for row in rows), loaded if alike else None)
+    return state
+
+
+def with_state(tree: StatisticsTree, state: Mapping[str, Any]) -> StatisticsTree:
+    """The tree after every row has loaded a state. Raises `ValueError` if that does not fit."""
+    like = {key: value for each in leaves(tree) for key, value in each.values.items()}
+    checked = checked_state(state, like)
+
+    def load(statistic: Statistic) -> Statistic:
+        values = {key: checked[key] for key in statistic.values}
+        return dataclasses.replace(statistic, values=values, loaded=values)
+
+    return cast(StatisticsTree, map_leaves(load, tree))
+
+
+def with_frozen(tree: StatisticsTree, frozen: bool) -> StatisticsTree:
+    changed = map_leaves(lambda statistic: dataclasses.replace(statistic, frozen=frozen), tree)
+    return cast(StatisticsTree, changed)
 
 
 def checked_state(state: Mapping[str, Any], like: Mapping[str, np.ndarray]) -> State:
@@ -52,13 +90,6 @@ def checked_state(state: Mapping[str, Any], like: Mapping[str, np.ndarray]) -> S
             )
         checked[key] = value.astype(np.float64)
     return checked
-
-
-def common_state(states: Sequence[State]) -> State:
-    """The state that all have loaded, or an empty one if they have loaded different ones."""
-    first = states[0]
-    same = all(np.array_equal(state[key], first[key]) for state in states for key in first)
-    return first if same else {key: np.zeros_like(value) for key, value in first.items()}
 
 
 def merge_statistics(

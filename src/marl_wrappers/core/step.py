@@ -1,6 +1,7 @@
 """A step in array form, as it travels from a backend up through the wrappers."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -9,16 +10,15 @@ import numpy as np
 from dm_env import StepType
 
 from marl_wrappers.core.layout import Layout
-from marl_wrappers.core.nests import map_leaves, take
-from marl_wrappers.core.types import Agent, Nest
+from marl_wrappers.core.types import Agent, Array, Nest, Raw, Rows
 
 # Looking up an enum's member is slow enough to show on the step path.
-FIRST, MID, LAST = StepType.FIRST, StepType.MID, StepType.LAST
+FIRST = StepType.FIRST
+MID = StepType.MID
+LAST = StepType.LAST
 
-# What became of an agent on a step (0 means that nothing did). They index the tables below.
-PLAYING, TERMINATED, TRUNCATED, ABSENT = range(4)
-TERMINAL = np.array([False, True, True, True])
-DISCOUNT = np.array([1, 0, 1, 0], np.float32)
+Actions = list[Nest]
+"""Checked actions: an entry for each block of the step that they answer."""
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -46,15 +46,15 @@ class Block:
     index: Any
     observation: Nest
     legal_actions: Nest
-    terminal: Any
-    reward: Any
-    raw_reward: Any
-    discount: Any
-    present: Any
-    first: Any
+    terminal: Array
+    reward: Array
+    raw_reward: Array
+    discount: Array
+    present: Array
+    first: Array
 
     @property
-    def rewarded(self) -> Any:
+    def rewarded(self) -> Array:
         """True where a reward wrapper applies; None if it does on every row."""
         if self.first is None:
             return self.present
@@ -77,98 +77,70 @@ class FinishedEpisode(NamedTuple):
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class Step:
-    """A timestep before it is split by agent. In a vector, the scalars have shape `[envs]`.
+class ArrayStep:
+    """A timestep before it is split by agent.
 
-    A parallel step has a block for every group, in order. A sequential step has a block for
-    each group whose turn it is somewhere. Actions answer it as a list with an entry per block.
+    Whoever receives a step may replace its fields and those of its blocks, but never writes into
+    its arrays. In a vector, every array has a first axis with an entry for each of `rows`.
+
+    Attributes:
+        step_type: FIRST, MID or LAST.
+        blocks: In a parallel step, one for each group. A sequential step has just one.
+        moves: Joint steps or moves since the episode began.
+        agent: Whose turn it is, as an index into `possible_agents`. None in a parallel step.
+        state: The global state, or None.
+        rows: The environments that have moved.
+        finished: The episodes that this step has ended in a vector.
     """
 
-    step_type: Any
+    step_type: Array
     blocks: list[Block]
-    moves: Any
-    """Joint steps or moves since the episode began."""
-    agent: Any
-    """Whose turn it is, as an index into `possible_agents`. None in a parallel step."""
+    moves: Array
+    agent: Array
     state: Nest
+    rows: Rows = None
     finished: Sequence[FinishedEpisode] = ()
 
+    def has_type(self, step_type: StepType) -> Array:
+        # With a member of an enum, NumPy compares slowly and can swallow a KeyboardInterrupt.
+        return self.step_type == int(step_type)
 
-ROW_FIELDS = ("observation", "legal_actions", "terminal", "reward", "raw_reward", "discount")
-_fields = attrgetter(*(field.name for field in dataclasses.fields(Block)))
-
-
-def snapshot(block: Block) -> Block:
-    """The block as it is now. Wrappers further up replace the original's arrays."""
-    return Block(*_fields(block))
-
-
-def flags(block: Block, name: str) -> np.ndarray:
-    """`present` or `first` as an array, even where None abbreviates it."""
-    value = getattr(block, name)
-    return np.full(np.shape(block.terminal), name == "present") if value is None else value
+    def copy(self) -> "ArrayStep":
+        """The step as it is now, with the same arrays. Layers above replace the original's."""
+        blocks = [Block(*_block_fields(block)) for block in self.blocks]
+        return ArrayStep(self.step_type, blocks, self.moves, self.agent, self.state, self.rows)
 
 
-def whose(layout: Layout, block: Block, row: tuple[int, ...]) -> str:
-    """Names the agent, and in a vector the environment, that a row of a block belongs to."""
-    if block.index is ...:
-        *env, slot = row
-    elif row:
-        env, slot = [block.index[0][row]], block.index[1][row]
+_block_fields = attrgetter(*(field.name for field in dataclasses.fields(Block)))
+
+
+def present_flags(block: Block) -> Array:
+    """`block.present` as an array, even where None abbreviates it."""
+    return np.ones(block.terminal.shape, bool) if block.present is None else block.present
+
+
+def first_flags(block: Block) -> Array:
+    """`block.first` as an array, even where None abbreviates it."""
+    return np.zeros(block.terminal.shape, bool) if block.first is None else block.first
+
+
+def whose(layout: Layout, block: Block, place: tuple[int, ...]) -> str:
+    """Names the agent at a place of a block's leading axes. Without a place, names the group."""
+    if len(place) < block.terminal.ndim:
+        return f"group {block.group!r}"
+    agents = layout.group_named(block.group).agents
+    if layout.num_envs is None:
+        return f"agent {agents[place[0] if place else block.index]!r}"
+    if layout.sequential:
+        row, slot = (part[place] for part in block.index)
     else:
-        env, slot = [], block.index
-    agent = layout.groups[block.group].agents[slot]
-    return f"agent {agent!r} in row {env[0]}" if env else f"agent {agent!r}"
+        row = place[0] if block.index is ... else block.index[place[0]]
+        slot = place[1]
+    return f"agent {agents[slot]!r} in row {row}"
 
 
-def pick(block: Block, rows: Any, group: str, index: Any) -> Block:
-    """A new block from some of a block's rows."""
-    fields = {name: take(getattr(block, name), rows) for name in ROW_FIELDS}
-    present, first = flags(block, "present")[rows], flags(block, "first")[rows]
-    return Block(
-        group,
-        index,
-        **fields,
-        present=None if present.all() else present,
-        first=first if first.any() else None,
-    )
-
-
-def split_turns(turns: Block, agents: np.ndarray, layout: Layout) -> list[Block]:
-    """Splits a block with a row for each environment by the group whose turn it is."""
-    positions, slots = layout.seat_table[:, agents]
-    if len(layout.groups) == 1:
-        turns.group, turns.index = next(iter(layout.groups)), (np.arange(len(agents)), slots)
-        return [turns]
-    blocks = []
-    for position, name in enumerate(layout.groups):
-        rows = np.flatnonzero(positions == position)
-        if len(rows):
-            blocks.append(pick(turns, rows, name, (rows, slots[rows])))
-    return blocks
-
-
-def join_rows(blocks: Sequence[Block], values: Sequence[Nest]) -> Nest:
-    """Puts values, one for each block of a sequential vector, back in environment order."""
-    if len(blocks) == 1:
-        return values[0]
-    order = np.argsort(np.concatenate([block.index[0] for block in blocks]))
-    return map_leaves(lambda *parts: np.concatenate(parts)[order], *values)
-
-
-def split_rows(blocks: Sequence[Block], values: Nest) -> list[Nest]:
-    """The inverse of `join_rows`."""
-    return [values] if len(blocks) == 1 else [take(values, block.index[0]) for block in blocks]
-
-
-def join_turns(blocks: Sequence[Block]) -> Block:
-    """The inverse of `split_turns`. The result's `group` and `index` mean nothing."""
-    if len(blocks) == 1:
-        return blocks[0]
-    fields = {
-        name: join_rows(blocks, [getattr(block, name) for block in blocks]) for name in ROW_FIELDS
-    }
-    first = join_rows(blocks, [flags(block, "first") for block in blocks])
-    return Block(
-        blocks[0].group, None, **fields, present=None, first=first if first.any() else None
-    )
+def check_actions(layout: Layout, block: Block, actions: Raw) -> Nest:
+    """Checks the actions that answer a block, or raises `IllegalActionError`."""
+    legal = block.legal_actions if layout.check_masks else None
+    checker = layout.group_named(block.group).checker
+    return checker.check(actions, legal, block.terminal, functools.partial(whose, layout, block))

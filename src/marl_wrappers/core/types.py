@@ -4,9 +4,21 @@ import enum
 from collections.abc import Hashable
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 Agent: TypeAlias = Hashable
+Array: TypeAlias = Any
+"""A NumPy array, or a NumPy scalar where it would have no axes."""
 Nest: TypeAlias = Any
 """An array, or dicts and tuples of arrays."""
+Raw: TypeAlias = Any
+"""An object of a backend or of a caller, which has not been checked."""
+Shape: TypeAlias = tuple[int, ...]
+Rows: TypeAlias = np.ndarray | None
+"""Some of a vector's environments, as ascending indices. None means all of them."""
+Options: TypeAlias = dict[str, Any] | None
+"""What `reset` passes to a backend."""
+Infos: TypeAlias = dict[Agent, dict[str, Any]]
 
 
 class OLT(NamedTuple):

@@ -9,8 +9,8 @@ from typing import Any
 import marl_wrappers
 from marl_wrappers import wrappers as wrapper_package
 from marl_wrappers.core.environment import Environment
-from marl_wrappers.core.errors import suggest
-from marl_wrappers.factory import Recipe, WrapperEntry
+from marl_wrappers.core.errors import import_name, is_import_name, suggest
+from marl_wrappers.factory import Recipe, WrapperEntry, is_our_wrapper
 from marl_wrappers.loops.executor import complete
 from marl_wrappers.loops.q_learning import QLearningExecutor
 from marl_wrappers.loops.random import RandomExecutor
@@ -68,22 +68,17 @@ def _look_up(kind: str, name: str, built_in: Mapping[str, Any]) -> Callable[...,
     for known, found in built_in.items():
         if _letters(known) == _letters(name):
             return found  # type: ignore[no-any-return]
-    module, _, attribute = name.partition(":")
-    if not all(part.isidentifier() for part in f"{module}.{attribute}".split(".")):
+    if not is_import_name(name):
+        module = name.partition(":")[0]
         hint = suggest(module, built_in.keys() - {module}) or f" Built in are {sorted(built_in)}."
         raise ValueError(
             f"There is no {kind} {name!r}.{hint} Arguments are KEY=VALUE, and your own {kind} is "
             "'module:factory'."
         )
     try:
-        found = pkgutil.resolve_name(name)
+        found = import_name(name)
     except ModuleNotFoundError as error:
         raise ValueError(f"Cannot import the {kind} {name!r}: {error}.") from error
-    except AttributeError as error:
-        names = dir(importlib.import_module(module))
-        raise ValueError(
-            f"Module {module!r} has no {attribute!r}.{suggest(attribute, names)}"
-        ) from error
     if not callable(found):
         raise ValueError(f"The {kind} {name!r} must be a class or a function, not {found!r:.100}.")
     return found  # type: ignore[no-any-return]
@@ -94,8 +89,9 @@ def _letters(name: str) -> str:
 
 
 def _check_keywords(name: str, function: Any, given: Mapping[str, Any], positional: int) -> None:
-    signature = inspect.signature(function.__init__ if _is_wrapper(function) else function)
-    positional += _is_wrapper(function)
+    # Our wrappers have a `__new__` that takes anything, which hides their real signature.
+    signature = inspect.signature(function.__init__ if is_our_wrapper(function) else function)
+    positional += is_our_wrapper(function)
     try:
         signature.bind(*[None] * positional, **given)
     except TypeError as error:
@@ -104,8 +100,3 @@ def _check_keywords(name: str, function: Any, given: Mapping[str, Any], position
         hints = [suggest(key, known) for key in unknown]
         cause = f"cannot take {unknown}" if any(hints) else f"cannot be called: {error}"
         raise ValueError(f"{name} {cause}.{''.join(hints)} Its arguments are {known}.") from None
-
-
-def _is_wrapper(function: Any) -> bool:
-    """Our wrappers have a `__new__` that takes anything, which hides their real signature."""
-    return isinstance(function, type) and issubclass(function, Environment)

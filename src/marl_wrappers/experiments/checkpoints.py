@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from marl_wrappers.experiments.atomic import replacing
 from marl_wrappers.experiments.progress import Progress
+from marl_wrappers.experiments.writing import replacing
 
 VERSION = 1
 CHECKPOINTS, DAMAGED = "checkpoints", "damaged"

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from marl_wrappers.experiments.atomic import replacing
 from marl_wrappers.experiments.progress import Progress
+from marl_wrappers.experiments.writing import replacing
 
 EPISODES = "episodes.csv"
 _PHASES = ("heatup", "train", "eval")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from marl_wrappers.core.errors import require
-from marl_wrappers.experiments.atomic import writing
+from marl_wrappers.experiments.writing import writing
 
 TENSORBOARD = "tensorboard"
 

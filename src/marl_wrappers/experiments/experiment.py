@@ -13,8 +13,8 @@ from marl_wrappers.experiments.events import require_tensorboard
 from marl_wrappers.experiments.interrupts import stop_requests
 from marl_wrappers.experiments.progress import RunSummary
 from marl_wrappers.experiments.run import Run
+from marl_wrappers.experiments.scheduled_environment import globals_kept
 from marl_wrappers.experiments.settings import Settings
-from marl_wrappers.experiments.stage import globals_kept
 from marl_wrappers.experiments.videos import require_video
 from marl_wrappers.experiments.workers import play_in_workers
 

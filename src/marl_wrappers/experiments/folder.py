@@ -13,12 +13,12 @@ from typing import Any
 
 import filelock
 
-from marl_wrappers.experiments.atomic import replacing
 from marl_wrappers.experiments.checkpoints import CHECKPOINTS, DAMAGED
 from marl_wrappers.experiments.episodes_file import EPISODES
 from marl_wrappers.experiments.events import TENSORBOARD
 from marl_wrappers.experiments.settings import Settings
 from marl_wrappers.experiments.videos import VIDEOS
+from marl_wrappers.experiments.writing import replacing
 
 VERSION = 1
 SETTINGS = "settings.json"

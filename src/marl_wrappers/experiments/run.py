@@ -10,24 +10,26 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from marl_wrappers.core.environment import frozen
+from marl_wrappers.core.files import sync
 from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.experiments import checkpoints
-from marl_wrappers.experiments.atomic import sync, writing
+from marl_wrappers.experiments.checkpointed_executor import CheckpointedExecutor
 from marl_wrappers.experiments.curriculum import Lesson
 from marl_wrappers.experiments.episodes_file import EPISODES, cut_back, read_rows
 from marl_wrappers.experiments.events import EventLog
 from marl_wrappers.experiments.folder import locked
-from marl_wrappers.experiments.player import Player
 from marl_wrappers.experiments.progress import Progress, RunSummary
+from marl_wrappers.experiments.scheduled_environment import ScheduledEnvironment, seed_globals
 from marl_wrappers.experiments.settings import Settings
-from marl_wrappers.experiments.stage import Stage, seed_globals
 from marl_wrappers.experiments.videos import Recorder, remove_later_videos
+from marl_wrappers.experiments.writing import writing
 from marl_wrappers.loops.loggers import CSVLogger
 from marl_wrappers.loops.loop import make_loop
 
 Report = Callable[[RunSummary], None]
 # Stored runs depend on these numbers.
-_STAGE, _EXECUTOR, _EPISODES, _EVALUATIONS = range(4)
+_ENVIRONMENT, _EXECUTOR, _EPISODES, _EVALUATIONS = range(4)
 _REPORT_SECONDS = 0.1
 
 
@@ -37,11 +39,13 @@ class Run:
     def __init__(self, settings: Settings, index: int, folder: Path) -> None:
         self._settings, self._folder = settings, folder
         self._seed = derive_seed(settings.seed, index)
-        self._stage = Stage(settings, derive_seed(self._seed, _STAGE))
+        self._scheduled = ScheduledEnvironment(settings, derive_seed(self._seed, _ENVIRONMENT))
         try:
             seed_globals(derive_seed(self._seed, _EXECUTOR, 0))
             seed = derive_seed(self._seed, _EXECUTOR, 1)
-            self._player = Player(settings.executor, settings.executor_args, self._stage.env, seed)
+            self._executor = CheckpointedExecutor(
+                settings.executor, settings.executor_args, self._scheduled.env, seed
+            )
         except BaseException:
             self.close()
             raise
@@ -49,10 +53,10 @@ class Run:
         self._saved_rows: int | None = None
 
     def close(self) -> None:
-        self._stage.env.close()
+        self._scheduled.env.close()
 
     def try_out(self, restoring: bool) -> None:
-        self._stage.try_out()
+        self._scheduled.try_out()
         if restoring:
             self._restore()
 
@@ -87,9 +91,11 @@ class Run:
                 saved_at = time.monotonic()
 
     def _play_episode(self) -> None:
-        settings, progress, stage = self._settings, self._progress, self._stage
-        phase, lesson = progress.next_phase(settings), progress.lesson
-        stage.move_to(lesson.number, progress.steps)
+        settings = self._settings
+        progress = self._progress
+        phase = progress.next_phase(settings)
+        lesson = progress.lesson
+        self._scheduled.move_to(lesson.number, progress.steps)
         # Periodic evaluations have seeds of their own, so they leave training as it would be.
         episode = (
             (_EVALUATIONS, progress.rows - progress.episodes)
@@ -97,16 +103,16 @@ class Run:
             else (_EPISODES, progress.episodes)
         )
         for_env, for_globals, for_heatup = (derive_seed(self._seed, *episode, n) for n in range(3))
-        stage.env.seed(for_env)
+        self._scheduled.env.seed(for_env)
         seed_globals(for_globals)
-        executor = self._player.for_episode(phase, for_heatup)
+        executor = self._executor.for_episode(phase, for_heatup)
         with contextlib.ExitStack() as stack:
             if phase == "eval":
-                stack.enter_context(stage.frozen())
+                stack.enter_context(frozen(self._scheduled.env))
             recorders = []
             if settings.dump_gifs or settings.dump_mp4:
                 recorders.append(stack.enter_context(contextlib.closing(Recorder(self._folder))))
-            result = make_loop(stage.env, executor, observers=recorders).run_episode()
+            result = make_loop(self._scheduled.env, executor, observers=recorders).run_episode()
             episode_return = result["mean_raw_return"]
             if recorders and progress.is_best(episode_return):
                 recorders[0].save(progress.rows + 1, settings.dump_gifs, settings.dump_mp4)
@@ -122,8 +128,8 @@ class Run:
         row.update(episodes=progress.episodes, steps=progress.steps, wall_time=progress.seconds)
         if self._settings.curriculum:
             row["lesson"] = progress.lesson.number
-        row.update((f"env/{name}", value) for name, value in self._stage.arguments.items())
-        for name, value in self._player.metrics().items():
+        row.update((f"env/{name}", value) for name, value in self._scheduled.arguments.items())
+        for name, value in self._executor.metrics().items():
             row[f"executor/{name}" if name in row else name] = value
         with writing(self._folder / EPISODES):
             self._table.write(row)
@@ -134,12 +140,12 @@ class Run:
         progress = self._progress
         if self._saved_rows == progress.rows:
             return
-        if (exported := self._player.export()) is None:
+        if (exported := self._executor.export()) is None:
             return
         if progress.rows:
             sync(self._folder / EPISODES)  # a checkpoint must never be ahead of the rows
-        statistics = self._stage.env.state_dict()
-        checkpoint = checkpoints.Checkpoint(progress, self._player.name, *exported, statistics)
+        statistics = self._scheduled.env.state_dict()
+        checkpoint = checkpoints.Checkpoint(progress, self._executor.name, *exported, statistics)
         checkpoints.save(checkpoint, self._folder, self._settings.keep_checkpoints)
         self._saved_rows = progress.rows
 
@@ -152,7 +158,7 @@ class Run:
             self._restore()
             self._save()  # from here on the run does not need the other one's file
         else:
-            self._player.export()  # says now, not at the end, if the executor cannot be saved
+            self._executor.export()  # says now, not at the end, if the executor cannot be saved
         cut_back(self._folder / EPISODES, self._progress)
         remove_later_videos(self._folder, self._progress.rows)
 
@@ -165,5 +171,5 @@ class Run:
             self._progress.lesson = Lesson(number=min(checkpoint.progress.lesson.number, last))
 
     def _load(self, checkpoint: checkpoints.Checkpoint, keep_random: bool) -> None:
-        self._player.load(checkpoint, keep_random)
-        self._stage.env.load_state_dict(checkpoint.statistics)
+        self._executor.load(checkpoint, keep_random)
+        self._scheduled.env.load_state_dict(checkpoint.statistics)

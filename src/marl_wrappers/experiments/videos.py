@@ -12,7 +12,7 @@ import numpy as np
 
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.errors import require
-from marl_wrappers.experiments.atomic import replacing, writing
+from marl_wrappers.experiments.writing import replacing, writing
 
 VIDEOS = "videos"
 _FRAMES_PER_SECOND = 10

@@ -8,13 +8,12 @@ import optree
 from dm_env import specs
 from gymnasium import spaces
 
-from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.environment import Environment, array_env, refuse_overrides
 from marl_wrappers.core.errors import IllegalActionError, suggest
-from marl_wrappers.core.gate import ActionGate
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.nests import leaves
 from marl_wrappers.core.spaces import bounds, space_parts
-from marl_wrappers.core.step import Block, flags
+from marl_wrappers.core.step import Block, check_actions, present_flags
 from marl_wrappers.core.types import Nest
 from marl_wrappers.exports.behavior_steps import (
     ActionSpec,
@@ -25,6 +24,7 @@ from marl_wrappers.exports.behavior_steps import (
     TerminalSteps,
 )
 from marl_wrappers.exports.driver import check_ours
+from marl_wrappers.wrappers.splitting import GroupSplitter
 
 
 def to_behaviors(env: Environment) -> "Behaviors":
@@ -34,10 +34,11 @@ def to_behaviors(env: Environment) -> "Behaviors":
     one another without a reset.
     """
     check_ours(env, "to_behaviors")
+    refuse_overrides(env, ["step"], "to_behaviors")
     return Behaviors(env)
 
 
-class _Behavior:
+class _GroupConverter:
     """Converts one group's blocks to batches, and its flat actions back to its action space."""
 
     def __init__(self, layout: Layout, name: str) -> None:
@@ -98,7 +99,7 @@ class _Behavior:
 
     def endings(self, block: Block) -> tuple[np.ndarray, ...]:
         """The rewards, interruptions, ids and observations of agents that have just finished."""
-        ended = block.terminal & flags(block, "present")
+        ended = block.terminal & present_flags(block)
         obs, reward, ids = self._rows(block, ended)
         return reward, block.discount[ended] != 0, ids, *obs
 
@@ -124,10 +125,13 @@ class Behaviors:
 
     def __init__(self, env: Environment) -> None:
         self._env = env
-        self._gate = ActionGate(env._layout, env._stack.source.check_masks)
-        self._behaviors = {name: _Behavior(env._layout, name) for name in env._layout.groups}
+        self._arrays = array_env(env)
+        layout = self._arrays.layout
+        self._splitter = GroupSplitter(layout)
+        self._behaviors = {name: _GroupConverter(layout, name) for name in layout.groups}
         self.behavior_specs = {name: each.spec for name, each in self._behaviors.items()}
-        self._steps: dict[str, tuple[DecisionSteps, TerminalSteps]] = {}
+        self._asking: dict[str, DecisionSteps] = {}
+        self._ended: dict[str, list[tuple[np.ndarray, ...]]] = {}
         self._actions: dict[str, Any] = {}
 
     def reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
@@ -144,9 +148,13 @@ class Behaviors:
             known = list(self.behavior_specs)
             hint = suggest(str(behavior_name), known)
             raise KeyError(f"The behaviours are {known}, not {behavior_name!r}.{hint}")
-        if not self._steps:
+        if not self._asking:
             raise RuntimeError("There are no steps yet. Call reset() first.")
-        return self._steps[behavior_name]
+        spec = self.behavior_specs[behavior_name]
+        if behavior_name not in self._asking:  # made here, so that a turn costs nothing for others
+            self._asking[behavior_name] = DecisionSteps.empty(spec)
+            self._actions[behavior_name] = spec.action_spec.empty_action(0)
+        return self._asking[behavior_name], _joined(self._ended.get(behavior_name, ()), spec)
 
     def set_actions(self, behavior_name: str, action: Any) -> None:
         """Sets a row of actions for each deciding agent, in the order of the `DecisionSteps`."""
@@ -165,16 +173,17 @@ class Behaviors:
         Raises:
             IllegalActionError: Nothing has moved. Set other actions and step again.
         """
-        stack = self._env._stack
-        latest = stack.awaiting()
-        if latest is None or not self._steps:
-            self.reset(options=stack.source.options)
+        latest = self._arrays.awaiting()
+        if latest is None or not self._asking:
+            self.reset(options=self._arrays.status.options)
             return
-        actions = [
-            self._behaviors[block.group].nested(self._actions[block.group], block)
-            for block in latest.blocks
-        ]
-        stack.step(list(map(self._gate.check, actions, latest.blocks)))
+
+        def checked(_: Nest, block: Block) -> Nest:
+            actions = self._behaviors[block.group].nested(self._actions[block.group], block)
+            return check_actions(self._arrays.layout, block, actions)
+
+        terminals = [block.terminal for block in latest.blocks]
+        self._arrays.step(self._splitter.map_actions(checked, terminals, latest))
         self._gather()
 
     def close(self) -> None:
@@ -200,21 +209,24 @@ class Behaviors:
         kept.continuous[rows], kept.discrete[rows] = checked.continuous, checked.discrete
 
     def _gather(self) -> None:
-        self._steps = {}
-        ended: dict[str, list[tuple[np.ndarray, ...]]] = {name: [] for name in self._behaviors}
-        while True:
-            blocks = self._env._latest.blocks  # type: ignore[union-attr]
+        self._asking = {}
+        self._ended = {}
+        self._actions = {}
+        step = self._arrays.awaiting()
+        while step is not None:
+            blocks = self._splitter.blocks(step)
             for block in blocks:
                 if block.terminal.any():
-                    ended[block.group].append(self._behaviors[block.group].endings(block))
+                    endings = self._behaviors[block.group].endings(block)
+                    self._ended.setdefault(block.group, []).append(endings)
             if not all(block.terminal.all() for block in blocks):
                 break
             self._env.step(None)
-        asking = {block.group: self._behaviors[block.group].decisions(block) for block in blocks}
-        for name, spec in self.behavior_specs.items():
-            decisions = asking[name] if name in asking else DecisionSteps.empty(spec)
-            self._steps[name] = decisions, _joined(ended[name], spec)
-            self._actions[name] = spec.action_spec.empty_action(len(decisions))
+            step = self._arrays.awaiting()
+        for block in blocks:
+            asking = self._asking[block.group] = self._behaviors[block.group].decisions(block)
+            spec = self.behavior_specs[block.group].action_spec
+            self._actions[block.group] = spec.empty_action(len(asking))
 
 
 def _joined(endings: Sequence[tuple[np.ndarray, ...]], spec: BehaviorSpec) -> TerminalSteps:

@@ -72,9 +72,8 @@ class _Strict(dm_env.Environment):  # type: ignore[misc]
 
 class _Everyone(_Strict):
     def __init__(self, driver: Driver) -> None:
-        layout = driver.env._layout
-        first, *others = layout.groups.values()
-        if layout.sequential and not all(other.has_spaces_of(first) for other in others):
+        layout = driver.layout
+        if layout.sequential and layout.unequal_spaces():
             raise ValueError(
                 f"One spec cannot describe every turn, since the groups {list(layout.groups)} have "
                 "unequal spaces. Choose agent=, or apply PadObservations and PadActions."

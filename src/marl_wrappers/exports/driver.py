@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 from dm_env import TimeStep
 
-from marl_wrappers.core.environment import Environment
-from marl_wrappers.core.errors import IllegalActionError
-from marl_wrappers.core.gate import ActionGate
-from marl_wrappers.core.reading import MISFIT
+from marl_wrappers.core.environment import Environment, array_env
+from marl_wrappers.core.errors import CONVERSION_ERRORS, IllegalActionError
 from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.core.types import OLT, Agent
 from marl_wrappers.loops.random import random_actions
@@ -32,8 +30,8 @@ class Driver:
                 "Export each environment alone, or use to_behaviors, which takes a vector."
             )
         self.env = env
-        self._replace_masked = replace_masked and env._stack.source.check_masks
-        self._checkers = ActionGate(env._layout, True).checkers
+        self.layout = array_env(env).layout
+        self._replace_masked = replace_masked and self.layout.check_masks
         self._rng = np.random.default_rng()
         self._warned = False
         self.timestep: TimeStep = None
@@ -41,7 +39,7 @@ class Driver:
     @property
     def running(self) -> bool:
         """False before a reset, after LAST and after the backend has raised."""
-        started = self.timestep is not None and self.env._stack.awaiting() is not None
+        started = self.timestep is not None and array_env(self.env).awaiting() is not None
         return started and not self.timestep.last()
 
     def reset(self, seed: Any, options: dict[str, Any] | None) -> TimeStep:
@@ -62,7 +60,7 @@ class Driver:
 
     def _unmasked(self, action: Any, only: Agent | None) -> Any:
         seen = self.timestep.observation
-        if self.env._layout.sequential:
+        if self.layout.sequential:
             agent = self.env.current_agent
             return self._legal(agent, action, seen) if only in (None, agent) else action
         if not isinstance(action, Mapping):
@@ -74,12 +72,12 @@ class Driver:
         }
 
     def _legal(self, agent: Agent, action: Any, seen: OLT) -> Any:
-        checker = self._checkers[self.env._layout.seats[agent].group]
+        checker = self.layout.group_of(agent).checker
 
         def fits(legal_actions: Any) -> bool:
             try:
                 checker.one(action, legal_actions)
-            except MISFIT:
+            except CONVERSION_ERRORS:
                 return False
             return True
 

@@ -13,6 +13,7 @@ from marl_wrappers.core.spaces import blank
 from marl_wrappers.core.types import OLT, Agent
 from marl_wrappers.exports.driver import Driver
 from marl_wrappers.loops.executor import complete
+from marl_wrappers.loops.pairing import Pairing
 from marl_wrappers.loops.random import RandomExecutor
 from marl_wrappers.loops.transitions import Transitions
 
@@ -27,7 +28,8 @@ class AgentView:
     """An episode here is one life of the agent."""
 
     def __init__(self, driver: Driver, agent: Agent | None, opponents: Any) -> None:
-        self._driver, self._env = driver, driver.env
+        self._driver = driver
+        self._env = driver.env
         agents = self._env.possible_agents
         if agent is None and len(agents) > 1:
             raise ValueError(f"This interface shows one agent. Choose agent= from {agents}.")
@@ -35,21 +37,20 @@ class AgentView:
             hint = suggest(str(agent), map(str, agents))
             raise ValueError(f"agent must be one of {agents}, not {agent!r}.{hint}")
         self.agent = agents[0] if agent is None else agent
-        self.group = self._env._layout.group_of(self.agent)
-        self._sequential = self._env._layout.sequential
+        self.group = driver.layout.group_of(self.agent)
+        self._sequential = driver.layout.sequential
         self._given: Any = RandomExecutor(self._env) if opponents is None else opponents
         self._opponents = complete(self._given)
         absent = OLT(self.group.blank_observation, blank(self.group.legal_spec), np.True_)
         self._absent = Outcome(absent, 0.0, 0.0)
         self._acting: dict[Agent, OLT] = {}
-        self._first: Outcome | None = None
-        """What came before the agent's first action, until that action's outcome takes it up."""
+        self._unplayed: Outcome | None = None
+        """The result of a life without an action. An episode here needs a step to deliver it."""
         self._our_turn = False
 
     @property
     def running(self) -> bool:
-        idle = self._first is not None and self._first.seen.terminal
-        return self._our_turn and bool(idle or self._driver.running)
+        return self._our_turn and (self._unplayed is not None or self._driver.running)
 
     def reset(self, seed: Any, options: dict[str, Any] | None) -> OLT:
         self._our_turn = False
@@ -57,33 +58,35 @@ class AgentView:
         if seed is not None and callable(getattr(self._given, "seed", None)):
             self._given.seed(derive_seed(int(seed), 3))
         self._transitions = Transitions(self._env, self._opponents)
-        self._first = self._play_others(timestep, born=False)
+        self._pairing: Pairing[None] = Pairing()
+        first = self._play_others(timestep, born=False)
+        self._unplayed = first if first.seen.terminal else None
         self._our_turn = True
-        seen = self._first.seen
-        if seen.terminal:
-            # An episode here has at least one step, so an idle one delivers the agent's result.
-            return OLT(seen.observation, map_leaves(np.ones_like, seen.legal_actions), np.False_)
-        return seen
+        if self._unplayed is None:
+            return first.seen
+        everything = map_leaves(np.ones_like, first.seen.legal_actions)
+        return OLT(first.seen.observation, everything, np.False_)
 
     def step(self, action: Any) -> Outcome:
-        first = self._first
-        if first is not None and first.seen.terminal:
+        if self._unplayed is not None:
             self._our_turn = False
-            return copy.deepcopy(first)  # `reset` has given out these arrays already
+            return copy.deepcopy(self._unplayed)  # `reset` has given out these arrays already
         if not self._sequential:
             action = {**self._their_actions(), self.agent: action}
         timestep = self._driver.step(action, only=self.agent)
-        self._first, self._our_turn = None, False  # if an opponent raises, it is not our turn
+        self._pairing.waiting[self.agent] = None
+        self._our_turn = False  # which it stays if an opponent raises
         outcome = self._play_others(timestep, born=True)
         self._our_turn = not outcome.seen.terminal
-        return outcome if first is None else outcome._replace(reward=outcome.reward + first.reward)
+        return outcome
 
     def _their_actions(self) -> dict[Agent, Any]:
         return self._transitions.select(self._acting) if self._acting else {}
 
     def _play_others(self, timestep: TimeStep, born: bool) -> Outcome:
         """Plays on until the agent must act, or has finished and the closing turns are over."""
-        own, finished = self._absent, False
+        own = self._absent
+        finished = False
         while True:
             latest = None if finished else self._own_part(timestep)
             if latest is not None:
@@ -92,7 +95,8 @@ class AgentView:
                 finished = own.seen.terminal and (born or self._sequential)
             moving = self._show_others(timestep)
             if not own.seen.terminal or timestep.last() or (finished and moving):
-                return own
+                paired = self._pairing.observe(self.agent, own.reward)
+                return own._replace(reward=paired.reward) if paired else own
             actions = self._their_actions()
             action = actions.get(self._env.current_agent) if self._sequential else actions
             timestep = self._driver.step(action, only=self.agent)

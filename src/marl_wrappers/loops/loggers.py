@@ -11,6 +11,8 @@ from typing import Any, Protocol
 
 from tqdm import tqdm
 
+from marl_wrappers.core.files import replacing
+
 
 class Logger(Protocol):
     def write(self, row: Mapping[str, Any], /) -> None: ...
@@ -36,7 +38,8 @@ class TerminalLogger:
 
     def __init__(self, label: str = "", time_delta: float = 0) -> None:
         self._prefix = f"[{label}] " if label else ""
-        self._time_delta, self._printed = time_delta, -float("inf")
+        self._time_delta = time_delta
+        self._printed = -float("inf")
 
     def write(self, row: Mapping[str, Any]) -> None:
         """Prints the row, unless one was printed too recently."""
@@ -80,7 +83,7 @@ class CSVLogger:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._path.touch()
         draft = self._path.with_name(f".{self._path.name}.draft")
-        with self._path.open(encoding="utf-8-sig", newline="") as old:
+        with replacing(self._path, draft), self._path.open(encoding="utf-8-sig", newline="") as old:
             rows = csv.reader(old)
             header = next(rows, [])
             if header and not set(header) & set(names) and self._columns is None:
@@ -93,9 +96,6 @@ class CSVLogger:
                 writer = csv.writer(new)
                 writer.writerow(columns)
                 writer.writerows(row + [""] * (len(columns) - len(row)) for row in rows if row)
-                new.flush()
-                os.fsync(new.fileno())
-        draft.replace(self._path)
         return columns
 
 

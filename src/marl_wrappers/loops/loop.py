@@ -7,9 +7,10 @@ from typing import Any, ClassVar, Protocol
 from dm_env import TimeStep
 from tqdm import tqdm
 
-from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.environment import Environment, array_env
 from marl_wrappers.core.errors import whole_number
-from marl_wrappers.core.types import EnvType
+from marl_wrappers.core.step import ArrayStep
+from marl_wrappers.core.types import Agent, EnvType
 from marl_wrappers.loops.counter import Counter
 from marl_wrappers.loops.executor import complete
 from marl_wrappers.loops.loggers import Logger
@@ -44,7 +45,7 @@ class EnvironmentLoop:
         observers: `Observer`s.
     """
 
-    _env_type: ClassVar[EnvType]
+    _env_type: ClassVar[EnvType | None] = None
 
     def __init__(
         self,
@@ -57,13 +58,16 @@ class EnvironmentLoop:
         observers: Iterable[Observer] = (),
     ) -> None:
         _check_single(env)
-        if env.env_type is not self._env_type:
+        if self._env_type not in (None, env.env_type):
             raise ValueError(f"{env} does not fit a {type(self).__name__}. Use make_loop().")
         if logger is not None and not hasattr(logger, "write"):
             raise TypeError(f"logger must have write(row), as CSVLogger(path) does: {logger!r}.")
-        self._env, self._executor = env, complete(executor)
+        self._env = env
+        self._executor = complete(executor)
         self._counter = Counter() if counter is None else counter
-        self._logger, self._should_update, self._label = logger, should_update, label
+        self._logger = logger
+        self._should_update = should_update
+        self._label = label
         self._observers = tuple(observers)
 
     def run_episode(self) -> dict[str, Any]:
@@ -75,7 +79,19 @@ class EnvironmentLoop:
             observers' metrics.
         """
         started = time.perf_counter()
-        length, returns, raw_return = self._play()
+        raw_return = 0.0
+
+        def add_raw_rewards(step: ArrayStep) -> None:
+            nonlocal raw_return
+            raw_return += sum(sum(block.raw_reward.ravel().tolist()) for block in step.blocks)
+
+        # It listens, since a wrapper that overrides `step` may take several steps for one.
+        status = array_env(self._env).status
+        status.listener = add_raw_rewards
+        try:
+            length, returns = self._play()
+        finally:
+            status.listener = None
         result = {
             "episode_length": length,
             "mean_episode_return": sum(returns.values()) / len(returns),
@@ -106,35 +122,33 @@ class EnvironmentLoop:
                 progress.update(advance)
                 done += advance
 
-    def _play(self) -> tuple[int, dict[Any, float], float]:
-        env, layout = self._env, self._env._layout
+    def _play(self) -> tuple[int, dict[Agent, float]]:
+        """The episode's length, and each agent's return."""
+        env = self._env
+        sequential = env.env_type is EnvType.SEQUENTIAL
         transitions = Transitions(env, self._executor)
-        returns, raw_return = dict.fromkeys(layout.agents, 0.0), 0.0
+        returns = dict.fromkeys(env.possible_agents, 0.0)
         timestep = env.reset()
         for observer in self._observers:
             observer.observe_first(env, timestep)
-        acting, length = transitions.deliver(timestep), 0
+        acting = transitions.deliver(timestep)
+        length = 0
         while not timestep.last():
             action: Any = None
             if acting:
                 length += 1
                 action = transitions.select(acting)
-                action = action[env.current_agent] if layout.sequential else action
+                action = action[env.current_agent] if sequential else action
             timestep = env.step(action)
-            blocks = env._latest.blocks  # type: ignore[union-attr]
-            if layout.sequential:
-                returns[env.current_agent] += float(timestep.reward)
-                raw_return += float(blocks[0].raw_reward)
-            else:
-                for agent, reward in timestep.reward.items():
-                    returns[agent] += float(reward)
-                raw_return += sum(sum(block.raw_reward.tolist()) for block in blocks)
+            rewards = {env.current_agent: timestep.reward} if sequential else timestep.reward
+            for agent, reward in rewards.items():
+                returns[agent] += float(reward)
             acting = transitions.deliver(timestep)
             for observer in self._observers:
                 observer.observe(env, timestep, action)
             if self._should_update and (acting or timestep.last()):  # closing turns come first
                 self._executor.update()
-        return length, returns, raw_return
+        return length, returns
 
 
 class ParallelEnvironmentLoop(EnvironmentLoop):
@@ -152,7 +166,7 @@ class SequentialEnvironmentLoop(EnvironmentLoop):
 def make_loop(env: Environment, executor: Any, *args: Any, **kwargs: Any) -> EnvironmentLoop:
     """Returns the loop that fits the environment. It takes the arguments of `EnvironmentLoop`."""
     _check_single(env)
-    loop = SequentialEnvironmentLoop if env._layout.sequential else ParallelEnvironmentLoop
+    loop = SequentialEnvironmentLoop if env.env_type == "sequential" else ParallelEnvironmentLoop
     return loop(env, executor, *args, **kwargs)
 
 

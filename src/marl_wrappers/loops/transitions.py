@@ -1,4 +1,4 @@
-"""Pairs each action with its outcome, for one executor and one episode."""
+"""Shows an executor its side of an episode: who enters, and what came of each action."""
 
 import copy
 from collections.abc import Mapping
@@ -11,45 +11,44 @@ from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.errors import IllegalActionError
 from marl_wrappers.core.types import OLT, Agent
 from marl_wrappers.loops.executor import Executor
-
-_NOTHING, _UNDISCOUNTED = np.float32(0), np.float32(1)
+from marl_wrappers.loops.pairing import Pairing
 
 
 class Transitions:
-    """Shows an executor its side of an episode: who enters, and what came of each action."""
-
     def __init__(self, env: Environment, executor: Executor) -> None:
-        self._env, self._executor = env, executor
-        self._sequential = env._layout.sequential
-        self._pending: dict[Agent, Any] = {}
-        self._early_rewards: dict[Agent, Any] = {}
+        self._env = env
+        self._executor = executor
+        self._sequential = env.env_type == "sequential"
+        self._pairing: Pairing[Any] = Pairing()
 
     def deliver(self, timestep: TimeStep) -> dict[Agent, OLT]:
         """Passes on the environment's latest timestep, and returns the agents that must act."""
         _, rewards, discounts, observations = timestep
         if self._sequential:
             agent = self._env.current_agent
-            rewards, discounts = {agent: rewards}, {agent: discounts}
+            rewards = {agent: rewards}
+            discounts = {agent: discounts}
             observations = {agent: observations}
-        acting = {agent: seen for agent, seen in observations.items() if not seen.terminal}
-        entering = {agent: seen for agent, seen in acting.items() if agent not in self._pending}
-        actions = {a: self._pending.pop(a) for a in observations if a in self._pending}
+        acting, entering, actions, earned = {}, {}, {}, {}
+        for agent, seen in observations.items():
+            if not seen.terminal:
+                acting[agent] = seen
+            if paired := self._pairing.observe(agent, rewards[agent]):
+                actions[agent], earned[agent] = paired
+            elif not seen.terminal:
+                entering[agent] = seen
         if actions:
-            early = self._early_rewards
             outcome = TimeStep(
                 StepType.LAST if acting.keys().isdisjoint(actions) else StepType.MID,
-                {a: rewards[a] + early.pop(a) if a in early else rewards[a] for a in actions},
+                earned,
                 {agent: discounts[agent] for agent in actions},
                 {agent: observations[agent] for agent in actions},
             )
             self._executor.observe(actions, outcome, self._env.extras)
         if entering:
-            self._early_rewards.update((agent, rewards[agent]) for agent in entering)
-            reward, discount = (
-                dict.fromkeys(entering, _NOTHING),
-                dict.fromkeys(entering, _UNDISCOUNTED),
-            )
-            first = TimeStep(StepType.FIRST, reward, discount, entering)
+            nothing = dict.fromkeys(entering, np.float32(0))
+            undiscounted = dict.fromkeys(entering, np.float32(1))
+            first = TimeStep(StepType.FIRST, nothing, undiscounted, entering)
             self._executor.observe_first(first, self._env.extras)
         return acting
 
@@ -64,7 +63,7 @@ class Transitions:
             )
         actions = {agent: chosen[agent] for agent in acting}
         # Copies, since an executor may reuse its arrays before an outcome is known.
-        self._pending.update(
+        self._pairing.waiting.update(
             (agent, action if isinstance(action, (int, np.generic)) else copy.deepcopy(action))
             for agent, action in actions.items()
         )

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from marl_wrappers.core.errors import suggest, whole_number
+from marl_wrappers.rollouts.pairing import BatchedPairing
 from marl_wrappers.rollouts.sample_batch import SampleBatch
-from marl_wrappers.rollouts.tape import Tape
 
 
 def _is_second(name: str, value: str, choices: tuple[str, str]) -> bool:
@@ -19,14 +19,14 @@ def _is_second(name: str, value: str, choices: tuple[str, str]) -> bool:
 
 
 class Fragments:
-    """Counts what the tapes hold, and cuts batches from them. A surplus opens the next batch."""
+    """Counts what the pairings hold, and cuts batches from them. A surplus opens the next batch."""
 
     def __init__(self, length: int, batch_mode: str, count_steps_by: str) -> None:
         self._length = whole_number("rollout_fragment_length", length)
         modes, units = ("truncate_episodes", "complete_episodes"), ("env_steps", "agent_steps")
         self._whole_episodes = _is_second("batch_mode", batch_mode, modes)
         self.by_agent_steps = _is_second("count_steps_by", count_steps_by, units)
-        self.tapes: Mapping[str, Tape] = {}
+        self.pairings: Mapping[str, BatchedPairing] = {}
         self._available = 0
         self._ended: list[int] = []
         self._counted = -1
@@ -49,13 +49,13 @@ class Fragments:
 
     def cut(self, short: bool = False) -> SampleBatch | None:
         """The next batch, or None if it is not full after all. With `short`, any row will do."""
-        found = [tape.pair() for tape in self.tapes.values()]
+        found = [pairing.pair() for pairing in self.pairings.values()]
         steps, episodes = map(np.concatenate, zip(*found, strict=True))
         rows = np.argsort(steps, kind="stable")
         if self._whole_episodes:
             rows = rows[np.isin(episodes[rows], self._ended)]
         ordered = steps[rows]
-        # Where among the rows each step begins that no batch has counted.
+        # The first row of each environment step that no earlier batch counted.
         starts = np.flatnonzero(np.diff(np.maximum(ordered, self._counted), prepend=self._counted))
         self._available = len(rows if self.by_agent_steps else starts)
         if not (self.full or (short and len(rows))):
@@ -71,7 +71,7 @@ class Fragments:
         chosen[rows] = True
         shares = np.split(chosen, np.cumsum([len(own) for own, _ in found])[:-1])
         columns = {
-            name: tape.remove(share)
-            for (name, tape), share in zip(self.tapes.items(), shares, strict=True)
+            name: pairing.remove(share)
+            for (name, pairing), share in zip(self.pairings.items(), shares, strict=True)
         }
         return SampleBatch(columns, int(np.searchsorted(starts, len(rows))))

@@ -6,13 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from marl_wrappers.core.errors import IllegalActionError, suggest, whole_number
-from marl_wrappers.core.gate import ActionGate
-from marl_wrappers.core.layout import Group, Layout
+from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.nests import map_leaves
-from marl_wrappers.core.reading import MISFIT
 from marl_wrappers.core.seeding import derive_seed
-from marl_wrappers.core.step import Block
-from marl_wrappers.core.types import OLT, Agent, EnvType, Nest
+from marl_wrappers.core.types import OLT, Agent, Nest, Raw
 from marl_wrappers.loops.random import random_actions
 
 Policy: TypeAlias = Callable[[OLT], Any]
@@ -38,33 +35,46 @@ class PolicyCaller:
         numbers: Its agents, as indices into `possible_agents`.
     """
 
-    def __init__(self, name: str, layout: Layout, agents: list[Agent], masks: bool, seed: Any):
-        self.name, self.group = name, layout.group_of(agents[0])
+    def __init__(self, name: str, layout: Layout, agents: list[Agent], seed: int | None) -> None:
+        self.name = name
+        self.group = layout.group_of(agents[0])
         self.policy: Policy | None = None
         self.numbers = [layout.seats[agent].number for agent in agents]
-        everyone = Group(layout.agents, self.group.observation_space, self.group.action_space)
-        self._gate = ActionGate(Layout(EnvType.PARALLEL, layout.agents, {name: everyone}), masks)
-        self.checker = self._gate.checkers[name]
+        self._agents = layout.agents
+        self._check_masks = layout.check_masks
         self._rng = np.random.default_rng(seed)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if gate := state.pop("_gate", None):  # from a checkpoint of the first release
+            state.update(_agents=vars(gate)["_layout"].agents, _check_masks=gate.check_masks)
+            del state["checker"]
+        vars(self).update(state)
+
     def __call__(self, observation: Nest, legal: Nest, agents: np.ndarray) -> Decisions:
-        count = len(agents)
+        idle = np.zeros(len(agents), bool)
         columns: dict[str, Nest] | None = None if self.policy is None else {}
         if self.policy is None:
             answer = random_actions(self.group.action_space, legal, self._rng)
         else:
             # Copies, since a policy may work in place and these arrays go into the batch.
-            seen = map_leaves(np.array, observation), map_leaves(np.array, legal)
-            answer = self.policy(OLT(*seen, np.zeros(count, bool)))
+            seen = OLT(map_leaves(np.array, observation), map_leaves(np.array, legal), idle.copy())
+            answer = self.policy(seen)
         if self._has_columns(answer):
-            answer, columns = answer[0], self._copied(answer[1], count)
-        masks = legal if self._gate.check_masks else None
-        try:
-            return Decisions(self.checker.many(answer, (count,), masks, None), columns)
-        except MISFIT:
-            return Decisions(self._check_rows(answer, legal, agents), columns)
+            columns = self._copied(answer[1], len(agents))
+            answer = answer[0]
 
-    def _has_columns(self, answer: Any) -> bool:
+        def whose(place: tuple[int, ...]) -> str:
+            if not place:
+                return f"group {self.name!r}"
+            return f"agent {self._agents[agents[place]]!r} in row {place[0]}"
+
+        masks = legal if self._check_masks else None
+        try:
+            return Decisions(self.group.checker.check(answer, masks, idle, whose), columns)
+        except IllegalActionError as error:
+            raise IllegalActionError(f"Policy {self.name!r} gave a bad answer. {error}") from None
+
+    def _has_columns(self, answer: Raw) -> bool:
         if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], Mapping)):
             return False
         spec = self.group.action_spec  # an action itself can be a pair that ends in a dict
@@ -72,7 +82,7 @@ class PolicyCaller:
         return not (alike and spec[1].keys() == answer[1].keys())
 
     def _copied(self, columns: Mapping[str, Nest], count: int) -> dict[str, Nest]:
-        def copy(value: Any) -> np.ndarray:
+        def copy(value: Raw) -> np.ndarray:
             array = np.asarray(value).copy()
             if array.shape[:1] != (count,):
                 raise ValueError(
@@ -82,14 +92,6 @@ class PolicyCaller:
             return array
 
         return {name: map_leaves(copy, column) for name, column in columns.items()}
-
-    def _check_rows(self, answer: Any, legal: Nest, agents: np.ndarray) -> Nest:
-        index, acting = (np.arange(len(agents)), agents), np.zeros(len(agents), bool)
-        block = Block(self.name, index, None, legal, acting, None, None, None, None, None)
-        try:
-            return self._gate.check(answer, block)
-        except IllegalActionError as error:
-            raise IllegalActionError(f"Policy {self.name!r} gave a bad answer. {error}") from None
 
 
 def by_name(policies: Policies) -> dict[str, Policy | None]:
@@ -113,9 +115,9 @@ def check_known(names: Mapping[str, Any], known: Any) -> None:
 
 
 def assign(
-    layout: Layout, policies: Policies, mapping: PolicyMapping, masks: bool, seed: int | None
+    layout: Layout, policies: Policies, mapping: PolicyMapping, seed: int | None
 ) -> dict[str, PolicyCaller]:
-    """A caller for each policy that has agents. `masks` says whether masks are enforced."""
+    """A caller for each policy that has agents."""
     named = None if policies is None else by_name(policies)
     if mapping is None:
         mapping = _default_mapping(layout, named)
@@ -135,7 +137,7 @@ def assign(
     for position, (name, agents) in enumerate(members.items()):
         _check_alike(name, agents, layout)
         own_seed = None if seed is None else derive_seed(whole_number("seed", seed, 0), 3, position)
-        callers[name] = PolicyCaller(name, layout, agents, masks, own_seed)
+        callers[name] = PolicyCaller(name, layout, agents, own_seed)
         callers[name].policy = None if named is None else named[name]
     return callers
 
@@ -146,8 +148,7 @@ def policy_names(layout: Layout, callers: Mapping[str, PolicyCaller]) -> dict[Ag
 
 def _default_mapping(layout: Layout, named: Mapping[str, Any] | None) -> Callable[[Agent], str]:
     if named is None:
-        first, *others = layout.groups.values()
-        named = {DEFAULT: None} if all(map(first.has_spaces_of, others)) else {}
+        named = {} if layout.unequal_spaces() else {DEFAULT: None}
     if len(named) == 1:
         return lambda _: next(iter(named))
     return lambda agent: str(agent) if str(agent) in named else layout.seats[agent].group

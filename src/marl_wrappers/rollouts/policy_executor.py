@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from marl_wrappers.core.environment import Environment
-from marl_wrappers.core.reading import reader_for
+from marl_wrappers.core.environment import Environment, array_env
 from marl_wrappers.core.types import OLT, Agent
 from marl_wrappers.loops.executor import Executor
 from marl_wrappers.rollouts.policies import Policies, PolicyMapping, assign, policy_names
@@ -31,14 +30,10 @@ class PolicyExecutor(Executor):
     ) -> None:
         if not isinstance(env, Environment):
             raise TypeError(f"PolicyExecutor takes the environment first, not {env!r:.100}.")
-        layout, masks = env._layout, env._stack.source.check_masks
+        layout = array_env(env).layout
         self._seats = layout.seats
-        self._callers = assign(layout, policies, policy_mapping_fn, masks, seed)
+        self._callers = assign(layout, policies, policy_mapping_fn, seed)
         self._names = policy_names(layout, self._callers)
-        self._readers = {
-            name: reader_for((caller.group.observation_spec, caller.group.legal_spec))
-            for name, caller in self._callers.items()
-        }
 
     def select_action(self, agent: Agent, observation: OLT) -> Any:
         """Returns one agent's action, from a batch of one row."""
@@ -51,9 +46,12 @@ class PolicyExecutor(Executor):
             members.setdefault(self._names[agent], []).append(agent)
         actions: dict[Agent, Any] = {}
         for name, agents in members.items():
-            caller, seen = self._callers[name], [observations[agent][:2] for agent in agents]
-            observation, legal = self._readers[name].many(seen, (len(agents),))
+            caller = self._callers[name]
+            group = caller.group
+            seen = [observations[agent] for agent in agents]
+            observation = group.observation_reader.many([each[0] for each in seen], (len(seen),))
+            legal = group.mask_reader.many([each[1] for each in seen], (len(seen),))
             numbers = np.array([self._seats[agent].number for agent in agents])
             chosen = caller(observation, legal, numbers).action
-            actions.update(zip(agents, caller.checker.rows(chosen, 1), strict=True))
+            actions.update(zip(agents, group.checker.for_backends(chosen, 1), strict=True))
         return actions

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from marl_wrappers.core.environment import Environment
-from marl_wrappers.core.errors import WorkerError, require, whole_number
+from marl_wrappers.core.errors import WorkerError, check_timeout, require, whole_number
 from marl_wrappers.core.nests import map_leaves
 from marl_wrappers.core.statistics import State, checked_state, merge_statistics
 from marl_wrappers.factory import Recipe
@@ -67,7 +67,7 @@ def _fetch(references: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @dataclasses.dataclass(eq=False)
-class _Seat:
+class _ActorSlot:
     """The place of one actor, and of those that replace it."""
 
     actor: Any
@@ -105,8 +105,7 @@ class RayRolloutPool:
         **worker_options: Any,
     ) -> None:
         num_actors = whole_number("num_actors", num_actors)
-        if wait_timeout is not None and not wait_timeout > 0:
-            raise ValueError(f"wait_timeout must be positive or None, not {wait_timeout!r}.")
+        check_timeout("wait_timeout", wait_timeout)
         options = {"num_cpus": 1, **(actor_options or {})}
         if options.get("max_restarts") or "worker_index" in worker_options:
             raise ValueError(
@@ -123,12 +122,12 @@ class RayRolloutPool:
         self._references = self._put(policies) if self._named else {}
         self._actor_class = self._ray.remote(**options)(_RolloutActor)
         self._indices = itertools.count()
-        self._seats = [_Seat(self._new_actor()) for _ in range(num_actors)]
-        self._turns = list(self._seats)
+        self._slots = [_ActorSlot(self._new_actor()) for _ in range(num_actors)]
+        self._turns = list(self._slots)
         """Those that have waited longest come first, so that a fast actor starves no other."""
-        self._delivered: dict[_Seat, SampleBatch] = {}
+        self._delivered: dict[_ActorSlot, SampleBatch] = {}
         try:
-            requests = [seat.actor.describe.remote() for seat in self._seats]
+            requests = [slot.actor.describe.remote() for slot in self._slots]
             self._wait(requests, num_actors)
             self._names, self._statistics = self._ray.get(requests)[0]
         except BaseException:
@@ -138,17 +137,17 @@ class RayRolloutPool:
     def sample(self) -> SampleBatch:
         """Gets one batch from every actor, and returns them joined, in the order of the actors."""
         self._check_running()
-        seats = [seat for seat in self._seats if seat not in self._delivered]
-        self._ask(seats)
+        slots = [slot for slot in self._slots if slot not in self._delivered]
+        self._ask(slots)
         failures = []
-        for seat in seats:  # in a fixed order, so that merged statistics repeat under one seed
+        for slot in slots:  # in a fixed order, so that merged statistics repeat under one seed
             try:
-                self._receive([seat])
+                self._receive([slot])
             except self._ray.exceptions.RayTaskError as error:
                 failures.append(error)  # hear all out, or the next call would raise this again
         if failures:
             raise failures[0]
-        return SampleBatch.concatenate([self._delivered.pop(seat) for seat in self._seats])
+        return SampleBatch.concatenate([self._delivered.pop(slot) for slot in self._slots])
 
     def as_ready(self, num_batches: int | None = None) -> Iterator[SampleBatch]:
         """Yields each actor's batches as they come, without end if `num_batches` is None.
@@ -165,11 +164,11 @@ class RayRolloutPool:
             self._check_running()
             self._keep_busy(remaining)
             if not self._delivered:
-                self._receive([seat for seat in self._turns if seat.request is not None])
-            seat = next(iter(self._delivered))
-            self._turns.remove(seat)
-            self._turns.append(seat)
-            batch, remaining = self._delivered.pop(seat), remaining - 1
+                self._receive([slot for slot in self._turns if slot.request is not None])
+            slot = next(iter(self._delivered))
+            self._turns.remove(slot)
+            self._turns.append(slot)
+            batch, remaining = self._delivered.pop(slot), remaining - 1
             self._keep_busy(remaining)
             # A copy, since arrays in the object store are read-only and hold on to its memory.
             yield SampleBatch(map_leaves(np.array, dict(batch)), batch.env_steps)
@@ -187,17 +186,17 @@ class RayRolloutPool:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replaces the running statistics of all actors, from their next batch on."""
         self._statistics = checked_state(state, like=self._statistics)
-        for seat in self._seats:
-            seat.loaded = None
+        for slot in self._slots:
+            slot.loaded = None
 
     def close(self) -> None:
         """Closes the environments and ends the actors. Ray itself runs on."""
         was_closed, self._closed = self._closed, True
         if not was_closed and self._ray.is_initialized():
-            requests = [seat.actor.close.remote() for seat in self._seats]
+            requests = [slot.actor.close.remote() for slot in self._slots]
             self._ray.wait(requests, num_returns=len(requests), timeout=_CLOSE_SECONDS)
-            for seat in self._seats:
-                self._ray.kill(seat.actor)
+            for slot in self._slots:
+                self._ray.kill(slot.actor)
 
     def __enter__(self) -> Self:
         return self
@@ -220,45 +219,45 @@ class RayRolloutPool:
 
     def _keep_busy(self, wanted: float) -> None:
         idle = [s for s in self._turns if s.request is None and s not in self._delivered]
-        busy = len(self._seats) - len(idle)
-        self._ask(idle[: max(int(min(wanted, len(self._seats))) - busy, 0)])
+        busy = len(self._slots) - len(idle)
+        self._ask(idle[: max(int(min(wanted, len(self._slots))) - busy, 0)])
 
-    def _ask(self, seats: list[_Seat]) -> None:
-        for seat in seats:
-            if seat.request is None:
-                seat.loaded = self._statistics
-                seat.request = seat.actor.sample.remote(self._references, seat.loaded)
+    def _ask(self, slots: list[_ActorSlot]) -> None:
+        for slot in slots:
+            if slot.request is None:
+                slot.loaded = self._statistics
+                slot.request = slot.actor.sample.remote(self._references, slot.loaded)
 
-    def _receive(self, seats: list[_Seat]) -> None:
+    def _receive(self, slots: list[_ActorSlot]) -> None:
         """Waits until one of these has delivered, and replaces those that die meanwhile."""
         errors = self._ray.exceptions
         while True:
-            requests = {seat.request: seat for seat in seats}
+            requests = {slot.request: slot for slot in slots}
             (request,) = self._wait(list(requests), 1)
-            seat = requests[request]
-            seat.request = None
+            slot = requests[request]
+            slot.request = None
             try:
-                self._delivered[seat], statistics = self._ray.get(request)
+                self._delivered[slot], statistics = self._ray.get(request)
             except errors.RayTaskError:  # the user's own code raised, and the actor lives
                 raise
             except (errors.RayActorError, errors.ObjectLostError, errors.OutOfMemoryError) as error:
-                self._replace(seat, error)
+                self._replace(slot, error)
                 continue
-            seat.deaths = 0
-            if seat.loaded:
-                self._statistics = merge_statistics([self._statistics, statistics], seat.loaded)
+            slot.deaths = 0
+            if slot.loaded:
+                self._statistics = merge_statistics([self._statistics, statistics], slot.loaded)
             return
 
-    def _replace(self, seat: _Seat, cause: Exception) -> None:
-        self._ray.kill(seat.actor)  # it may only be out of reach
-        seat.actor, seat.deaths = self._new_actor(), seat.deaths + 1
-        if seat.deaths >= _MOST_DEATHS:
+    def _replace(self, slot: _ActorSlot, cause: Exception) -> None:
+        self._ray.kill(slot.actor)  # it may only be out of reach
+        slot.actor, slot.deaths = self._new_actor(), slot.deaths + 1
+        if slot.deaths >= _MOST_DEATHS:
             raise WorkerError(
-                f"{seat.deaths} actors in a row died before their first batch. Run one "
+                f"{slot.deaths} actors in a row died before their first batch. Run one "
                 "RolloutWorker with the same arguments to find the cause."
             ) from cause
         warnings.warn(f"Replacing a lost actor. Its open episodes are gone. {cause}", stacklevel=4)
-        self._ask([seat])
+        self._ask([slot])
 
     def _wait(self, requests: list[Any], count: int) -> list[Any]:
         ready, _ = self._ray.wait(requests, num_returns=count, timeout=self._timeout)

@@ -1,14 +1,14 @@
 """Rows of experience, in columns, by policy."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from marl_wrappers.core.errors import suggest, whole_number
-from marl_wrappers.core.nests import leaves, map_leaves, take
+from marl_wrappers.core.nests import concatenate, leaves, map_leaves, take
 from marl_wrappers.core.types import Nest
 from marl_wrappers.rollouts import storage
 from marl_wrappers.rollouts.returns import Lives
@@ -32,11 +32,6 @@ COLUMNS = (
     "next_state",
 )
 """The names of the columns that a worker fills in."""
-
-
-def join(parts: Sequence[Nest]) -> Nest:
-    """Concatenates the rows of nests with one structure."""
-    return map_leaves(lambda *arrays: np.concatenate(arrays), *parts)
 
 
 def form_of(columns: Columns) -> dict[str, Any]:
@@ -141,7 +136,7 @@ class SampleBatch(Mapping[str, Columns]):
                         f"The columns {unequal} of policy {policy!r} are missing from a batch or "
                         "differ in shape. Join batches of the same environment and policies."
                     )
-            joined[policy] = {name: join([own[name] for own in filled]) for name in first}
+            joined[policy] = {name: concatenate([own[name] for own in filled]) for name in first}
         return cls(joined, env_steps)
 
     def trajectories(self, policy: str | None = None) -> list[Columns]:

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from marl_wrappers.core.files import replacing
 from marl_wrappers.core.types import Nest
 
 FORMAT = "marl_wrappers.SampleBatch"
@@ -61,16 +62,9 @@ def write(path: str | os.PathLike[str], columns: Nest, env_steps: int) -> None:
     header = {"format": FORMAT, "version": VERSION, "env_steps": env_steps}
     arrays["header"] = _json_bytes(header | {"columns": _describe(columns, "batch", arrays)})
     target = Path(path).resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            np.savez(file, allow_pickle=False, **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    draft = target.with_name(f".{uuid.uuid4().hex}.partial")
+    with replacing(target, draft), draft.open("xb") as file:
+        np.savez(file, allow_pickle=False, **arrays)
 
 
 def read(path: str | os.PathLike[str]) -> tuple[Nest, int]:

@@ -5,17 +5,17 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from marl_wrappers.core.environment import Environment
-from marl_wrappers.core.errors import WorkerError, whole_number
+from marl_wrappers.core.environment import Environment, array_env, refuse_overrides
+from marl_wrappers.core.errors import WorkerError, check_timeout, whole_number
 from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.factory import Recipe, WrapperEntry, wrap
-from marl_wrappers.rollouts.external import ExternalMultiAgentEnv
+from marl_wrappers.rollouts.external.serving import SimulatorServer
+from marl_wrappers.rollouts.external.simulator import ExternalMultiAgentEnv, mailbox_of
 from marl_wrappers.rollouts.fragments import Fragments
+from marl_wrappers.rollouts.pairing import BatchedPairing
 from marl_wrappers.rollouts.policies import Policies, PolicyMapping, assign, by_name, check_known
 from marl_wrappers.rollouts.sample_batch import SampleBatch
-from marl_wrappers.rollouts.serving import SimulatorServer
-from marl_wrappers.rollouts.stepping import VectorStepper
-from marl_wrappers.rollouts.tape import Tape
+from marl_wrappers.rollouts.vector_sampler import VectorSampler
 from marl_wrappers.vector.factory import make_vector
 
 _EPISODES_PER_WORKER = 2**40
@@ -78,25 +78,23 @@ class RolloutWorker:
             raise ValueError(f"worker_index must be at most {_MAX_WORKER_INDEX}, not {index}.")
         if seed is not None and index:
             seed = derive_seed(whole_number("seed", seed, 0), 4, index)
-        if timeout is not None and not timeout > 0:
-            raise ValueError(f"timeout must be a positive number or None, not {timeout!r}.")
+        check_timeout("timeout", timeout)
         first_episode = index * _EPISODES_PER_WORKER
         recipe = id_or_factory
         if not isinstance(recipe, Recipe):
             recipe = Recipe.of(id_or_factory, make_options)
         backend = recipe.backend()
         self.env: Any
-        self._player: VectorStepper | SimulatorServer
+        self._sampler: VectorSampler | SimulatorServer
         with contextlib.ExitStack() as on_failure:
             if isinstance(backend, ExternalMultiAgentEnv):
-                if not hasattr(backend, "_mailbox"):
-                    raise TypeError(f"{type(backend).__name__} must call super().__init__().")
+                layout = mailbox_of(backend).layout
                 on_failure.callback(backend.close)
                 unfit = {"num_envs": num_envs != 1, "num_workers": num_workers, "restart": restart}
                 _refuse(unfit | {"vector_wrappers": vector_wrappers, **recipe.wrap_options})
-                self.env, layout = backend, backend._mailbox.layout
-                self._callers = assign(layout, policies, policy_mapping_fn, True, seed)
-                self._player = SimulatorServer(
+                self.env = backend
+                self._callers = assign(layout, policies, policy_mapping_fn, seed)
+                self._sampler = SimulatorServer(
                     backend, self._callers, fragments, first_episode, timeout
                 )
             else:
@@ -107,14 +105,17 @@ class RolloutWorker:
                 )
                 on_failure.enter_context(vector)
                 self.env = env = wrap(vector, env_preprocess_wrappers=vector_wrappers)
-                layout, masks = env._layout, env._stack.source.check_masks
-                self._callers = assign(layout, policies, policy_mapping_fn, masks, seed)
+                refuse_overrides(env, ["step", "reset"], "a RolloutWorker")
+                layout = array_env(env).layout
+                self._callers = assign(layout, policies, policy_mapping_fn, seed)
                 if seed is not None:
                     env.seed(seed)
-                self._player = VectorStepper(env, self._callers, fragments, first_episode)
+                self._sampler = VectorSampler(
+                    array_env(env), self._callers, fragments, first_episode
+                )
             on_failure.pop_all()
-        fragments.tapes = {
-            name: Tape(name, caller.group, layout.state_space)
+        fragments.pairings = {
+            name: BatchedPairing(name, caller.group, layout.state_space)
             for name, caller in self._callers.items()
         }
         self._closed = False
@@ -127,11 +128,12 @@ class RolloutWorker:
         """
         if self._closed:
             raise RuntimeError("This worker is closed. Make a new one.")
-        fragments, batch = self._fragments, None
+        fragments = self._fragments
+        batch = None
         while batch is None:
             more = True
             while more and not fragments.full:
-                more = self._player.advance()
+                more = self._sampler.advance()
             batch = fragments.cut(short=not more)
             if batch is None and not more:
                 raise WorkerError(

@@ -8,21 +8,24 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
+from gymnasium import spaces
 
-from marl_wrappers.core.environment import Environment
-from marl_wrappers.core.reading import MISFIT
+from marl_wrappers.core.environment import Environment, array_env
+from marl_wrappers.core.errors import CONVERSION_ERRORS
+from marl_wrappers.core.nests import leaves, map_leaves
 from marl_wrappers.core.seeding import SeedStream, derive_seed
+from marl_wrappers.core.spaces import Space, space_parts
 from marl_wrappers.core.types import Agent, Nest
 from marl_wrappers.factory import Recipe
 from marl_wrappers.loops.random import random_actions
+from marl_wrappers.stepping.building import episode_of
 from marl_wrappers.testing.check import Check, Fault, Skip
 from marl_wrappers.testing.probes import Probe, probe_for
-from marl_wrappers.testing.spaces import offers_a_choice
 from marl_wrappers.testing.steps import Actions, Place, RawStep
 
 Policy = Callable[[RawStep, Agent, Nest], Nest]
 """From a step, a mover and its legal actions to an action."""
-Episode = list[RawStep]
+RecordedEpisode = list[RawStep]
 
 _STEPS_HELD = 8
 _SHORT_RUN = 100
@@ -32,13 +35,13 @@ _SHORT_RUN = 100
 class Recording:
     """One run of random play on one instance, and what the checks of every step made of it."""
 
-    episodes: list[Episode] = dataclasses.field(default_factory=list)
+    episodes: list[RecordedEpisode] = dataclasses.field(default_factory=list)
     crash: Fault | None = None
     faults: dict[Check, Fault] = dataclasses.field(default_factory=dict)
     exercised: set[Check] = dataclasses.field(default_factory=set)
 
     @property
-    def finished(self) -> list[Episode]:
+    def finished(self) -> list[RecordedEpisode]:
         return [steps for steps in self.episodes if len(steps) > 1 and not steps[-1].agents]
 
     def examine(self, step: RawStep, checks: Iterable[Check]) -> None:
@@ -77,7 +80,7 @@ class Subject:
 
     def probe(self) -> Probe:
         """The raw backend of a new instance."""
-        return probe_for(self.make())
+        return probe_for(episode_of(array_env(self.make())))
 
     def clean_up(self) -> None:
         self.place = None
@@ -123,7 +126,7 @@ class Subject:
                 return
 
     def replay(
-        self, probe: Probe, episodes: Iterable[Episode], seeds: Iterator[int] | None = None
+        self, probe: Probe, episodes: Iterable[RecordedEpisode], seeds: Iterator[int] | None = None
     ) -> Iterator[tuple[RawStep, RawStep]]:
         """Yields each recorded step and its repetition. Stop as soon as the two differ."""
         for episode in episodes:
@@ -155,7 +158,7 @@ class Subject:
         return recording
 
     @property
-    def episodes(self) -> list[Episode]:
+    def episodes(self) -> list[RecordedEpisode]:
         """The recorded episodes. The check is skipped if there is none."""
         if not self.recording.episodes:
             raise Skip("the backend could not be reset")
@@ -166,7 +169,7 @@ class Subject:
         """How a new instance departs from the recording, or None if it repeats all of it."""
         return first_difference(self.replay(self.probe(), self.episodes), "on a new instance")
 
-    def repeatable_episodes(self) -> list[Episode]:
+    def repeatable_episodes(self) -> list[RecordedEpisode]:
         """The recorded episodes, for a check that means nothing unless they can be repeated."""
         if self.unrepeatable:
             raise Skip("episodes do not repeat under one seed, so runs cannot be compared")
@@ -181,12 +184,22 @@ def choose(step: RawStep, policy: Policy) -> Actions:
             return {}
         try:
             legal = probe.legal_actions(agent, step.masks.get(agent))
-        except MISFIT:
+        except CONVERSION_ERRORS:
             return {}
         if not offers_a_choice(probe.action_space(agent), legal):
             return {}
         actions[agent] = probe.native(agent, policy(step, agent, legal))
     return actions
+
+
+def offers_a_choice(space: Space, legal: Nest) -> bool:
+    """Whether every discrete part of an action has something that its mask allows."""
+
+    def offers(part: Space, mask: Nest) -> bool:
+        discrete = isinstance(part, (spaces.Discrete, spaces.MultiDiscrete))
+        return not discrete or all(branch.any() for branch in leaves(mask))
+
+    return all(leaves(map_leaves(offers, space_parts(space), legal)))
 
 
 def first_difference(pairs: Iterable[tuple[RawStep, RawStep]], when: str) -> Fault | None:

@@ -1,6 +1,5 @@
-"""Room for one step of a whole vector, in ordinary or in shared memory."""
+"""Room for one step of a whole vector, in memory that processes share."""
 
-import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,49 +7,43 @@ from typing import Any
 import numpy as np
 from dm_env import specs
 
+from marl_wrappers.core.kernels import all_equal, any_true
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.nests import leaves, map_leaves, put, take
-from marl_wrappers.core.source import Actions
+from marl_wrappers.core.rows import block_index
 from marl_wrappers.core.spaces import spec_of
-from marl_wrappers.core.step import (
-    ROW_FIELDS,
-    Block,
-    Step,
-    join_rows,
-    join_turns,
-    split_rows,
-    split_turns,
-)
-from marl_wrappers.core.types import Nest
+from marl_wrappers.core.step import Actions, ArrayStep, Block
+from marl_wrappers.core.types import Nest, Rows, Shape
 
 _ALIGNMENT = 64
+_LARGE_FIELDS = ("observation", "legal_actions")
+_SMALL_FIELDS = ("terminal", "reward", "raw_reward", "discount")
 
 
-def _describe(layout: Layout, make: Callable[[tuple[int, ...], Any], Any]) -> dict[str, Any]:
-    """Calls `make(shape, dtype)` for every array. A sequential vector has one table for all."""
+def _describe(layout: Layout, make: Callable[[Shape, Any], Any]) -> dict[str, Nest]:
+    """Calls `make(shape, dtype)` for every array."""
 
-    def arrays(spec: Nest, leading: tuple[int, ...]) -> Nest:
+    def arrays(spec: Nest, leading: Shape) -> Nest:
         return map_leaves(lambda leaf: make(leading + leaf.shape, leaf.dtype), spec)
 
-    flag, number = specs.Array((), bool), specs.Array((), np.float32)
     tables = {}
-    for name, group in list(layout.groups.items())[: 1 if layout.sequential else None]:
-        table = dict.fromkeys(("terminal", "present", "first"), flag)
-        table |= dict.fromkeys(("reward", "raw_reward", "discount"), number)
+    for name, group in layout.block_groups.items():
+        table = dict.fromkeys(("terminal", "present", "first"), specs.Array((), bool))
+        table |= dict.fromkeys(("reward", "raw_reward", "discount"), specs.Array((), np.float32))
         table |= {"observation": group.observation_spec, "legal_actions": group.legal_spec}
         tables[name] = arrays(table | {"action": group.action_spec}, layout.leading_shape(name))
-    rows, state_space = layout.batch_shape, layout.state_space
+    rows = layout.batch_shape
     return {
         "tables": tables,
         "step_type": make(rows, np.dtype(np.int8)),
         "moves": make(rows, np.dtype(np.int64)),
         "agent": make(rows, np.dtype(np.int64)),
-        "state": None if state_space is None else arrays(spec_of(state_space), rows),
+        "state": None if layout.state_space is None else arrays(spec_of(layout.state_space), rows),
     }
 
 
-def _room(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
-    return -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+def _room(shape: Shape, dtype: np.dtype[Any]) -> int:
+    return math.ceil(math.prod(shape) * dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
 
 
 def bytes_per_step(layout: Layout) -> int:
@@ -58,79 +51,71 @@ def bytes_per_step(layout: Layout) -> int:
 
 
 class StepBuffer:
-    """The arrays of a step and of the actions that answer it, with a row for each environment."""
+    """The arrays of a step and of the actions that answer it, for the rows in `share`.
 
-    def __init__(self, layout: Layout, memory: Any = None) -> None:
+    Attributes:
+        tables: By group, the arrays of its block and its `"action"`.
+        texts: The arrays of strings. Shared memory cannot hold those, so they must be sent.
+    """
+
+    def __init__(self, layout: Layout, memory: Any, share: slice = slice(None)) -> None:
         offset = 0
 
-        def make(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+        def make(shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
             nonlocal offset
-            if memory is None or dtype.hasobject:
-                return np.zeros(shape, dtype)
-            start, offset = offset, offset + _room(shape, dtype)
-            return np.ndarray(shape, dtype, memory, start)
+            if dtype.hasobject:
+                return np.zeros(shape, dtype)[share]
+            array = np.ndarray(shape, dtype, memory, offset)
+            offset += _room(shape, dtype)
+            return array[share]
 
         self._layout = layout
-        self._adopt(_describe(layout, make))
+        self._arrays = _describe(layout, make)
+        self.tables: dict[str, dict[str, Nest]] = self._arrays["tables"]
+        self.texts = [array for array in leaves(self._arrays) if array.dtype.hasobject]
 
-    def _adopt(self, arrays: dict[str, Any]) -> None:
-        self.arrays = arrays
-        self.tables: dict[str, dict[str, Nest]] = arrays["tables"]
-        self.texts = [array for array in leaves(arrays) if array.dtype.hasobject]
-        """Arrays of strings, which shared memory cannot hold."""
-
-    def part(self, rows: slice, layout: Layout) -> "StepBuffer":
-        """A view of some rows."""
-        part = copy.copy(self)
-        part._layout = layout
-        part._adopt(take(self.arrays, rows))
-        return part
-
-    def write(self, rows: Any, step: Step) -> None:
-        """Stores the step of one environment (`rows` is its index) or of a vector (`...`)."""
-        arrays, blocks = self.arrays, step.blocks
-        arrays["step_type"][rows], arrays["moves"][rows] = step.step_type, step.moves
+    def write(self, step: ArrayStep) -> None:
+        """NumPy skips the arrays that are in place already."""
+        rows = ... if step.rows is None else step.rows
+        self._arrays["step_type"][rows] = step.step_type
+        self._arrays["moves"][rows] = step.moves
         if step.agent is not None:
-            arrays["agent"][rows], blocks = step.agent, [join_turns(blocks)]
+            self._arrays["agent"][rows] = step.agent
         if step.state is not None:
-            put(arrays["state"], rows, step.state)
-        for table, block in zip(self.tables.values(), blocks, strict=True):
-            for name in ROW_FIELDS:
+            put(self._arrays["state"], rows, step.state)
+        for table, block in zip(self.tables.values(), step.blocks, strict=True):
+            for name in _LARGE_FIELDS + _SMALL_FIELDS:
                 put(table[name], rows, getattr(block, name))
             table["present"][rows] = True if block.present is None else block.present
             table["first"][rows] = False if block.first is None else block.first
 
-    def read(self, copy_large: bool) -> Step:
-        """The stored step. Unless `copy_large`, its observations, masks and state are views."""
-        large = np.ndarray.copy if copy_large else np.asarray
+    def read(self, rows: Rows, copy: bool) -> ArrayStep:
+        """The stored step. Unless `copy`, its observations, masks and state may be views."""
+        arrays = self._arrays if rows is None else take(self._arrays, rows)
+        large = np.ndarray.copy if copy and rows is None else np.asarray
+        agent = arrays["agent"].copy() if self._layout.sequential else None
         blocks = [
             Block(
                 name,
-                ...,
-                map_leaves(large, table["observation"]),
-                map_leaves(large, table["legal_actions"]),
-                table["terminal"].copy(),
-                table["reward"].copy(),
-                table["raw_reward"].copy(),
-                table["discount"].copy(),
-                table["present"].copy() if 0 in table["present"].tobytes() else None,
-                table["first"].copy() if 1 in table["first"].tobytes() else None,
+                block_index(self._layout, rows, agent),
+                **{field: map_leaves(large, table[field]) for field in _LARGE_FIELDS},
+                **{field: table[field].copy() for field in _SMALL_FIELDS},
+                present=None if all_equal(table["present"], True) else table["present"].copy(),
+                first=table["first"].copy() if any_true(table["first"]) else None,
             )
-            for name, table in self.tables.items()
+            for name, table in arrays["tables"].items()
         ]
-        arrays, agent = self.arrays, None
-        if self._layout.sequential:
-            agent = arrays["agent"].copy()
-            blocks = split_turns(blocks[0], agent, self._layout)
         state = None if arrays["state"] is None else map_leaves(large, arrays["state"])
-        return Step(arrays["step_type"].copy(), blocks, arrays["moves"].copy(), agent, state)
+        return ArrayStep(
+            arrays["step_type"].copy(), blocks, arrays["moves"].copy(), agent, state, rows
+        )
 
-    def write_actions(self, actions: Actions, answered: list[Block]) -> None:
-        if self._layout.sequential:
-            actions = [join_rows(answered, actions)]
+    def write_actions(self, actions: Actions, rows: Rows) -> None:
         for table, values in zip(self.tables.values(), actions, strict=True):
-            put(table["action"], ..., values)
+            put(table["action"], ... if rows is None else rows, values)
 
-    def read_actions(self, answered: list[Block]) -> Actions:
-        actions = [map_leaves(np.array, table["action"]) for table in self.tables.values()]
-        return split_rows(answered, actions[0]) if self._layout.sequential else actions
+    def read_actions(self, rows: Rows) -> Actions:
+        index = ... if rows is None else rows
+        return [
+            map_leaves(np.array, take(table["action"], index)) for table in self.tables.values()
+        ]

@@ -5,43 +5,48 @@ import os
 import pickle
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.heap import Arena
+from operator import methodcaller
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
+from marl_wrappers.core.array_env import ArrayEnv
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.errors import WorkerError
+from marl_wrappers.core.kernels import joined
 from marl_wrappers.core.layout import Layout
+from marl_wrappers.core.nests import leaves
+from marl_wrappers.core.rows import row_numbers
 from marl_wrappers.core.seeding import derive_seed
-from marl_wrappers.core.source import Actions, Source
-from marl_wrappers.core.statistics import State, common_state, merge_statistics
-from marl_wrappers.core.step import Block, Step, snapshot
+from marl_wrappers.core.statistics import StatisticsTree
+from marl_wrappers.core.step import Actions, ArrayStep
+from marl_wrappers.core.types import Agent, Infos, Nest, Options, Raw, Rows
 from marl_wrappers.vector.buffer import StepBuffer, bytes_per_step
 from marl_wrappers.vector.processes import Worker, WorkerLostError, answers, stop
-from marl_wrappers.vector.recovery import Recovery
+from marl_wrappers.vector.worker import Share
 
 _SPIN_SECONDS = 0.005
 _START_SECONDS = 300
 """The least time that a worker gets for its imports and for making its environments."""
+_Requests = dict[int, tuple[Any, ...]]
+"""By the position of a worker, the arguments of its request."""
 
 
-class WorkerPool(Source):
+class WorkerPool(ArrayEnv):
+    """With `restart`, it replaces a worker that fails and marks that one's rows in `lost_rows`."""
+
     def __init__(
         self,
         recipe: Callable[[], Environment],
-        model: Source,
         layout: Layout,
         num_workers: int,
         copy: bool,
         timeout: float | None,
         restart: bool,
     ) -> None:
-        super().__init__(layout, model.check_masks, model.name)
-        self._copy, self._timeout = copy, timeout
-        self._spin = _SPIN_SECONDS if num_workers <= (os.cpu_count() or 1) else 0
         try:
             self._pickled = cloudpickle.dumps((recipe, layout))
         except Exception as error:
@@ -49,181 +54,198 @@ class WorkerPool(Source):
                 f"The factory cannot be sent to workers ({error}). Let it create all that it "
                 "needs, instead of holding environments, locks or open files."
             ) from error
+        self.layout = layout
+        self.lost_rows = np.zeros(layout.batch_shape, bool)
+        self._copy = copy
+        self._timeout = timeout
+        self._restart = restart
+        self._spin = _SPIN_SECONDS if num_workers <= (os.cpu_count() or 1) else 0
         # An arena has no name, so the system frees it with the last process, however that ends.
         self._arena = Arena(bytes_per_step(layout))
         self._buffer = StepBuffer(layout, self._arena.buffer)
-        self._recovery = Recovery(layout, self._buffer) if restart else None
-        self._blocks: list[Block] = []
-        self._cut: set[int] = set()
+        self._last_moves: set[int] = set()
+        self._stepping: list[int] = []
+        self._sent_rows: Rows = None
         self._seeds: Sequence[int] | None = None
+        self._pickled_options = pickle.dumps(None)
         self._restarts = itertools.count()
-        self._frozen: bool | None = None
-        self._lost: WorkerError | None = None
+        self._failure: Exception | None = None
         self._workers: list[Worker] = []
         self._stop = weakref.finalize(self, stop, self._workers)
         try:
-            edges = [
-                len(self._buffer.arrays["moves"]) * n // num_workers for n in range(num_workers + 1)
-            ]
+            edges = [len(self.lost_rows) * n // num_workers for n in range(num_workers + 1)]
             for start, end in itertools.pairwise(edges):
                 self._workers.append(Worker(self._arena, range(start, end), self._spin))
-            states = self._build(self._workers)
+            self.translates_actions = any(self._build(self._workers))
+            self._statistics = tuple(self._call_all(methodcaller("get_statistics")))
+            """Each worker's as last seen here, which one that replaces it starts from."""
         except BaseException:
             self.close()
             raise
-        self._has_statistics, self._shared = bool(states[0]), common_state(states)
-        self._last_read = states
-        """Each worker's statistics as last seen here, which one that replaces it starts from."""
 
-    def _build(self, workers: list[Worker]) -> list[State]:
-        for worker in workers:
-            worker.ask("build", self._pickled)
-        return self._results(workers, self._timeout and max(self._timeout, _START_SECONDS))
+    def seed(self, seeds: Sequence[int]) -> None:
+        self._seeds = seeds
+        self._call([methodcaller("seed", seeds[w.rows.start : w.rows.stop]) for w in self._workers])
+
+    def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
+        self._stepping = []
+        self._pickled_options = cloudpickle.dumps(options)
+        self._last_moves.difference_update(row_numbers(self.layout, rows).tolist())
+        requests = {n: (self._pickled_options, own) for n, own in self._shares(rows).items()}
+        return self._read(self._request(Share.reset, requests), rows)
+
+    def send(self, actions: Actions | None, rows: Rows = None) -> None:
+        self._check_running()
+        if actions is not None:
+            self._buffer.write_actions(actions, rows)
+        requests: _Requests = {}
+        for position, own in self._shares(rows).items():
+            share = self._workers[position].rows
+            last_moves = self._last_moves and self._last_moves.intersection(share)
+            requests[position] = ([row - share.start for row in last_moves], own)
+            self._last_moves -= last_moves
+        if self.translates_actions:  # any worker may refuse, so none moves before all have agreed
+            self._ask(Share.send, requests)
+            refusals = self._wait(list(requests), WorkerError)
+            for refusal in filter(None, refusals.values()):
+                raise refusal
+            requests = dict.fromkeys(refusals, ())
+        self._ask(Share.recv if self.translates_actions else Share.step, requests)
+        self._stepping = list(requests)
+        self._sent_rows = rows
+
+    def recv(self) -> ArrayStep:
+        stepping = self._stepping
+        self._stepping = []
+        return self._read(self._wait(stepping, WorkerError), self._sent_rows)
+
+    def truncate_after_move(self, rows: Sequence[int]) -> None:
+        self._last_moves.update(rows)
+
+    def agents(self) -> list[list[Agent]]:
+        return joined(self._call_all(methodcaller("agents")))
+
+    def infos(self) -> list[Infos]:
+        return joined(self._call_all(methodcaller("infos")))
+
+    def render(self) -> list[Raw]:
+        return joined(self._call_all(methodcaller("render")))
+
+    def backends(self) -> list[Raw]:
+        raise AttributeError("The backends live in worker processes. Use num_workers=0.")
+
+    def get_statistics(self) -> StatisticsTree:
+        if leaves(self._statistics):
+            self._statistics = tuple(self._call_all(methodcaller("get_statistics")))
+        return self._statistics
+
+    def set_statistics(self, tree: Nest) -> None:
+        if leaves(tree):
+            self._call([methodcaller("set_statistics", part) for part in tree])
+            self._statistics = tree
+
+    def close(self) -> None:
+        self._failure = RuntimeError("This environment is closed. Make a new one.")
+        self._stop()
+        del self._arena, self._buffer
+
+    def _shares(self, rows: Rows) -> dict[int, Rows]:
+        """The workers that have some of these rows, each with those counted from its first."""
+        if rows is None:
+            return dict.fromkeys(range(len(self._workers)))
+        shares: dict[int, Rows] = {}
+        for position, worker in enumerate(self._workers):
+            start, stop = np.searchsorted(rows, [worker.rows.start, worker.rows.stop])
+            if start < stop:
+                shares[position] = rows[start:stop] - worker.rows.start
+        return shares
+
+    def _read(self, texts: dict[int, list[np.ndarray]], rows: Rows) -> ArrayStep:
+        for position, parts in texts.items():
+            share = self._workers[position].rows
+            for array, part in zip(self._buffer.texts, parts, strict=True):
+                array[share.start : share.stop] = part
+        return self._buffer.read(rows, self._copy)
+
+    def _call_all(self, function: Callable[[ArrayEnv], Any]) -> list[Any]:
+        return self._call([function] * len(self._workers))
+
+    def _call(self, functions: list[Any]) -> list[Any]:
+        """Applies each function to the `ArrayEnv` of one worker."""
+        if self._stepping:
+            raise RuntimeError("A step that send() began is under way. Call recv() first.")
+        results = self._request(Share.call, dict(enumerate(zip(functions, strict=True))))
+        return [pickle.loads(results[position]) for position in sorted(results)]
+
+    def _request(self, method: Callable[..., Any], requests: _Requests) -> dict[int, Any]:
+        """Asks and waits. A worker that replaces a lost one is asked again."""
+        self._ask(method, requests)
+        results = self._wait(list(requests), WorkerLostError)
+        for position in requests.keys() - results.keys():
+            results[position] = self._insist(self._workers[position], method, *requests[position])
+        return results
+
+    def _check_running(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+    def _ask(self, method: Callable[..., Any], requests: _Requests) -> None:
+        self._check_running()
+        for position, arguments in requests.items():
+            self._workers[position].ask(method, *arguments)
+
+    def _wait(self, positions: list[int], replaced: type[WorkerError]) -> dict[int, Any]:
+        """The answers, less those of workers that failed in that way and have been replaced."""
+        workers = [self._workers[position] for position in positions]
+        if not self._restart:
+            return dict(zip(positions, self._results(workers, self._timeout), strict=True))
+        results = {}
+        found = answers(workers, self._timeout, patient=True)
+        for position, result in zip(positions, found, strict=True):
+            if isinstance(result, replaced):
+                self._replace(position, result)
+            elif isinstance(result, WorkerError):
+                raise result
+            else:
+                results[position] = result
+        return results
 
     def _results(self, workers: list[Worker], timeout: float | None) -> list[Any]:
+        """The answers of workers that must not fail."""
         try:
             results = answers(workers, timeout, patient=False)
         except WorkerLostError as error:
-            self._lost = WorkerError(
+            self._failure = WorkerError(
                 f"{error} The vector has been shut down. Make a new one; restart=True would "
                 "replace such a worker and go on."
             )
             stop(self._workers, grace=0.2)
-            raise self._lost from None
+            raise self._failure from None
+        for result in results:
+            if isinstance(result, WorkerError):
+                raise result
+        return results
+
+    def _insist(self, worker: Worker, method: Callable[..., Any], *arguments: Any) -> Any:
+        worker.ask(method, *arguments)
+        return self._results([worker], self._timeout)[0]
+
+    def _build(self, workers: list[Worker]) -> list[bool]:
         for worker in workers:
-            if isinstance(results[worker], WorkerError):
-                raise results[worker]
-        return [results[worker] for worker in workers]
+            worker.ask(Share.build, self._pickled)
+        return self._results(workers, self._timeout and max(self._timeout, _START_SECONDS))
 
-    def _ask_all(self, method: str, arguments: Callable[[range], tuple[Any, ...]]) -> None:
-        if self._lost is not None or self.closed:
-            raise self._lost or RuntimeError("This environment is closed. Make a new one.")
-        for worker in self._workers:
-            worker.ask(method, *arguments(worker.rows))
-
-    def _call(self, method: str, arguments: Callable[[range], tuple[Any, ...]]) -> list[Any]:
-        """Asks all workers, waits, and under `restart` replaces the lost and asks them again."""
-        self._ask_all(method, arguments)
-        if self._recovery is None:
-            return self._results(self._workers, self._timeout)
-        results = answers(self._workers, self._timeout, patient=True)
-        for position, worker in enumerate(self._workers):
-            if isinstance(results[worker], WorkerLostError):
-                worker = self._replace(position, results[worker])  # noqa: PLW2901
-                worker.ask(method, *arguments(worker.rows))
-                (results[worker],) = self._results([worker], self._timeout)
-            elif isinstance(results[worker], WorkerError):
-                raise results[worker]
-        return [results[worker] for worker in self._workers]
-
-    def _forward(self, method: str, *arguments: Any) -> list[Any]:
-        if self.in_flight:
-            raise RuntimeError("A step that send() began is under way. Call recv() first.")
-        return list(map(pickle.loads, self._call("forward", lambda _: (method, *arguments))))
-
-    def _replace(self, position: int, cause: WorkerError) -> Worker:
+    def _replace(self, position: int, cause: WorkerError) -> None:
         """Starts a worker for the same rows, with fresh seeds, and resets it."""
-        assert self._recovery is not None
         warnings.warn(f"Restarting a worker and truncating its episodes. {cause}", stacklevel=2)
         old = self._workers[position]
+        self.lost_rows[old.rows.start : old.rows.stop] = True
         worker = self._workers[position] = Worker(self._arena, old.rows, self._spin)
         stop([old], grace=0 if isinstance(cause, WorkerLostError) else 1)
         self._build([worker])
-        requests: list[tuple[Any, ...]] = []
         if self._seeds is not None:
             restart = next(self._restarts)
             seeds = [derive_seed(self._seeds[row], 2, restart) for row in worker.rows]
-            requests.append(("forward", "seed", seeds))
-        if self._has_statistics:
-            requests.append(("forward", "load_statistics", self._last_read[position]))
-        if self._frozen is not None:
-            requests.append(("forward", "set_frozen", self._frozen))
-        for request in (*requests, ("reset", cloudpickle.dumps(self.options))):
-            worker.ask(*request)
-            (texts,) = self._results([worker], self._timeout)
-        self._store_texts(worker, texts)
-        self._recovery.lose(worker.rows)
-        return worker
-
-    def _store_texts(self, worker: Worker, texts: list[np.ndarray]) -> None:
-        for array, part in zip(self._buffer.texts, texts, strict=True):
-            array[worker.rows.start : worker.rows.stop] = part
-
-    def _read(self) -> Step:
-        if self._recovery is not None:
-            self._recovery.mend()
-        step = self._buffer.read(self._copy)
-        self._blocks = [snapshot(block) for block in step.blocks]
-        return step
-
-    def seed(self, seeds: Sequence[int]) -> None:
-        self._seeds = seeds
-        self._call("forward", lambda rows: ("seed", seeds[rows.start : rows.stop]))
-
-    def reset(self, options: dict[str, Any] | None) -> Step:
-        self._cut.clear()
-        pickled = cloudpickle.dumps(options)
-        for worker, texts in zip(
-            self._workers, self._call("reset", lambda _: (pickled,)), strict=True
-        ):
-            self._store_texts(worker, texts)
-        if self._recovery is not None:
-            self._recovery.forget()
-        return self._read()
-
-    def step(self, actions: Actions | None) -> Step:
-        self.send(actions)
-        return self.recv()
-
-    def send(self, actions: Actions | None) -> None:
-        assert actions is not None  # a vector's edge always gives some
-        marked = (sorted(self._cut), self._recovery.abandoned if self._recovery else ())
-        self._buffer.write_actions(actions, self._blocks)
-        self._ask_all(
-            "step",
-            lambda rows: tuple([r - rows.start for r in some if r in rows] for some in marked),
-        )
-        self._cut.clear()
-
-    def recv(self) -> Step:
-        if self._recovery is None:
-            results = self._results(self._workers, self._timeout)
-        else:
-            found = answers(self._workers, self._timeout, patient=True)
-            results = [found[worker] for worker in self._workers]
-        for position, result in enumerate(results):
-            if isinstance(result, WorkerError):
-                self._replace(position, result)
-            elif result:
-                self._store_texts(self._workers[position], result)
-        return self._read()
-
-    def cut(self, rows: Sequence[int]) -> None:
-        self._cut.update(rows)
-
-    def ask(self, question: str) -> list[Any]:
-        if question == "environment":
-            raise AttributeError("The backends live in worker processes. Use num_workers=0.")
-        return list(itertools.chain.from_iterable(self._forward("ask", question)))
-
-    def close(self) -> None:
-        self._stop()
-        del self._arena, self._buffer, self._recovery, self._blocks
-
-    def statistics(self) -> State:
-        if not self._has_statistics:
-            return {}
-        self._last_read = self._forward("statistics")
-        return merge_statistics(self._last_read, self._shared)
-
-    def load_statistics(self, state: Mapping[str, np.ndarray]) -> None:
-        if self._has_statistics:
-            self._forward("load_statistics", dict(state))
-            self._shared = dict(state)
-            self._last_read = [self._shared] * len(self._workers)
-
-    def set_frozen(self, frozen: bool) -> None:
-        if self._has_statistics:
-            self._forward("set_frozen", frozen)
-            self._frozen = frozen
-            self.statistics()  # so that a restart does not change what is frozen
+            self._insist(worker, Share.call, methodcaller("seed", seeds))
+        self._insist(worker, Share.call, methodcaller("set_statistics", self._statistics[position]))
+        self._insist(worker, Share.reset, self._pickled_options, None)

@@ -8,7 +8,7 @@ import socket
 import sys
 import time
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from marl_wrappers.core.errors import WorkerError
@@ -23,7 +23,8 @@ class Worker:
     """A spawned process. Forking is unsafe beside the threads of PyTorch or JAX."""
 
     def __init__(self, arena: Any, rows: range, spin: float) -> None:
-        self.rows, self._owner = rows, os.getpid()
+        self.rows = rows
+        self.owner = os.getpid()
         self._asked = 0
         context = multiprocessing.get_context("spawn")
         near_end, far_end = socket.socketpair()
@@ -33,12 +34,13 @@ class Worker:
             self.process.start()
 
     def __str__(self) -> str:
-        first, last = self.rows[0], self.rows[-1]
+        first = self.rows[0]
+        last = self.rows[-1]
         return (
             f"The worker of row {first}" if first == last else f"The worker of rows {first}-{last}"
         )
 
-    def ask(self, method: str, *arguments: Any) -> None:
+    def ask(self, method: Callable[..., Any], *arguments: Any) -> None:
         self._asked += 1
         with contextlib.suppress(ConnectionError):  # `answers` reports the death
             self.channel.send((self._asked, method, arguments))
@@ -72,10 +74,10 @@ def main_module_hidden() -> Iterator[None]:
         sys.modules["__main__"] = main
 
 
-def answers(workers: list[Worker], timeout: float | None, patient: bool) -> dict[Worker, Any]:
+def answers(workers: list[Worker], timeout: float | None, patient: bool) -> list[Any]:
     """Each worker's result or `WorkerError`. Unless `patient`, a lost worker raises at once."""
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-    results: dict[Worker, Any] = {}
+    results = []
     for worker in workers:
         done = False
         while not done:
@@ -94,13 +96,13 @@ def answers(workers: list[Worker], timeout: float | None, patient: bool) -> dict
                 done, result = True, WorkerLostError(f"{worker} is stuck: {silence}.")
         if isinstance(result, WorkerLostError) and not patient:
             raise result
-        results[worker] = result
+        results.append(result)
     return results
 
 
 def stop(workers: list[Worker], grace: float = _CLOSE_SECONDS) -> None:
     """Lets the workers close their environments, and kills those that take too long."""
-    own = [worker for worker in workers if worker._owner == os.getpid()]  # not a fork's to stop
+    own = [worker for worker in workers if worker.owner == os.getpid()]  # not a fork's to stop
     workers.clear()
     try:
         for worker in own:

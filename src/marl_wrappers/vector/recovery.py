@@ -1,83 +1,115 @@
 """Ends the episodes of a lost worker as truncated, from what they last showed."""
 
 import numpy as np
-from dm_env import StepType
 
-from marl_wrappers.core.layout import Layout
+from marl_wrappers.core.array_env import Layer
 from marl_wrappers.core.nests import map_leaves, put, select, take
-from marl_wrappers.vector.buffer import StepBuffer
+from marl_wrappers.core.rows import block_index, merge_rows, row_numbers
+from marl_wrappers.core.spaces import spec_of
+from marl_wrappers.core.step import FIRST, LAST, MID, Actions, ArrayStep, Block
+from marl_wrappers.core.types import Array, Nest, Options, Rows, Shape
+from marl_wrappers.vector.pool import WorkerPool
 
-_KEPT = ("observation", "legal_actions")
+
+def _zeros(spec: Nest, leading: Shape) -> Nest:
+    return map_leaves(lambda leaf: np.zeros(leading + leaf.shape, leaf.dtype), spec)
 
 
-class Recovery:
-    """Remembers each agent's latest observation, since a dying worker may spoil the buffer."""
+class Recovery(Layer):
+    """Holds lost rows still while it makes up their closing steps, and then resets them."""
 
-    def __init__(self, layout: Layout, buffer: StepBuffer) -> None:
-        self._layout, self._buffer = layout, buffer
-        self._rows = np.arange(layout.num_envs or 0)
-        self._memory, self._playing = {}, {}
-        for name, table in buffer.tables.items():
-            count = len(layout.agents if layout.sequential else layout.groups[name].agents)
-            known = table["terminal"].ndim
-            self._memory[name] = map_leaves(
-                lambda a, n=count, k=known: np.zeros((len(a), n, *a.shape[k:]), a.dtype),
-                {field: table[field] for field in _KEPT},
+    def __init__(self, pool: WorkerPool) -> None:
+        super().__init__(pool)
+        self._lost = pool.lost_rows
+        self._options: Options = None
+        self._asked = row_numbers(self.layout, None)
+        rows = self.layout.batch_shape
+        groups = {}
+        for name, group in self.layout.block_groups.items():
+            members = (*rows, len(group.agents))
+            seen = _zeros((group.observation_spec, group.legal_spec), members)
+            groups[name] = {"seen": seen, "playing": np.zeros(members, bool)}
+        space = self.layout.state_space
+        self.memory = {
+            "groups": groups,
+            "ended": np.ones(rows, bool),
+            "moves": np.zeros(rows, np.int64),
+            "agent": np.zeros(rows, np.int64),
+            "state": () if space is None else _zeros(spec_of(space), rows),
+        }
+
+    def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
+        self._options = options
+        return self.on_step(self._start(rows))
+
+    def _start(self, rows: Rows) -> ArrayStep:
+        step = self.inner.reset(self._options, rows)
+        self._lost[row_numbers(self.layout, rows)] = False
+        return step
+
+    def send(self, actions: Actions | None, rows: Rows = None) -> None:
+        self._asked = row_numbers(self.layout, rows)
+        sound = ~self._lost[self._asked]
+        if not sound.all():
+            actions = actions and [take(values, sound) for values in actions]
+            rows = self._asked[sound]
+        self.inner.send(actions, rows)
+
+    def recv(self) -> ArrayStep:
+        parts = [self.inner.recv()]
+        lost = self._asked[self._lost[self._asked]]
+        ended = self.memory["ended"][lost]
+        if not ended.all():
+            parts.append(self._closing_step(lost[~ended]))
+        if ended.any():
+            parts.append(self._start(lost[ended]))
+        return self.on_step(merge_rows(self.layout, *parts) if len(lost) else parts[0])
+
+    def on_step(self, step: ArrayStep) -> ArrayStep:
+        rows = row_numbers(self.layout, step.rows)
+        for block in step.blocks:
+            kept = self.memory["groups"][block.group]
+            put(kept["seen"], block.index, (block.observation, block.legal_actions))
+            kept["playing"][rows[step.has_type(FIRST)]] = False
+            kept["playing"][block.index] = ~block.terminal
+        self.memory["ended"][rows] = step.has_type(LAST)
+        self.memory["moves"][rows] = step.moves
+        if step.agent is not None:
+            self.memory["agent"][rows] = step.agent
+        if step.state is not None:
+            put(self.memory["state"], rows, step.state)
+        return step
+
+    def _closing_step(self, rows: np.ndarray) -> ArrayStep:
+        agent = None
+        step_type = np.full(len(rows), int(LAST), np.int8)
+        if self.layout.sequential:
+            ((name, kept),) = self.memory["groups"].items()
+            waiting = kept["playing"][rows]
+            numbers = [
+                self.layout.seats[each].number for each in self.layout.group_named(name).agents
+            ]
+            # With nobody waiting, the episode still needs its LAST: a padding turn serves.
+            agent = np.where(
+                waiting.any(1), np.take(numbers, waiting.argmax(1)), self.memory["agent"][rows]
             )
-            self._playing[name] = np.zeros((len(self._rows), count), bool)
-        self._header = {key: value for key, value in buffer.arrays.items() if key != "tables"}
-        self._previous = map_leaves(np.array, self._header)
-        self._closing: set[int] = set()
-        self.abandoned: list[int] = []
-        """Rows whose latest step was made up here. Their worker must start them again."""
+            step_type[waiting.sum(1) > 1] = int(MID)
+        blocks = [self._closing_block(name, rows, agent) for name in self.layout.block_groups]
+        state = None if self.layout.state_space is None else take(self.memory["state"], rows)
+        return ArrayStep(step_type, blocks, self.memory["moves"][rows], agent, state, rows)
 
-    def lose(self, rows: range) -> None:
-        ended = self._previous["step_type"] == StepType.LAST
-        self._closing.update(row for row in rows if not ended[row])
-        self.abandoned = sorted({*self.abandoned, *rows})  # in case it was lost between two steps
-
-    def forget(self) -> None:
-        self._closing.clear()
-
-    def mend(self) -> None:
-        """Writes closing steps over the lost rows of the buffer, then remembers all of it."""
-        self.abandoned = sorted(self._closing)
-        for row in self.abandoned:
-            put(self._header, row, take(self._previous, row))
-            over = self._close_turn(row) if self._layout.sequential else self._close_all(row)
-            self._header["step_type"][row] = StepType.LAST if over else StepType.MID
-            if over:
-                self._closing.remove(row)
-        put(self._previous, ..., self._header)
-        index = (self._rows, self._header["agent"]) if self._layout.sequential else ...
-        for name, table in self._buffer.tables.items():
-            put(self._memory[name], index, {field: table[field] for field in _KEPT})
-            self._playing[name][self._header["step_type"] == StepType.FIRST] = False
-            self._playing[name][index] = ~table["terminal"]
-
-    def _close_all(self, row: int) -> bool:
-        for name, playing in self._playing.items():
-            self._truncate(name, row, row, playing[row])
-        return True
-
-    def _close_turn(self, row: int) -> bool:
-        ((name, playing),) = self._playing.items()
-        (waiting,) = playing[row].nonzero()
-        if len(waiting):
-            self._header["agent"][row] = waiting[0]
-        # With nobody waiting, the episode still needs its LAST: a padding turn serves.
-        seat = (row, self._header["agent"][row])
-        self._truncate(name, row, seat, playing[seat])
-        return len(waiting) <= 1
-
-    def _truncate(self, name: str, row: int, seat: object, playing: np.ndarray) -> None:
-        table, group = self._buffer.tables[name], self._layout.groups[name]
-        kept = take(self._memory[name], seat)
-        observation = select(playing, kept["observation"], group.blank_observation)
-        put(table["observation"], row, observation)
-        masks = map_leaves(lambda mask: (mask.T & playing.T).T, kept["legal_actions"])
-        put(table["legal_actions"], row, masks)
-        table["terminal"][row], table["first"][row] = True, False
-        table["reward"][row] = table["raw_reward"][row] = 0
-        table["discount"][row] = playing
-        table["present"][row] = playing | self._layout.sequential
+    def _closing_block(self, name: str, rows: np.ndarray, agent: Array) -> Block:
+        index = block_index(self.layout, rows, agent)
+        group = self.layout.group_named(name)
+        playing = self.memory["groups"][name]["playing"][index]
+        seen = take(self.memory["groups"][name]["seen"], index)
+        observation, legal = select(
+            playing, seen, (group.blank_observation, group.mask_reader.nothing)
+        )
+        terminal = np.ones_like(playing)
+        reward = np.zeros(playing.shape, np.float32)
+        discount = playing.astype(np.float32)
+        present = None if self.layout.sequential else playing
+        return Block(
+            name, index, observation, legal, terminal, reward, reward, discount, present, None
+        )

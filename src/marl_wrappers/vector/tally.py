@@ -1,32 +1,38 @@
 """Adds up each row's raw returns, and reports them when its episode ends."""
 
 import numpy as np
-from dm_env import StepType
 
-from marl_wrappers.core.layout import Layout
-from marl_wrappers.core.step import FinishedEpisode, Step
+from marl_wrappers.core.array_env import ArrayEnv, Layer
+from marl_wrappers.core.kernels import all_equal
+from marl_wrappers.core.rows import row_numbers
+from marl_wrappers.core.step import FIRST, LAST, MID, ArrayStep, FinishedEpisode
 
 
-class EpisodeTally:
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self._returns = {name: np.zeros(layout.members_shape(name)) for name in layout.groups}
-        self._all_mid = bytes([StepType.MID]) * (layout.num_envs or 0)
-        self._order = np.argsort(np.concatenate(list(layout.numbers.values())))
+class EpisodeTally(Layer):
+    def __init__(self, inner: ArrayEnv) -> None:
+        super().__init__(inner)
+        groups = self.layout.block_groups
+        for name, group in groups.items():
+            self.memory[name] = np.zeros((*self.layout.batch_shape, len(group.agents)))
+        agents = [agent for group in groups.values() for agent in group.agents]
+        self._seat_order = np.argsort([self.layout.seats[agent].number for agent in agents])
 
-    def __call__(self, step: Step) -> None:
+    def on_step(self, step: ArrayStep) -> ArrayStep:
         for block in step.blocks:
-            self._returns[block.group][block.index] += block.raw_reward.astype(np.float64)
-        if step.step_type.tobytes() == self._all_mid:
-            return
-        (ended,) = (step.step_type == StepType.LAST).nonzero()
-        if len(ended):
-            totals = np.concatenate([group[ended] for group in self._returns.values()], axis=1)
-            columns = ended.tolist(), step.moves[ended].tolist(), totals[:, self._order].tolist()
-            step.finished = [
-                FinishedEpisode(row, length, dict(zip(self._layout.agents, returns, strict=True)))
-                for row, length, returns in zip(*columns, strict=True)
+            self.memory[block.group][block.index] += block.raw_reward.astype(np.float64)
+        if all_equal(step.step_type, MID):
+            return step
+        rows = row_numbers(self.layout, step.rows)
+        ended = step.has_type(LAST)
+        if ended.any():
+            totals = np.concatenate([returns[rows[ended]] for returns in self.memory.values()], 1)
+            by_agent = [
+                dict(zip(self.layout.agents, returns, strict=True))
+                for returns in totals[:, self._seat_order].tolist()
             ]
-        started = step.step_type == StepType.FIRST
-        for returns in self._returns.values():
+            lengths = step.moves[ended].tolist()
+            step.finished = list(map(FinishedEpisode, rows[ended].tolist(), lengths, by_agent))
+        started = rows[step.has_type(FIRST)]
+        for returns in self.memory.values():
             returns[started] = 0
+        return step

@@ -10,16 +10,20 @@ import socket
 import threading
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from marl_wrappers.core.step import Step
+from marl_wrappers.core.array_env import ArrayEnv
+from marl_wrappers.core.errors import IllegalActionError
+from marl_wrappers.core.step import ArrayStep
+from marl_wrappers.core.types import Rows
+from marl_wrappers.stepping.stepper import Stepper
 from marl_wrappers.vector.buffer import StepBuffer
 from marl_wrappers.vector.channel import Channel
-from marl_wrappers.vector.local import local_source, make_rows
+from marl_wrappers.vector.joined import make_rows
 
 _yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))
 
@@ -32,12 +36,13 @@ def serve(end: socket.socket, arena: Any, rows: range, spin: float) -> None:
     with contextlib.suppress(AttributeError, OSError):  # Linux only
         # A worker that wakes must not displace the parent before it has told the others.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    channel, share = Channel(end), _Share(arena, rows)
+    channel = Channel(end)
+    share = Share(arena, rows)
     try:
         while (request := _next_request(channel, spin)) is not None:
             number, method, arguments = request
             try:
-                channel.send((number, None, getattr(share, method)(*arguments)))
+                channel.send((number, None, method(share, *arguments)))
             except Exception:
                 channel.send((number, traceback.format_exc(), None))
     except (EOFError, ConnectionError):
@@ -59,41 +64,50 @@ def exit_with_parent() -> None:
     os._exit(1)  # even if the main thread is stuck in an environment
 
 
-class _Share:
-    """A worker's rows, and its view of the shared buffer."""
+class Share:
+    """A worker's rows, and its view of the shared buffer. Its methods count rows from its first."""
 
     def __init__(self, arena: Any, rows: range) -> None:
-        self._arena, self._rows = arena, rows
-        self._source: Any = None
+        self._arena = arena
+        self._rows = rows
+        self._cleanup = contextlib.ExitStack()
+        self.close = self._cleanup.close
 
-    def build(self, pickled: bytes) -> dict[str, np.ndarray]:
+    def build(self, pickled: bytes) -> bool:
+        """Makes the environments, and tells whether they translate actions."""
         recipe, layout = pickle.loads(pickled)
-        rows = self._rows
-        stacks = make_rows(recipe, rows, dataclasses.replace(layout, num_envs=None))
-        own = dataclasses.replace(layout, num_envs=len(rows))
-        self._buffer = StepBuffer(layout, self._arena.buffer).part(
-            slice(rows.start, rows.stop), own
+        self._env = make_rows(recipe, self._rows, dataclasses.replace(layout, num_envs=None))
+        self._cleanup.callback(self._env.close)
+        self._buffer = StepBuffer(
+            layout, self._arena.buffer, slice(self._rows.start, self._rows.stop)
         )
-        self._source = local_source(stacks, rows.start, self._buffer)
-        return self._source.loaded  # type: ignore[no-any-return]
+        if isinstance(self._env, Stepper):
+            tables = self._buffer.tables.items()
+            self._env.observation_buffers = {name: table["observation"] for name, table in tables}
+        return self._env.translates_actions
 
-    def reset(self, pickled_options: bytes) -> list[np.ndarray]:
-        return self._publish(self._source.reset(pickle.loads(pickled_options)))
+    def reset(self, pickled_options: bytes, rows: Rows) -> list[np.ndarray]:
+        return self._publish(self._env.reset(pickle.loads(pickled_options), rows))
 
-    def step(self, cut: Sequence[int], abandoned: Sequence[int]) -> list[np.ndarray]:
-        self._source.cut(cut)
-        self._source.abandon(abandoned)
-        return self._publish(self._source.step(self._buffer.read_actions(self._latest.blocks)))
+    def send(self, last_moves: Sequence[int], rows: Rows) -> IllegalActionError | None:
+        self._env.truncate_after_move(last_moves)
+        try:
+            self._env.send(self._buffer.read_actions(rows), rows)
+        except IllegalActionError as refusal:
+            return refusal
+        return None
 
-    def _publish(self, step: Step) -> list[np.ndarray]:
-        self._latest = step
-        self._buffer.write(..., step)  # NumPy skips arrays that are in place already
-        return self._buffer.texts
+    def recv(self) -> list[np.ndarray]:
+        return self._publish(self._env.recv())
 
-    def forward(self, method: str, *arguments: Any) -> bytes:
+    def step(self, last_moves: Sequence[int], rows: Rows) -> list[np.ndarray]:
+        self._env.truncate_after_move(last_moves)
+        return self._publish(self._env.step(self._buffer.read_actions(rows), rows))
+
+    def call(self, function: Callable[[ArrayEnv], Any]) -> bytes:
         # Infos may hold classes from the user's script, which plain pickle cannot find here.
-        return cloudpickle.dumps(getattr(self._source, method)(*arguments))  # type: ignore[no-any-return]
+        return cloudpickle.dumps(function(self._env))  # type: ignore[no-any-return]
 
-    def close(self) -> None:
-        if self._source is not None:
-            self._source.close()
+    def _publish(self, step: ArrayStep) -> list[np.ndarray]:
+        self._buffer.write(step)
+        return self._buffer.texts

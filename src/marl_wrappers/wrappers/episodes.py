@@ -1,17 +1,25 @@
 """Wrappers about whole timesteps: a time limit, and a check of every value."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
 
 import numpy as np
-from dm_env import specs
+from gymnasium import spaces
 
-from marl_wrappers.core.environment import DISCOUNT_SPEC, REWARD_SPEC, Environment
+from marl_wrappers.core.array_env import ArrayEnv, Layer
+from marl_wrappers.core.environment import Environment, add_layer, array_env
 from marl_wrappers.core.errors import BackendError, whole_number
-from marl_wrappers.core.nests import map_leaves
-from marl_wrappers.core.spaces import spec_of
-from marl_wrappers.core.step import Step, whose
-from marl_wrappers.core.types import Nest
+from marl_wrappers.core.nests import leaves, map_leaves
+from marl_wrappers.core.rows import row_numbers
+from marl_wrappers.core.spaces import space_parts
+from marl_wrappers.core.step import ArrayStep, whose
+from marl_wrappers.core.types import Nest, Shape
+from marl_wrappers.core.validation import array_misfits
 from marl_wrappers.wrappers.base import Wrapper
+
+_LARGEST = np.finfo(np.float32).max
+_REWARD = spaces.Box(-_LARGEST, _LARGEST, ())
+_DISCOUNT = spaces.Box(0, 1, ())
 
 
 class TimeLimit(Wrapper):
@@ -22,14 +30,23 @@ class TimeLimit(Wrapper):
     """
 
     def __init__(self, env: Environment, max_steps: int) -> None:
-        self._max_steps = whole_number("TimeLimit's max_steps", max_steps)
+        max_steps = whole_number("TimeLimit's max_steps", max_steps)
         super().__init__(env)
-        self._attach(self._on_step)
+        add_layer(self, _TimeLimitLayer(array_env(env).inner, max_steps))
 
-    def _on_step(self, step: Step) -> None:
+
+class _TimeLimitLayer(Layer):
+    def __init__(self, inner: ArrayEnv, max_steps: int) -> None:
+        super().__init__(inner)
+        self._max_steps = max_steps
+
+    def on_step(self, step: ArrayStep) -> ArrayStep:
         due = step.moves == self._max_steps - 1
-        if due is True or (due is not False and due.any()):
-            self._stack.source.cut(np.flatnonzero(due).tolist())
+        if due is True:
+            self.inner.truncate_after_move([0])
+        elif due is not False and due.any():
+            self.inner.truncate_after_move(row_numbers(self.layout, step.rows)[due].tolist())
+        return step
 
 
 class ValidateSpecs(Wrapper):
@@ -37,50 +54,51 @@ class ValidateSpecs(Wrapper):
 
     def __init__(self, env: Environment) -> None:
         super().__init__(env)
-        state_space = self._layout.state_space
-        self._state_spec = None if state_space is None else spec_of(state_space)
-        self._validated = self._layout
-        self._attach(self._on_step)
+        add_layer(self, _ValidationLayer(array_env(env).inner))
 
-    def _on_step(self, step: Step) -> None:
-        layout = self._validated
+
+class _ValidationLayer(Layer):
+    def __init__(self, inner: ArrayEnv) -> None:
+        super().__init__(inner)
+        self._mask_spaces = {
+            name: map_leaves(lambda mask: spaces.Box(0, 1, mask.shape, np.bool_), group.legal_spec)
+            for name, group in self.layout.block_groups.items()
+        }
+
+    def on_step(self, step: ArrayStep) -> ArrayStep:
         for block in step.blocks:
-            group = layout.groups[block.group]
-            for what, spec, value in (
-                ("observation", group.observation_spec, block.observation),
-                ("action mask", group.legal_spec, block.legal_actions),
-                ("reward", _FINITE_REWARD, block.reward),
-                ("discount", DISCOUNT_SPEC, block.discount),
+            observed = space_parts(self.layout.group_named(block.group).observation_space)
+            owner = functools.partial(whose, self.layout, block)
+            for what, parts, value in (
+                ("observation of", observed, block.observation),
+                ("action mask of", self._mask_spaces[block.group], block.legal_actions),
+                ("reward of", _REWARD, block.reward),
+                ("discount of", _DISCOUNT, block.discount),
             ):
-                for row, fault in _faults(spec, value, block.terminal.shape):
-                    raise BackendError(f"The {what} of {whose(layout, block, row)} {fault}.")
-        if self._state_spec is not None:
-            for row, fault in _faults(self._state_spec, step.state, layout.batch_shape):
-                raise BackendError(f"The global state{f' in row {row[0]}' if row else ''} {fault}.")
+                _validate(what, owner, parts, value, block.terminal.shape)
+        if self.layout.state_space is not None:
+            rows = row_numbers(self.layout, step.rows)
+            _validate(
+                "global",
+                lambda place: f"state in row {rows[place]}" if place else "state",
+                space_parts(self.layout.state_space),
+                step.state,
+                np.shape(step.moves),
+            )
+        return step
 
 
-_LARGEST = np.finfo(REWARD_SPEC.dtype).max
-_FINITE_REWARD = specs.BoundedArray((), REWARD_SPEC.dtype, -_LARGEST, _LARGEST)
-
-
-def _faults(spec: Nest, value: Nest, leading: tuple[int, ...]) -> list[tuple[tuple[int, ...], str]]:
-    """For each array of a nest that breaks its spec, the first row that does, and how."""
-    found = []
-
-    def check(leaf: specs.Array, given: Any) -> None:
-        array = np.asarray(given, object if isinstance(leaf, specs.StringArray) else None)
-        if (array.shape, array.dtype) != (leading + leaf.shape, leaf.dtype):
-            fault = f"is {array.dtype} {array.shape}, not {leaf.dtype} {leading + leaf.shape}"
-            found.append(((0,) * len(leading), fault))
-        elif isinstance(leaf, specs.BoundedArray):
-            inside = (array >= leaf.minimum) & (array <= leaf.maximum)  # False for NaN
-            if not inside.all():
-                place = tuple(np.argwhere(~inside)[0].tolist())
-                row, feature = place[: len(leading)], place[len(leading) :]
-                low, high = (np.broadcast_to(b, leaf.shape) for b in (leaf.minimum, leaf.maximum))
-                where = f" at {list(feature)}" if feature else ""
-                shown = "NaN" if np.isnan(array[place]) else array[place]
-                found.append((row, f"is {shown}{where}, outside [{low[feature]}, {high[feature]}]"))
-
-    map_leaves(check, spec, value)
-    return found
+def _validate(
+    what: str, owner: Callable[[tuple[int, ...]], str], parts: Nest, value: Nest, leading: Shape
+) -> None:
+    for space, array in zip(leaves(parts), leaves(value), strict=True):
+        if isinstance(space, spaces.Text):
+            continue
+        for misfit in array_misfits(space, array, "a value", leading):
+            if misfit.kind == "bounds":
+                fault = f"is {misfit.found.replace('nan', 'NaN')}, outside {misfit.bounds}"
+            elif misfit.kind == "finite":  # an unbounded space holds the infinities
+                continue
+            else:
+                fault = f"has {misfit.found}, and should be {misfit.expected}"
+            raise BackendError(f"The {what} {owner(misfit.place)} {fault}.")

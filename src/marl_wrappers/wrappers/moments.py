@@ -6,40 +6,63 @@ from typing import Any
 
 import numpy as np
 
-from marl_wrappers.core.statistics import VERSION
+from marl_wrappers.core.array_env import Layer
+from marl_wrappers.core.kernels import sum_rows
+from marl_wrappers.core.nests import leaves
+from marl_wrappers.core.rows import places_by_value
+from marl_wrappers.core.statistics import FIELDS, VERSION, Statistic
 from marl_wrappers.core.step import Block
-from marl_wrappers.wrappers.base import Wrapper
+from marl_wrappers.core.types import Array, Shape
 
 EPSILON = 1e-8
 """Added to a variance before its root is taken."""
-_EPSILON, _ONE, _FLOAT64 = np.array(EPSILON), np.array(1.0), np.dtype(np.float64)
+_EPSILON = np.array(EPSILON)  # NumPy takes an array faster than a Python float
+_FLOAT64 = np.dtype(np.float64)
 _MOST_TILED_WORK = 4096
 
 
 class RunningMoments:
-    """The count, mean and summed squared deviations of each feature, in float64 (Welford)."""
+    """The count, mean and summed squared deviations of each feature, in float64 (Welford).
 
-    def __init__(self, name: str, shape: tuple[int, ...]) -> None:
-        self._name, self._shape, self._ndim = name, shape, len(shape)
-        self.frozen = False
-        self.restore(0, np.zeros(shape), np.zeros(shape))
+    With `rows`, every update has just that many, and it may keep a copy of itself for each.
 
-    def export(self) -> tuple[float, np.ndarray, np.ndarray]:
-        return self.count, self.mean, self.m2
+    Attributes:
+        deviation: The standard deviation, or 1 before any data.
+    """
 
-    def restore(self, count: Any, mean: np.ndarray, m2: np.ndarray) -> None:
-        self.count, self.mean, self.m2 = float(count), np.array(mean), np.array(m2)
-        self._divisor = np.array(self.count)  # NumPy takes an array faster than a Python float
-        self.deviation = np.sqrt(self.m2 / self.count + _EPSILON) if self.count else _ONE
-        """The standard deviation, or 1 before any data."""
+    def __init__(self, name: str, shape: Shape, rows: int | None) -> None:
+        self._name = name
+        self._keys = [f"{name}/{field}" for field in FIELDS]
+        self._shape = shape
+        self._ones = None
+        if rows is not None and len(shape) == 1 and rows * rows * shape[0] <= _MOST_TILED_WORK:
+            self._ones = np.ones((rows, rows))
+        empty = dict(zip(self._keys, (np.zeros(()), np.zeros(shape), np.zeros(shape))))
+        self.set(Statistic(name, empty, empty, frozen=False))
 
-    def centered(self, values: Any, counted: Any = None) -> Any:
+    def get(self) -> Statistic:
+        first = ... if self._ones is None else 0
+        values = map(np.array, (self.count, self.mean[first], self.m2[first]))
+        return Statistic(self._name, dict(zip(self._keys, values)), self._loaded, self._frozen)
+
+    def set(self, statistic: Statistic) -> None:
+        count, mean, m2 = (statistic.values[key] for key in self._keys)
+        shape = self._shape if self._ones is None else (len(self._ones), *self._shape)
+        self.count = float(count)
+        self.mean = np.full(shape, mean)
+        self.m2 = np.full(shape, m2)
+        self.deviation = np.sqrt(self.m2 / self.count + _EPSILON) if self.count else np.ones(())
+        self._divisor = np.array(self.count)
+        self._loaded = statistic.loaded
+        self._frozen = statistic.frozen
+
+    def centered(self, values: Array, counted: Array = None) -> Array:
         """Takes in values (those marked by `counted`), and returns all of them less the mean."""
         before = values.astype(_FLOAT64) - self.mean
-        if self.frozen:
+        if self._frozen:
             return before
-        single = counted is None and before.ndim == self._ndim
-        total, count = (before, 1) if single else self._sum(before, counted)
+        single = counted is None and before.ndim == len(self._shape)
+        total, count = (before, 1) if single else sum_rows(before, counted, self._shape, self._ones)
         if not count:
             return before
         if not math.isfinite(np.vdot(total, total)):
@@ -47,71 +70,41 @@ class RunningMoments:
                 f"NaN or an infinite value reached the running statistics {self._name!r}, which "
                 "are unchanged. Put ValidateSpecs beneath this wrapper to find its source."
             )
-        divisor, starting = self._divisor, not self.count
-        self.count = divisor[()] = self.count + count
-        shift = total / divisor
+        starting = not self.count
+        self.count = self._divisor[()] = self.count + count
+        shift = total / self._divisor
         after = before - shift
         self.mean += shift
         # Before any data the mean is not near the values, and `before` would cost precision.
         squares = after * (after if starting else before)
-        self.m2 += squares if single else self._sum(squares, counted)[0]
-        self.deviation = np.sqrt(self.m2 / divisor + _EPSILON)
+        self.m2 += squares if single else sum_rows(squares, counted, self._shape, self._ones)[0]
+        self.deviation = np.sqrt(self.m2 / self._divisor + _EPSILON)
         return after
 
-    def _sum(self, values: Any, counted: Any) -> tuple[Any, int]:
-        rows = values.reshape(-1, *self._shape) if counted is None else values[counted]
-        return np.add.reduce(rows), len(rows)
 
+class MomentsMaker:
+    """Gives a layer its moments, under names that no layer beneath has taken."""
 
-class _TiledMoments(RunningMoments):
-    """For a few short vectors at a time. It keeps a copy of the statistics for each row.
-
-    NumPy then neither broadcasts nor reduces, which on such arrays is most of the cost.
-    """
-
-    def __init__(self, name: str, shape: tuple[int, ...], rows: int) -> None:
-        self._ones = np.ones((rows, rows))
-        super().__init__(name, shape)
-
-    def export(self) -> tuple[float, np.ndarray, np.ndarray]:
-        return self.count, self.mean[0], self.m2[0]
-
-    def restore(self, count: Any, mean: np.ndarray, m2: np.ndarray) -> None:
-        super().restore(count, *(np.tile(each, (len(self._ones), 1)) for each in (mean, m2)))
-
-    def _sum(self, values: Any, counted: Any) -> tuple[Any, int]:
-        if counted is None:
-            return self._ones.dot(values), len(values)
-        return (self._ones * counted).dot(values), int(np.count_nonzero(counted))
-
-
-class MomentsRegistry:
-    """Makes the moments of one wrapper, under names that no wrapper beneath has taken."""
-
-    def __init__(self, wrapper: Wrapper, kind: str) -> None:
+    def __init__(self, layer: Layer, kind: str) -> None:
         # Only statistics of the same kind count, so a state also fits a stack with other
         # stateless wrappers, and a vector's state fits a single environment.
-        taken = {key.split("/")[1] for key in wrapper.state_dict()}
+        taken = {each.name.split("/")[1] for each in leaves(layer.get_statistics())}
         ordinal = sum(name.startswith(f"{kind}.") for name in taken)
-        self._wrapper, self._prefix = wrapper, f"{VERSION}/{kind}.{ordinal}"
+        self._layer = layer
+        self._prefix = f"{VERSION}/{kind}.{ordinal}"
 
-    def create(self, name: str, shape: tuple[int, ...], rows: int | None = None) -> RunningMoments:
-        """`rows` is the length of the only leading axis, if every update has that one."""
+    def create(self, name: str, shape: Shape, rows: int | None = None) -> RunningMoments:
         key = f"{self._prefix}/{name}"
-        if key in self._wrapper._stack.moments:
-            raise ValueError(f"two sets of statistics would be called {key!r}. Rename a group.")
-        if rows is not None and len(shape) == 1 and rows * rows * shape[0] <= _MOST_TILED_WORK:
-            moments: RunningMoments = _TiledMoments(key, shape, rows)
-        else:
-            moments = RunningMoments(key, shape)
-        self._wrapper._stack.moments[key] = moments
+        if key in self._layer.statistics:
+            raise ValueError(f"Two sets of statistics would be called {key!r}. Rename a group.")
+        moments = self._layer.statistics[key] = RunningMoments(key, shape, rows)
         return moments
 
     def for_group(
-        self, group: str, per_agent: bool, path: str, shape: tuple[int, ...]
+        self, group: str, per_agent: bool, path: str, shape: Shape
     ) -> list[RunningMoments]:
         """One set for the group, or one for each of its agents."""
-        layout = self._wrapper._layout
+        layout = self._layer.layout
         agents = layout.groups[group].agents
         if per_agent:
             return [self.create(f"agent:{agent}{path}", shape) for agent in agents]
@@ -119,15 +112,13 @@ class MomentsRegistry:
         return [self.create(f"group:{group}{path}", shape, len(agents) if whole_group else None)]
 
 
-def rows_by_slot(block: Block) -> Iterator[tuple[int, Any]]:
-    """Each agent that has rows in a block, with the index that picks them."""
-    if block.index is ...:
+def places_by_slot(block: Block) -> Iterator[tuple[int, Any]]:
+    """Each agent that is in a block, with the index that picks it from the leading axes."""
+    if isinstance(block.index, tuple):
+        yield from places_by_value(block.index[1])
+    elif block.terminal.ndim:
         *envs, size = block.terminal.shape
         for slot in range(size):
             yield slot, (*[slice(None)] * len(envs), slot)
-    elif isinstance(block.index, tuple):
-        slots = block.index[1]
-        for slot in np.unique(slots):
-            yield slot, slots == slot
     else:
         yield block.index, ()

@@ -1,24 +1,33 @@
 """Wrappers that give unequal agents one space, so that they can share a policy or a vector."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from dm_env import specs
 from gymnasium import spaces
 
-from marl_wrappers.core.environment import Environment
-from marl_wrappers.core.layout import Layout, check_partition
-from marl_wrappers.core.nests import map_leaves
-from marl_wrappers.core.spaces import Space, bounds, joined_space, same_space, space_parts
+from marl_wrappers.core.array_env import Layer
+from marl_wrappers.core.environment import Environment, add_layer, array_env
+from marl_wrappers.core.layout import GroupNames, Layout, check_partition
+from marl_wrappers.core.nests import leaves, map_leaves
+from marl_wrappers.core.spaces import (
+    Space,
+    bounds,
+    box,
+    joined_space,
+    legal_spec_of,
+    same_space,
+    space_parts,
+    spec_of,
+)
 from marl_wrappers.core.step import Block
-from marl_wrappers.core.types import Agent, Nest
-from marl_wrappers.wrappers.base import ActionWrapper, ObservationWrapper, Wrapper
-from marl_wrappers.wrappers.leafwise import box
-from marl_wrappers.wrappers.regrouping import regroup
-
-Groups = Mapping[str, Sequence[Agent]]
+from marl_wrappers.core.types import Array, Nest, Shape
+from marl_wrappers.wrappers.base import ActionWrapper, ObservationWrapper, check_adapted, top_layer
+from marl_wrappers.wrappers.layers import trusted
+from marl_wrappers.wrappers.regrouping import Regrouping
 
 
 class PadObservations(ObservationWrapper):
@@ -30,20 +39,21 @@ class PadObservations(ObservationWrapper):
             needs. Their action spaces must be equal already.
     """
 
-    _exact = True
-
-    def __init__(self, env: Environment, groups: Groups | None = None) -> None:
-        self._targets = _common_spaces(env, "observation_space", groups)
+    def __init__(self, env: Environment, groups: GroupNames | None = None) -> None:
+        check_adapted(self, env)
+        self._targets = _common_spaces(array_env(env).layout, "observation_space", groups)
+        self._padded_specs = {name: spec_of(space) for name, space in self._targets.items()}
         super().__init__(env)
         if groups is not None:
-            regroup(self, groups)
+            add_layer(self, Regrouping(top_layer(self), groups))
 
     def transform_space(self, space: Space, group: str) -> Space:
         return self._targets[group]
 
+    @trusted
     def transform(self, observation: Nest, block: Block) -> Nest:
         pad = functools.partial(_padded, block.terminal.shape)
-        return map_leaves(pad, self._groups[block.group].observation_spec, observation)
+        return map_leaves(pad, self._padded_specs[block.group], observation)
 
 
 class PadActions(ActionWrapper):
@@ -58,29 +68,26 @@ class PadActions(ActionWrapper):
             needs. Their observation spaces must be equal already.
     """
 
-    def __init__(self, env: Environment, groups: Groups | None = None) -> None:
-        self._targets = _common_spaces(env, "action_space", groups)
+    def __init__(self, env: Environment, groups: GroupNames | None = None) -> None:
+        check_adapted(self, env)
+        layout = array_env(env).layout
+        self._targets = _common_spaces(layout, "action_space", groups)
+        self._mask_specs = {name: legal_spec_of(space) for name, space in self._targets.items()}
+        self._parts = {name: space_parts(each.action_space) for name, each in layout.groups.items()}
         super().__init__(env)
-        self._padded_groups = self._layout.groups
-        self._parts = {name: space_parts(g.action_space) for name, g in self._inner.groups.items()}
-        for name, parts in self._parts.items():
-            map_leaves(self._note_widening, parts, space_parts(self._targets[name]))
+        padded = {name: space_parts(space) for name, space in self._targets.items()}
+        if any(leaves(map_leaves(_widens_bounds, self._parts, padded))):
+            widened = dataclasses.replace(top_layer(self).layout, widened_bounds=True)
+            add_layer(self, Layer(top_layer(self), widened))
         if groups is not None:
-            regroup(self, groups)
+            add_layer(self, Regrouping(top_layer(self), groups))
 
     def transform_space(self, space: Space, group: str) -> Space:
         return self._targets[group]
 
-    def _note_widening(self, own: Space, padded: Any) -> None:
-        if isinstance(own, spaces.Box):
-            kept = tuple(map(slice, own.shape))
-            if (own.low != padded.low[kept]).any() or (own.high != padded.high[kept]).any():
-                if own.low.dtype.kind != "f":
-                    raise ValueError(f"No mask can keep {padded} within {own}. Use MultiDiscrete.")
-                self._widens_bounds = True
-
+    @trusted
     def transform(self, action: Nest, block: Block) -> Nest:
-        def crop(space: Space, value: Any) -> Any:
+        def crop(space: Space, value: Array) -> Array:
             return value[(..., *map(slice, space.shape or ()))]
 
         return map_leaves(crop, self._parts[block.group], action)
@@ -88,18 +95,29 @@ class PadActions(ActionWrapper):
     def transform_legal_actions(self, legal_actions: Nest, block: Block) -> Nest:
         leading = block.terminal.shape
 
-        def pad(_: Space, spec: Any, mask: Any) -> Any:
+        def pad(_: Space, spec: Nest, mask: Nest) -> Nest:
             if not isinstance(spec, tuple):
                 return _padded(leading, spec, mask)
             only_zero = np.asarray(block.discount != 0)[..., None]
             branches = [*mask, *[only_zero] * (len(spec) - len(mask))]
             return tuple(_padded(leading, *pair) for pair in zip(spec, branches, strict=True))
 
-        spec = self._padded_groups[block.group].legal_spec
-        return map_leaves(pad, self._parts[block.group], spec, legal_actions)
+        return map_leaves(
+            pad, self._parts[block.group], self._mask_specs[block.group], legal_actions
+        )
 
 
-def _padded(leading: tuple[int, ...], spec: Any, value: Any) -> Any:
+def _widens_bounds(own: Space, padded: spaces.Box) -> bool:
+    if not isinstance(own, spaces.Box):
+        return False
+    kept = tuple(map(slice, own.shape))
+    wider = (own.low != padded.low[kept]).any() or (own.high != padded.high[kept]).any()
+    if wider and own.low.dtype.kind != "f":
+        raise ValueError(f"No mask can keep {padded} within {own}. Use MultiDiscrete.")
+    return bool(wider)
+
+
+def _padded(leading: Shape, spec: specs.Array, value: Array) -> Array:
     if isinstance(value, str) or (
         value.shape == leading + spec.shape and value.dtype == spec.dtype
     ):
@@ -109,9 +127,8 @@ def _padded(leading: tuple[int, ...], spec: Any, value: Any) -> Any:
     return padded if padded.ndim else padded[()]
 
 
-def _common_spaces(env: Environment, field: str, groups: Groups | None) -> dict[str, Space]:
+def _common_spaces(layout: Layout, field: str, groups: GroupNames | None) -> dict[str, Space]:
     """For each present group, the space that it shares with all those that it must match."""
-    layout = Wrapper(env)._layout
     targets = {}
     for names in _linked_groups(layout, groups):
         own = [getattr(layout.groups[name], field) for name in names]
@@ -127,16 +144,19 @@ def _common_spaces(env: Environment, field: str, groups: Groups | None) -> dict[
     return targets
 
 
-def _linked_groups(layout: Layout, groups: Groups | None) -> list[list[str]]:
+def _linked_groups(layout: Layout, groups: GroupNames | None) -> list[list[str]]:
     if groups is None:
         return [list(layout.groups)]
     check_partition(groups, layout.agents)
-    linked: list[set[str]] = []
+    linked = {name: [name] for name in layout.groups}
     for agents in groups.values():
-        names = {layout.seats[agent].group for agent in agents}
-        joined = names.union(*(other for other in linked if other & names))
-        linked = [other for other in linked if not other & names] + [joined]
-    return [[name for name in layout.groups if name in names] for names in linked]
+        first = linked[layout.seats[agents[0]].group]
+        for agent in agents:
+            other = linked[layout.seats[agent].group]
+            if other is not first:
+                first += other
+                linked.update(dict.fromkeys(other, first))
+    return [names for name, names in linked.items() if name == names[0]]
 
 
 def _covering(*parts: Any) -> Space:
@@ -153,7 +173,8 @@ def _covering(*parts: Any) -> Space:
         padded = [_padded((), specs.Array(shape, dtype), bounds(part)[side]) for part in parts]
         return functools.reduce(choose, padded)
 
-    low, high = widest(0, np.minimum), widest(1, np.maximum)
+    low = widest(0, np.minimum)
+    high = widest(1, np.maximum)
     if isinstance(first, spaces.Box):
         return box(low, high, shape, dtype)
     if isinstance(first, spaces.MultiBinary):

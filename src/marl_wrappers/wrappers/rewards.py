@@ -1,15 +1,17 @@
 """Reward wrappers that keep no memory."""
 
 import reprlib
-import struct
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.kernels import float32_array
 from marl_wrappers.core.step import Block
+from marl_wrappers.core.types import Array
 from marl_wrappers.wrappers.base import RewardWrapper
+from marl_wrappers.wrappers.layers import fitted_reward, trusted
 
 
 class RewardLambda(RewardWrapper):
@@ -22,44 +24,36 @@ class RewardLambda(RewardWrapper):
             may include padding, and returns one of the same shape. That is faster.
     """
 
-    _exact = True
-
     def __init__(
         self, env: Environment, function: Callable[[Any], Any], batched: bool = False
     ) -> None:
         if not callable(function):
             raise TypeError(f"RewardLambda needs a function, not {function!r}.")
-        self._function, self._batched = function, batched
-        self._exact = self._exact and not batched
+        self._function = function
+        self._batched = batched
         super().__init__(env)
 
+    @trusted
     def transform(self, reward: Any, block: Block) -> Any:
-        function = self._function
         if self._batched:
-            return function(reward)
+            return fitted_reward(type(self).__name__, self._function(reward.copy()), reward)
         rewarded = block.rewarded
-        if not reward.ndim:
-            counts = rewarded is None or rewarded
-            return _mapped(function, reward)[()] if counts else reward
         if rewarded is None:
-            return _mapped(function, reward)
-        reward = reward.copy()
-        reward[rewarded] = _mapped(function, reward[rewarded])
-        return reward
+            return self._mapped(reward)
+        rewards = np.array(reward)
+        rewards[rewarded] = self._mapped(rewards[rewarded])
+        return rewards[()]
 
-
-def _mapped(function: Callable[[float], Any], rewards: np.ndarray) -> Any:
-    results: Any = np.empty(rewards.shape, rewards.dtype)
-    values = list(
-        map(function, rewards.tolist() if rewards.ndim == 1 else rewards.ravel().tolist())
-    )
-    try:
-        struct.pack_into(f"{len(values)}f", results, 0, *values)  # unlike NumPy, it refuses None
-    except struct.error:
-        raise ValueError(
-            f"RewardLambda's function must return one number, but gave {reprlib.repr(values)}."
-        ) from None
-    return results
+    def _mapped(self, rewards: Array) -> Array:
+        flat = rewards if rewards.ndim == 1 else rewards.ravel()
+        values = list(map(self._function, flat.tolist()))
+        try:
+            results = float32_array(values, rewards.shape)
+        except TypeError:
+            raise ValueError(
+                f"RewardLambda's function must return one number, but gave {reprlib.repr(values)}."
+            ) from None
+        return results if rewards.ndim else results[()]
 
 
 def checked_bounds(lower_bound: float, upper_bound: float) -> tuple[np.float32, np.float32]:
@@ -68,7 +62,8 @@ def checked_bounds(lower_bound: float, upper_bound: float) -> tuple[np.float32, 
             f"lower_bound ({lower_bound}) must not exceed upper_bound ({upper_bound})."
         )
     # Rounded inwards, so that a clipped float32 reward lies within the bounds as they were given.
-    low, high = np.float32(lower_bound), np.float32(upper_bound)
+    low = np.float32(lower_bound)
+    high = np.float32(upper_bound)
     if lower_bound < upper_bound:
         low = low if float(low) >= lower_bound else np.nextafter(low, high)
         high = high if float(high) <= upper_bound else np.nextafter(high, low)
@@ -78,12 +73,11 @@ def checked_bounds(lower_bound: float, upper_bound: float) -> tuple[np.float32, 
 class ClipReward(RewardWrapper):
     """Clips each reward to `[lower_bound, upper_bound]`."""
 
-    _exact = True
-
     def __init__(self, env: Environment, lower_bound: float = -1, upper_bound: float = 1) -> None:
         self._low, self._high = checked_bounds(lower_bound, upper_bound)
         super().__init__(env)
 
+    @trusted
     def transform(self, reward: Any, block: Block) -> Any:
         return np.minimum(np.maximum(reward, self._low), self._high)
 
@@ -105,9 +99,10 @@ class TeamReward(RewardWrapper):
             raise ValueError(f"TeamReward's reduce must be 'sum' or 'mean', not {reduce!r}.")
         if not 0 <= weight <= 1:
             raise ValueError(f"TeamReward's weight must be between 0 and 1, not {weight!r}.")
-        self._mean, self._weight = reduce == "mean", weight
+        self._mean = reduce == "mean"
+        self._weight = weight
         super().__init__(env)
-        if self._layout.sequential:
+        if self.env_type == "sequential":
             raise ValueError(
                 "TeamReward has no clear meaning in a sequential environment, where teammates' "
                 "rewards cover different stretches of the game. Use env_type='parallel'."

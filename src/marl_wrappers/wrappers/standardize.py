@@ -1,32 +1,76 @@
 """Wrappers that scale by running statistics."""
 
 import dataclasses
-from functools import cached_property
 from typing import Any
 
 import numpy as np
+import optree
+from dm_env import specs
 
-from marl_wrappers.core.environment import Environment
-from marl_wrappers.core.spaces import Space, bounds
-from marl_wrappers.core.step import Block, Step
-from marl_wrappers.wrappers.base import RewardWrapper
-from marl_wrappers.wrappers.leafwise import (
-    BuiltObservationWrapper,
-    Convert,
-    box,
-    float_dtype,
-    leafwise,
-)
-from marl_wrappers.wrappers.moments import (
-    EPSILON,
-    MomentsRegistry,
-    RunningMoments,
-    rows_by_slot,
-)
+from marl_wrappers.core.array_env import Layer
+from marl_wrappers.core.environment import Environment, add_layer, array_env
+from marl_wrappers.core.nests import map_leaves
+from marl_wrappers.core.spaces import Space, bounds, box, map_space, space_parts
+from marl_wrappers.core.step import ArrayStep, Block
+from marl_wrappers.core.types import Array, Nest
+from marl_wrappers.wrappers.base import ObservationWrapper, RewardWrapper, declare_memory, top_layer
+from marl_wrappers.wrappers.layers import trusted
+from marl_wrappers.wrappers.moments import EPSILON, MomentsMaker, RunningMoments, places_by_slot
+from marl_wrappers.wrappers.observations import float_dtype
 from marl_wrappers.wrappers.rewards import checked_bounds
 
+_RETURN = specs.Array((), np.float64)
 
-class StandardizeObservation(BuiltObservationWrapper):
+
+class _Scaler:
+    """Scales one plain part, by one set of moments, by one for each agent, or else by itself."""
+
+    def __init__(self, space: Space, moments: list[RunningMoments], clip: float | None) -> None:
+        self._moments = moments
+        self._clip = clip
+        self._dtype = float_dtype(space.dtype)
+        self._axes = tuple(range(-len(space.shape or ()), 0))
+
+    def scale(self, value: Array, block: Block | None) -> Array:
+        if len(self._moments) == 1:
+            (moments,) = self._moments
+            scaled = moments.centered(value, block and block.present) / moments.deviation
+        elif self._moments and block:
+            scaled = self._by_agent(value, block)
+        else:
+            scaled = self._over_features(value)
+        if self._clip is not None:
+            scaled = scaled.clip(-self._clip, self._clip)
+        return scaled.astype(self._dtype)
+
+    def _by_agent(self, value: Array, block: Block) -> Array:
+        scaled = np.empty(value.shape)
+        for slot, places in places_by_slot(block):
+            moments = self._moments[slot]
+            present = None if block.present is None else block.present[places]
+            scaled[places] = moments.centered(value[places], present) / moments.deviation
+        return scaled[()]
+
+    def _over_features(self, value: Array) -> Array:
+        centered = value - value.mean(self._axes, np.float64, keepdims=True)
+        deviation = np.sqrt((centered * centered).mean(self._axes, keepdims=True))
+        varied = value.max(self._axes, keepdims=True) != value.min(self._axes, keepdims=True)
+        return (centered / np.where(varied, deviation, np.inf))[()]
+
+
+class _StateLayer(Layer):
+    def __init__(self, inner: Layer, space: Space, scalers: Nest) -> None:
+        super().__init__(inner, dataclasses.replace(inner.layout, state_space=space))
+        self._scalers = scalers
+
+    def on_step(self, step: ArrayStep) -> ArrayStep:
+        step.state = map_leaves(
+            lambda each, part: each.scale(part, None), self._scalers, step.state
+        )
+        return step
+
+
+class StandardizeObservation(ObservationWrapper):
     """Gives each feature mean 0 and deviation 1: `(x - mean) / sqrt(variance + 1e-8)`.
 
     An observation joins the statistics before it is scaled. Padding rows never do.
@@ -52,66 +96,44 @@ class StandardizeObservation(BuiltObservationWrapper):
             raise ValueError(f"over must be 'time' or 'features', not {over!r}.")
         if clip is not None and not clip > 0:
             raise ValueError(f"clip must be positive or None, not {clip!r}.")
-        self._running, self._per_agent, self._clip = over == "time", per_agent, clip
+        self._clip = clip
         super().__init__(env)
+        layout = array_env(env).layout
+        maker = MomentsMaker(top_layer(self), "observation")
+
+        def scalers(space: Space, group: str | None) -> Nest:
+            def scaler(keys: tuple[Any, ...], part: Any) -> _Scaler:
+                path = "".join(f"/{key}" for key in keys)
+                if over == "features":
+                    return _Scaler(part, [], clip)
+                if group is None:
+                    return _Scaler(part, [maker.create(f"state{path}", part.shape)], clip)
+                return _Scaler(part, maker.for_group(group, per_agent, path, part.shape), clip)
+
+            return optree.tree_map_with_path(scaler, space_parts(space))
+
+        self._scalers = {
+            name: scalers(group.observation_space, name) for name, group in layout.groups.items()
+        }
         if include_state:
-            if self._layout.state_space is None:
+            if layout.state_space is None:
                 raise ValueError("include_state needs an environment made with with_state=True.")
-            space, self._convert_state = leafwise(self._layout.state_space, self._build_state_leaf)
-            self._attach(self._on_state, dataclasses.replace(self._layout, state_space=space))
+            space = map_space(self._scaled_space, layout.state_space)
+            add_layer(self, _StateLayer(top_layer(self), space, scalers(layout.state_space, None)))
 
-    @cached_property
-    def _registry(self) -> MomentsRegistry:
-        return MomentsRegistry(self, "observation")
+    def transform_space(self, space: Space, group: str) -> Space:
+        return map_space(self._scaled_space, space)
 
-    def _build_leaf(self, space: Space, group: str, path: str) -> tuple[Space, Convert]:
-        shape = bounds(space)[0].shape
-        if not self._running:
-            return self._finished(space, _over_features(shape))
-        moments = self._registry.for_group(group, self._per_agent, path, shape)
-        if len(moments) > 1:
-            return self._finished(space, lambda value, block: _by_agent(moments, value, block))
-        (shared,) = moments
-        return self._finished(
-            space, lambda value, block: shared.centered(value, block.present) / shared.deviation
-        )
+    def _scaled_space(self, space: Space) -> Space:
+        reach = self._clip or np.inf
+        return box(-reach, reach, bounds(space)[0].shape, float_dtype(space.dtype))
 
-    def _build_state_leaf(self, space: Space, path: str) -> tuple[Space, Convert]:
-        shape = bounds(space)[0].shape
-        if not self._running:
-            return self._finished(space, _over_features(shape))
-        moments = self._registry.create(f"state{path}", shape)
-        return self._finished(space, lambda value, _: moments.centered(value) / moments.deviation)
-
-    def _finished(self, space: Space, scale: Convert) -> tuple[Space, Convert]:
-        dtype, clip = float_dtype(space.dtype), self._clip
-        new_space = box(-(clip or np.inf), clip or np.inf, space.shape or (), dtype)
-        if clip is None:
-            return new_space, lambda value, block: scale(value, block).astype(dtype)
-        return new_space, lambda value, block: scale(value, block).clip(-clip, clip).astype(dtype)
-
-    def _on_state(self, step: Step) -> None:
-        step.state = self._convert_state(step.state, step.blocks[0])
-
-
-def _over_features(shape: tuple[int, ...]) -> Convert:
-    axes = tuple(range(-len(shape), 0))
-
-    def scale(value: Any, _: Block) -> Any:
-        centered = value - value.mean(axes, np.float64, keepdims=True)
-        deviation = np.sqrt((centered * centered).mean(axes, keepdims=True))
-        varied = value.max(axes, keepdims=True) != value.min(axes, keepdims=True)
-        return (centered / np.where(varied, deviation, np.inf))[()]
-
-    return scale
-
-
-def _by_agent(moments: list[RunningMoments], value: Any, block: Block) -> Any:
-    scaled = np.empty(value.shape)
-    for slot, rows in rows_by_slot(block):
-        present = None if block.present is None else block.present[rows]
-        scaled[rows] = moments[slot].centered(value[rows], present) / moments[slot].deviation
-    return scaled[()]
+    @trusted
+    def transform(self, observation: Nest, block: Block) -> Nest:
+        scalers = self._scalers[block.group]
+        if type(scalers) is _Scaler:
+            return scalers.scale(observation, block)
+        return map_leaves(lambda scaler, part: scaler.scale(part, block), scalers, observation)
 
 
 class StandardizeReward(RewardWrapper):
@@ -128,8 +150,6 @@ class StandardizeReward(RewardWrapper):
         per_agent: Keeps statistics for each agent instead of each group.
     """
 
-    _exact = True
-
     def __init__(
         self,
         env: Environment,
@@ -143,30 +163,28 @@ class StandardizeReward(RewardWrapper):
         self._low, self._high = checked_bounds(lower_bound, upper_bound)
         self._gamma = gamma
         super().__init__(env)
-        layout, registry = self._layout, MomentsRegistry(self, "reward")
-        self._moments = {
-            name: registry.for_group(name, per_agent, "", ()) for name in layout.groups
-        }
-        self._returns = {name: np.zeros(layout.members_shape(name)) for name in layout.groups}
+        maker = MomentsMaker(top_layer(self), "reward")
+        groups = self.groups
+        self._moments = {name: maker.for_group(name, per_agent, "", ()) for name in groups}
+        self._returns = {name: declare_memory(self, name, _RETURN) for name in groups}
 
+    @trusted
     def transform(self, reward: Any, block: Block) -> Any:
-        memory, moments = self._returns[block.group], self._moments[block.group]
-        earlier = memory[block.index]
-        if block.first is not None:
-            earlier = np.where(block.first, 0, earlier)
-        returns = earlier * self._gamma + reward
+        memory = self._returns[block.group]
+        moments = self._moments[block.group]
+        returns = memory[block.index] * self._gamma + reward
         rewarded = block.rewarded
         if len(moments) == 1:
             scale = _return_scale(moments[0], returns, rewarded)
         else:
             scale = np.empty(reward.shape)
-            for slot, rows in rows_by_slot(block):
-                counted = None if rewarded is None else rewarded[rows]
-                scale[rows] = _return_scale(moments[slot], returns[rows], counted)
+            for slot, places in places_by_slot(block):
+                counted = None if rewarded is None else rewarded[places]
+                scale[places] = _return_scale(moments[slot], returns[places], counted)
         memory[block.index] = returns
         return np.minimum(np.maximum(np.float32(reward / scale), self._low), self._high)
 
 
-def _return_scale(moments: RunningMoments, returns: Any, counted: Any) -> Any:
+def _return_scale(moments: RunningMoments, returns: Array, counted: Array) -> Array:
     moments.centered(returns, counted)
     return moments.deviation if moments.m2 > EPSILON**2 * moments.count else 1.0

@@ -11,7 +11,7 @@ import numpy as np
 
 from marl_wrappers.testing.check import Fault, Skip, check
 from marl_wrappers.testing.steps import fingerprint
-from marl_wrappers.testing.subject import Episode, Subject, choose, first_difference
+from marl_wrappers.testing.subject import RecordedEpisode, Subject, choose, first_difference
 
 _LIMIT_NAME = re.compile(r"(max|limit).*(step|cycle|frame|time)|(step|time).*(max|limit)|horizon")
 _SHORTEST_UNNAMED_LIMIT = 10
@@ -114,7 +114,7 @@ def time_limit_is_truncation(subject: Subject) -> None:
         raise Skip("only one episode ended")
 
 
-def _rounds(episode: Episode) -> int:
+def _rounds(episode: RecordedEpisode) -> int:
     """The most actions that one agent took."""
     return max(Counter(agent for step in episode for agent in step.movers).values())
 

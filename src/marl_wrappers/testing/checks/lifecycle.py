@@ -9,15 +9,15 @@ import numpy as np
 from dm_env import StepType, TimeStep, specs
 from gymnasium import spaces
 
-from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.environment import Environment, array_env
 from marl_wrappers.core.nests import leaves
 from marl_wrappers.core.spaces import space_parts
 from marl_wrappers.core.types import OLT, Agent
 from marl_wrappers.loops.loggers import InMemoryLogger
 from marl_wrappers.loops.loop import make_loop
 from marl_wrappers.loops.random import RandomExecutor
+from marl_wrappers.stepping.building import episode_of
 from marl_wrappers.testing.check import Fault, Skip, check
-from marl_wrappers.testing.probes import episode_of
 from marl_wrappers.testing.steps import Actions, Place
 from marl_wrappers.testing.subject import Subject
 from marl_wrappers.wrappers.context import AppendAgentId, FrameStack
@@ -30,7 +30,7 @@ _WRAPPED_MOVES = 10
 _SEE_ABOVE = "Fix the failures of the raw backend first. If there are none, look at the wrappers."
 
 
-class _Player(RandomExecutor):
+class _RandomPlay(RandomExecutor):
     """Seeds an environment, plays at random, and keeps the subject's place up to date."""
 
     def __init__(self, subject: Subject, env: Environment) -> None:
@@ -46,14 +46,14 @@ class _Player(RandomExecutor):
 
 
 def _by_agent(env: Environment, value: Any) -> dict[Agent, Any]:
-    return {env.current_agent: value} if env._layout.sequential else value
+    return {env.current_agent: value} if env.env_type == "sequential" else value
 
 
 def _timesteps(
     subject: Subject, env: Environment, moves: int
 ) -> Iterator[tuple[Actions, TimeStep]]:
     """Each timestep and the actions before it. `step` starts the later episodes."""
-    player = _Player(subject, env)
+    player = _RandomPlay(subject, env)
     timestep = env.reset()
     yield {}, timestep
     while True:
@@ -63,7 +63,9 @@ def _timesteps(
             return
         moves -= bool(acting)
         actions = player.select_actions(acting) if acting else {}
-        timestep = env.step(actions.get(env.current_agent) if env._layout.sequential else actions)
+        timestep = env.step(
+            actions.get(env.current_agent) if env.env_type == "sequential" else actions
+        )
         yield actions, timestep
 
 
@@ -102,7 +104,7 @@ def specs_exist(subject: Subject) -> None:
             if not all(isinstance(leaf, specs.Array) for leaf in leaves(by_agent.get(agent))):
                 raise Fault(f"specs from {name}()", repr(by_agent.get(agent)), agent)
     other = subject.make()
-    if difference := env._layout.difference(other._layout):
+    if difference := array_env(env).layout.difference(array_env(other).layout):
         raise Fault("the same agents and specs on every instance", f"that {difference}")
 
 
@@ -119,7 +121,7 @@ def reset_gives_first(subject: Subject) -> None:
 @check("Pass on each acting agent's action, once and in the backend's own action space.")
 def actions_reach_backend(subject: Subject) -> None:
     env = subject.make()
-    adapter, received = episode_of(env).adapter, []
+    adapter, received = episode_of(array_env(env)).adapter, []
     real_step = adapter.step
 
     def noting_step(action: Any) -> Any:
@@ -132,8 +134,8 @@ def actions_reach_backend(subject: Subject) -> None:
             raise Fault(f"one step of the backend, with actions of {list(actions)}", str(received))
         for agent, action in actions.items():
             arrived = received[0][agent]
-            if env._stack._action_hooks:  # wrappers translate it
-                space = episode_of(env).layout.group_of(agent).action_space
+            if array_env(env).translates_actions:
+                space = episode_of(array_env(env)).layout.group_of(agent).action_space
                 if not space.contains(arrived):
                     raise Fault(f"the backend to get an action in {space}", repr(arrived), agent)
             elif not all(map(np.array_equal, leaves(action), leaves(arrived))):
@@ -176,7 +178,7 @@ def timesteps_fit_specs(subject: Subject) -> None:
 
 def _run_loop(subject: Subject, env: Environment, episodes: int) -> None:
     env, logger = TimeLimit(env, max(1, subject.short_run // episodes)), InMemoryLogger()
-    make_loop(env, _Player(subject, env), logger=logger).run(num_episodes=episodes)
+    make_loop(env, _RandomPlay(subject, env), logger=logger).run(num_episodes=episodes)
     returns = [result["mean_episode_return"] for result in logger.data]
     if len(returns) != episodes or not np.isfinite(returns).all():
         raise Fault(f"{episodes} finite returns", str(returns))
@@ -208,7 +210,7 @@ def wrappers_stack(subject: Subject) -> None:
 def closes_twice(subject: Subject) -> None:
     start = subject.episodes[0][0]
     env = subject.make()
-    episode_of(env).adapter.reset(start.place.seed, None)
+    episode_of(array_env(env)).adapter.reset(start.place.seed, None)
     env.close()
     env.close()
     if start.probe.used_directly:  # our environment shields its backend from the second call

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from marl_wrappers.core.reading import MISFIT
+from marl_wrappers.core.errors import CONVERSION_ERRORS
 from marl_wrappers.core.types import Agent, Nest
 from marl_wrappers.testing.check import Fault, Skip, check, step_check
-from marl_wrappers.testing.spaces import offers_a_choice
 from marl_wrappers.testing.steps import RawStep
-from marl_wrappers.testing.subject import Subject
+from marl_wrappers.testing.subject import Subject, offers_a_choice
 
 _NO_MASKS = "there is no mask to read"
 
@@ -28,7 +27,7 @@ def mask_size(step: RawStep) -> bool:
     for agent, mask in masks.items():
         try:
             step.probe.legal_actions(agent, mask)
-        except MISFIT as error:
+        except CONVERSION_ERRORS as error:
             expected = f"a mask for {step.probe.action_space(agent)}"
             raise Fault(expected, f"one that does not fit: {error}", agent) from None
     return bool(masks)
@@ -43,7 +42,7 @@ def mask_not_empty(step: RawStep) -> bool:
     for agent, mask in _masks(step, step.movers).items():
         try:
             legal = step.probe.legal_actions(agent, mask)
-        except MISFIT:
+        except CONVERSION_ERRORS:
             continue
         if not (step.flagged(agent) or offers_a_choice(step.probe.action_space(agent), legal)):
             raise Fault("a legal action for an agent that must act", "an empty mask", agent)

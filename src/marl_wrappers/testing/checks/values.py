@@ -5,8 +5,8 @@ from itertools import islice
 from typing import Any
 
 from marl_wrappers.core.spaces import Space, supported_space
+from marl_wrappers.core.validation import misfits
 from marl_wrappers.testing.check import Fault, Skip, check, step_check
-from marl_wrappers.testing.spaces import misfits
 from marl_wrappers.testing.steps import RawStep, fingerprint
 from marl_wrappers.testing.subject import Subject
 

@@ -11,13 +11,11 @@ from dm_env import specs
 
 from marl_wrappers.adapters.conventions import MaskSplitter
 from marl_wrappers.core.errors import suggest, whole_number
-from marl_wrappers.core.gate import ActionGate
-from marl_wrappers.core.layout import Group, Layout, make_groups
-from marl_wrappers.core.reading import MaskReader, read_one, reader_for
-from marl_wrappers.core.spaces import Space, supported_space
-from marl_wrappers.core.step import Block
+from marl_wrappers.core.layout import Layout, make_groups
+from marl_wrappers.core.reading import read_one, reader_for
+from marl_wrappers.core.spaces import Space
 from marl_wrappers.core.types import Agent, EnvType
-from marl_wrappers.rollouts.mailbox import Mailbox, View
+from marl_wrappers.rollouts.external.mailbox import Mailbox, View
 
 _JOIN_SECONDS = 1
 _REWARDS = reader_for(specs.Array((), np.float64))
@@ -103,6 +101,12 @@ class ExternalMultiAgentEnv(abc.ABC):
             thread.join(_JOIN_SECONDS)
 
 
+def mailbox_of(simulator: ExternalMultiAgentEnv) -> Mailbox:
+    if not hasattr(simulator, "_mailbox"):
+        raise TypeError(f"{type(simulator).__name__} must call super().__init__().")
+    return simulator._mailbox
+
+
 def _by_agent(name: str, given: Any, agents: list[Agent]) -> dict[Agent, Any]:
     if not isinstance(given, dict):
         return dict.fromkeys(agents, given)
@@ -119,44 +123,34 @@ class _Intake:
 
     def __init__(self, observed: dict[Agent, Any], acted: dict[Agent, Any]) -> None:
         self._splitter = MaskSplitter(observed)
-        loners = [
-            Group(
-                (agent,),
-                supported_space(space, f"{agent!r}'s observation space"),
-                supported_space(acted[agent], f"{agent!r}'s action space", text=False),
-            )
-            for agent, space in self._splitter.spaces.items()
-        ]
-        self.layout = Layout(EnvType.PARALLEL, tuple(observed), make_groups(loners, None))
-        self._gate = ActionGate(self.layout, check_masks=True)
-        self._readers = {
-            name: (reader_for(group.observation_spec), MaskReader(group, ()))
-            for name, group in self.layout.groups.items()
-        }
+        groups = make_groups(self._splitter.spaces, acted, None)
+        self.layout = Layout(EnvType.PARALLEL, tuple(observed), groups)
 
     def views(self, observations: Mapping[Agent, Any]) -> dict[Agent, View]:
         views = {}
         for agent, given in self._items("observations", observations):
-            reader, masks = self._readers[self.layout.seats[agent].group]
+            group = self.layout.group_of(agent)
             observation, mask = self._splitter.split(agent, given, None)
-            views[agent] = (
-                read_one(reader, observation, f"The observation of agent {agent!r}"),
-                read_one(masks, mask, f"The action mask of agent {agent!r}"),
+            views[agent] = View(
+                read_one(
+                    group.observation_reader, observation, f"The observation of agent {agent!r}"
+                ),
+                read_one(group.mask_reader, mask, f"The action mask of agent {agent!r}"),
             )
         return views
 
     def actions(self, actions: Mapping[Agent, Any], views: dict[Agent, View]) -> dict[Agent, Any]:
-        given, checked = self._items("actions", actions), {}
+        given = self._items("actions", actions)
         if actions.keys() != views.keys():
             raise ValueError(
                 f"log_action() needs an action for each observation, but got observations of "
                 f"{list(views)} and actions of {list(actions)}."
             )
-        for agent, action in given:
-            _, group, slot = self.layout.seats[agent]
-            block = Block(group, slot, *views[agent], np.False_, None, None, None, None, None)
-            checked[agent] = self._gate.check(action, block)
-        return checked
+        return {agent: self._checked(agent, action, views[agent]) for agent, action in given}
+
+    def _checked(self, agent: Agent, action: Any, view: View) -> Any:
+        checker = self.layout.group_of(agent).checker
+        return checker.check(action, view.legal_actions, np.False_, lambda _: f"agent {agent!r}")
 
     def rewards(self, rewards: Mapping[Agent, Any]) -> dict[Agent, float]:
         return {

@@ -1,24 +1,18 @@
-"""Writes a file so that it is either whole or as it was."""
+"""Writes the files of a run, and says what to do if that fails."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from pathlib import Path
+
+from marl_wrappers.core import files
 
 
 @contextlib.contextmanager
 def replacing(path: Path, drafts: Path | None = None) -> Iterator[Path]:
     """Yields a draft, in `drafts` or beside `path`, which replaces `path` once it is on disk."""
     draft = (drafts or path.parent) / f".draft{path.suffix}"
-    try:
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft.unlink(missing_ok=True)
-            yield draft
-            sync(draft)
-            draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with writing(path), files.replacing(path, draft):
+        yield draft
 
 
 @contextlib.contextmanager
@@ -31,8 +25,3 @@ def writing(path: Path) -> Iterator[None]:
             f"Cannot write {path}: {error.strerror or error}. What was saved before is whole. "
             "Make room or mend the cause, and go on with --resume."
         ) from error
-
-
-def sync(path: Path) -> None:
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())

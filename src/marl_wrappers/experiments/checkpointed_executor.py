@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import types
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -16,10 +17,13 @@ from marl_wrappers.experiments.progress import Phase
 from marl_wrappers.loops.executor import Executor, complete
 from marl_wrappers.loops.random import RandomExecutor
 
-_ARRAYS, _PICKLED_STATE, _PICKLED_EXECUTOR = "arrays", "pickled state", "pickled executor"
+_ARRAYS = "arrays"
+_PICKLED_STATE = "pickled state"
+_PICKLED_EXECUTOR = "pickled executor"
+_RETIRED_MODULES = {f"marl_wrappers.core.{name}" for name in ("gate", "actions", "reading")}
 
 
-class Player:
+class CheckpointedExecutor:
     def __init__(self, name: str, arguments: Mapping[str, Any], env: Environment, seed: int):
         self._executor, self._env = make_executor(name, arguments, env, seed), env
         kinds = {kind: known for known, kind in BUILT_IN_EXECUTORS.items()}
@@ -105,6 +109,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 class _Unpickler(pickle.Unpickler):
     env: Environment
+
+    def find_class(self, module: str, name: str) -> Any:
+        # The first release stored a PolicyExecutor with private parts that it no longer needs.
+        if module in _RETIRED_MODULES:
+            return types.SimpleNamespace
+        return super().find_class(module, name)
 
     def persistent_load(self, reference: Any) -> Environment:
         return self.env

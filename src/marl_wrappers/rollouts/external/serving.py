@@ -11,11 +11,11 @@ from marl_wrappers.core.errors import WorkerError
 from marl_wrappers.core.nests import take
 from marl_wrappers.core.reading import reader_for
 from marl_wrappers.core.types import Agent
-from marl_wrappers.rollouts.external import ExternalMultiAgentEnv
+from marl_wrappers.rollouts.external.mailbox import Call
+from marl_wrappers.rollouts.external.simulator import ExternalMultiAgentEnv, mailbox_of
 from marl_wrappers.rollouts.fragments import Fragments
-from marl_wrappers.rollouts.mailbox import Call
+from marl_wrappers.rollouts.pairing import AgentTimesteps, timesteps_spec
 from marl_wrappers.rollouts.policies import Decisions, PolicyCaller, policy_names
-from marl_wrappers.rollouts.tape import Sightings, sighting_spec
 
 _Rows = list[tuple[Call, Agent]]
 
@@ -29,15 +29,18 @@ class SimulatorServer:
         first_episode: int,
         timeout: float | None,
     ) -> None:
-        self._simulator, self._mailbox = simulator, simulator._mailbox
-        self._callers, self._fragments = callers, fragments
-        self._first_episode, self._timeout = first_episode, timeout
+        self._simulator = simulator
+        self._mailbox = mailbox_of(simulator)
+        self._callers = callers
+        self._fragments = fragments
+        self._first_episode = first_episode
+        self._timeout = timeout
         self._names = policy_names(self._mailbox.layout, callers)
-        self._readers = {n: reader_for(sighting_spec(c.group)[:-1]) for n, c in callers.items()}
+        self._readers = {n: reader_for(timesteps_spec(c.group)[:-1]) for n, c in callers.items()}
         self._action_readers = {n: reader_for(c.group.action_spec) for n, c in callers.items()}
         self._thread = threading.Thread(target=self._run, name="simulator", daemon=True)
         self._asking: list[Call] = []
-        self._questions: dict[str, tuple[_Rows, Sightings]] = {}
+        self._questions: dict[str, tuple[_Rows, AgentTimesteps]] = {}
         self._returned = False
         self._failure: BaseException | None = None
 
@@ -66,7 +69,7 @@ class SimulatorServer:
             logged = [(c.actions or {})[agent] for c, agent in rows if c.training and not c.ended]
             if logged:
                 actions = self._action_readers[name].many(logged, (len(logged),))
-                self._fragments.tapes[name].decisions.append(Decisions(actions, None))
+                self._fragments.pairings[name].decisions.append(Decisions(actions, None))
         self._mailbox.answer((call, {}) for call in told)
         # These are answered by the next call, so after a full batch by the next policies.
         self._asking = [call for call in calls if call.actions is None]
@@ -99,11 +102,11 @@ class SimulatorServer:
                 self._failure = self._failure or message
         return [message for message in messages if isinstance(message, Call)]
 
-    def _record(self, calls: list[Call]) -> dict[str, tuple[_Rows, Sightings]]:
+    def _record(self, calls: list[Call]) -> dict[str, tuple[_Rows, AgentTimesteps]]:
         fragments = self._fragments
         members: dict[str, _Rows] = {}
         for call in calls:
-            for agent in call.sightings:
+            for agent in call.timesteps:
                 members.setdefault(self._names[agent], []).append((call, agent))
             if call.training:
                 fragments.count(call.gained[fragments.by_agent_steps])
@@ -112,11 +115,11 @@ class SimulatorServer:
                     fragments.end([self._first_episode + episode.number], length)
         recorded = {}
         for name, rows in members.items():
-            values = [call.sightings[agent][:-1] for call, agent in rows]
-            seen = Sightings(*self._readers[name].many(values, (len(rows),)), state=None)  # type: ignore[misc]
+            values = [call.timesteps[agent][:-1] for call, agent in rows]
+            seen = AgentTimesteps(*self._readers[name].many(values, (len(rows),)), state=None)  # type: ignore[misc]
             seen.episode_id[:] += self._first_episode
             if (training := _training(seen, rows)) is not None:
-                fragments.tapes[name].sightings.append(training)
+                fragments.pairings[name].timesteps.append(training)
             recorded[name] = rows, seen
         return recorded
 
@@ -125,12 +128,12 @@ class SimulatorServer:
         for name, (_, seen) in self._questions.items():
             caller = self._callers[name]
             decided[name] = caller(seen.observation, seen.legal_actions, seen.agent_index)
-            self._fragments.tapes[name].admit(decided[name].columns)
-        replies = {call.reply: dict.fromkeys(call.sightings) for call in self._asking}
+            self._fragments.pairings[name].admit(decided[name].columns)
+        replies = {call.reply: dict.fromkeys(call.timesteps) for call in self._asking}
         for name, (rows, _) in self._questions.items():
             if (training := _training(decided[name], rows)) is not None:
-                self._fragments.tapes[name].decisions.append(training)
-            actions = self._callers[name].checker.rows(decided[name].action, 1)
+                self._fragments.pairings[name].decisions.append(training)
+            actions = self._callers[name].group.checker.for_backends(decided[name].action, 1)
             for (call, agent), action in zip(rows, actions, strict=True):
                 replies[call.reply][agent] = action
         self._mailbox.answer((call, replies[call.reply]) for call in self._asking)

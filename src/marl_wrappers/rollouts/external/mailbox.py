@@ -14,24 +14,27 @@ import numpy as np
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.nests import map_leaves
 from marl_wrappers.core.types import Agent, Nest
-from marl_wrappers.rollouts.tape import Sightings
+from marl_wrappers.loops.pairing import Pairing
+from marl_wrappers.rollouts.pairing import AgentTimesteps
 
 _REMEMBERED_IDS = 1000
 
-View = tuple[Nest, Nest]
-"""An observation and its mask."""
+
+class View(NamedTuple):
+    observation: Nest
+    legal_actions: Nest
 
 
 class Call(NamedTuple):
     """One call of the simulator, which waits for `reply`."""
 
-    sightings: dict[Agent, Sightings]
+    timesteps: dict[Agent, AgentTimesteps]
     actions: dict[Agent, Any] | None
     """None asks the policies."""
     training: bool
     gained: tuple[int, int]
     """The environment steps and agent steps whose outcomes this call is the first to show."""
-    ended: "_Episode | None"
+    ended: "_OpenEpisode | None"
     reply: Future[dict[Agent, Any]]
 
 
@@ -42,13 +45,13 @@ class _Step:
 
 
 @dataclasses.dataclass
-class _Episode:
+class _OpenEpisode:
     number: int
     training: bool
     steps: int = 0
     rows: int = 0
     rewards: dict[Agent, float] = dataclasses.field(default_factory=dict)
-    awaiting: dict[Agent, tuple[_Step, View]] = dataclasses.field(default_factory=dict)
+    pairing: Pairing[tuple[_Step, View]] = dataclasses.field(default_factory=Pairing)
 
 
 class Mailbox:
@@ -61,7 +64,7 @@ class Mailbox:
         self.thread: threading.Thread | None = None
         self.closed = False
         self._lock = threading.Lock()
-        self._open: dict[Hashable, _Episode] = {}
+        self._open: dict[Hashable, _OpenEpisode] = {}
         self._recent: collections.deque[Hashable] = collections.deque(maxlen=_REMEMBERED_IDS)
         self._replies: set[Future[Any]] = set()
         self._episode_numbers, self._step_numbers = itertools.count(), itertools.count()
@@ -80,7 +83,7 @@ class Mailbox:
                     f"Too many episodes are open: the limit is {self._max_open}. Call "
                     "end_episode() on those that are over, or raise max_open_episodes."
                 )
-            self._open[episode_id] = _Episode(next(self._episode_numbers), training)
+            self._open[episode_id] = _OpenEpisode(next(self._episode_numbers), training)
 
     def pay(self, episode_id: Hashable, rewards: Mapping[Agent, float]) -> None:
         with self._lock:
@@ -96,7 +99,7 @@ class Mailbox:
             if not views:
                 return {}
             reply = self._post(episode, views, actions, ending=False, discount=1)
-            episode.awaiting.update((agent, (step, view)) for agent, view in views.items())
+            episode.pairing.waiting.update((agent, (step, view)) for agent, view in views.items())
             episode.steps += 1
         return self._wait(reply)
 
@@ -105,7 +108,8 @@ class Mailbox:
             episode = self._episode(episode_id)
             del self._open[episode_id]
             self._recent.append(episode_id)
-            final = {agent: views.get(agent, old) for agent, (_, old) in episode.awaiting.items()}
+            waiting = episode.pairing.waiting.items()
+            final = {agent: views.get(agent, latest) for agent, (_, latest) in waiting}
             reply = self._post(episode, final, {}, ending=True, discount=bool(truncated))
         self._wait(reply)
 
@@ -129,35 +133,38 @@ class Mailbox:
 
     def _post(
         self,
-        episode: _Episode,
+        episode: _OpenEpisode,
         views: dict[Agent, View],
         actions: dict[Agent, Any] | None,
         ending: bool,
         discount: int,
     ) -> Future[dict[Agent, Any]]:
-        sightings, steps, rows = {}, 0, 0
+        timesteps = {}
+        steps = rows = 0
         for agent, (observation, legal) in views.items():
-            step, _ = episode.awaiting.get(agent, (None, None))
-            if step is not None:
+            paired = episode.pairing.observe(agent, np.float32(episode.rewards.pop(agent, 0)))
+            if paired is not None:
+                step, _ = paired.note
                 rows += 1
                 if step.number is None:
-                    step.number, steps = next(self._step_numbers), steps + 1
-            sightings[agent] = Sightings(
+                    step.number = next(self._step_numbers)
+                    steps += 1
+            timesteps[agent] = AgentTimesteps(
                 observation,
                 legal if discount else map_leaves(np.zeros_like, legal),
                 terminal=ending,
-                reward=episode.rewards.pop(agent, 0.0),
+                reward=paired.reward if paired else 0,
                 discount=discount,
-                first=step is None,
+                first=paired is None,
                 agent_index=self.layout.seats[agent].number,
                 episode_id=episode.number,
                 t=episode.steps,
-                step=-1 if step is None else step.number,
+                step=step.number if paired else -1,
                 state=None,
             )
         episode.rows += rows
         ended = episode if ending else None
-        call = Call(sightings, actions, episode.training, (steps, rows), ended, Future())
+        call = Call(timesteps, actions, episode.training, (steps, rows), ended, Future())
         self._replies.add(call.reply)
         self.calls.put(call)
         return call.reply
@@ -169,7 +176,7 @@ class Mailbox:
             with self._lock:
                 self._replies.discard(reply)
 
-    def _episode(self, episode_id: Hashable) -> _Episode:
+    def _episode(self, episode_id: Hashable) -> _OpenEpisode:
         self._check_served()
         if episode_id not in self._open:
             state = "has ended" if episode_id in self._recent else "is unknown"

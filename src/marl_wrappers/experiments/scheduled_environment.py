@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.environment import Environment, array_env
 from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.experiments.building import make_options
 from marl_wrappers.experiments.settings import Settings
 from marl_wrappers.experiments.videos import picture_of
-from marl_wrappers.factory import make
+from marl_wrappers.factory import closed_on_failure, make
+from marl_wrappers.wrappers.base import wrappers_of
 
 _MAKING, _DRAWS = range(2)
 
@@ -33,7 +34,7 @@ def globals_kept() -> Iterator[None]:
         np.random.set_state(numpy_state)  # noqa: NPY002
 
 
-class Stage:
+class ScheduledEnvironment:
     """Holds the environment.
 
     Attributes:
@@ -42,11 +43,13 @@ class Stage:
     """
 
     def __init__(self, settings: Settings, seed: int) -> None:
-        self._settings, self._seed = settings, seed
+        self._settings = settings
+        self._seed = seed
         self._filmed = settings.dump_gifs or settings.dump_mp4
         self._place = settings.lesson or 0, 0
         self.arguments = self._arguments_at(*self._place)
         self.env = self._make(self.arguments)
+        self._as_made = [dict(vars(each)) for each in wrappers_of(self.env)]
 
     def try_out(self) -> None:
         """Finds now what would otherwise end the run later."""
@@ -66,21 +69,25 @@ class Stage:
             return
         arguments = self._arguments_at(*place)
         if arguments != self.arguments:
-            made = self._make_alike(arguments)
-            made.load_state_dict(self.env.state_dict())
-            self.env.close()
-            vars(self.env).clear()
-            vars(self.env).update(vars(made))
-        self._place, self.arguments = place, arguments
+            self._change_to(self._make_alike(arguments))
+        self._place = place
+        self.arguments = arguments
 
-    @contextlib.contextmanager
-    def frozen(self) -> Iterator[None]:
-        """Freezes the statistics for a while. Any that the factory froze stay so."""
-        running = [moments for moments in self.env._stack.moments.values() if not moments.frozen]
-        self.env.freeze()
-        yield
-        for moments in running:
-            moments.frozen = False
+    def _change_to(self, made: Environment) -> None:
+        """Turns `env` into another environment, with the public attributes that were set on it."""
+        with closed_on_failure(made):
+            made.load_state_dict(self.env.state_dict())
+        self.env.close()
+        as_made = [dict(vars(each)) for each in wrappers_of(made)]
+        for old, before, new in zip(
+            wrappers_of(self.env), self._as_made, wrappers_of(made), strict=False
+        ):
+            for name, value in vars(old).items():
+                if not name.startswith("_") and (name not in before or value is not before[name]):
+                    vars(new)[name] = value
+        # The hooks belong to `made`, so both must see one dict. Python 3.13 shares only a new one.
+        self.env.__dict__ = made.__dict__ = dict(vars(made))
+        self._as_made = as_made
 
     def _arguments_at(self, lesson: int, draw: int) -> dict[str, Any]:
         sampler, curriculum = self._settings.sampler, self._settings.curriculum
@@ -89,7 +96,7 @@ class Stage:
 
     def _make_alike(self, arguments: dict[str, Any]) -> Environment:
         made = self._make(arguments)
-        if difference := self.env._layout.difference(made._layout):
+        if difference := array_env(self.env).layout.difference(array_env(made).layout):
             made.close()
             raise ValueError(
                 f"The arguments {arguments} change the environment's specs: {difference}. A "

@@ -10,33 +10,36 @@ import numpy as np
 from dm_env import specs
 
 from marl_wrappers.core.layout import Group
-from marl_wrappers.core.nests import leaves, map_leaves, take
+from marl_wrappers.core.nests import concatenate, leaves, map_leaves, take
 from marl_wrappers.core.spaces import Space, spec_of
-from marl_wrappers.core.types import Nest
+from marl_wrappers.core.types import Array, Nest
 from marl_wrappers.rollouts.policies import Decisions
-from marl_wrappers.rollouts.sample_batch import COLUMNS, Columns, form_of, join
+from marl_wrappers.rollouts.sample_batch import COLUMNS, Columns, form_of
 
 
-class Sightings(NamedTuple):
-    """Timesteps of single agents, in the order of time. Each but a terminal one gets an action."""
+class AgentTimesteps(NamedTuple):
+    """One row for each timestep of an agent, oldest first.
+
+    The i-th row that is not terminal belongs to the i-th action.
+    """
 
     observation: Nest
     legal_actions: Nest
-    terminal: Any
-    reward: Any
-    discount: Any
-    first: Any
-    agent_index: Any
-    episode_id: Any
-    t: Any
-    step: Any
+    terminal: Array
+    reward: Array
+    discount: Array
+    first: Array
+    agent_index: Array
+    episode_id: Array
+    t: Array
+    step: Array
     """Numbers the environment step whose outcome this shows. Later steps have higher numbers."""
     state: Nest
 
 
-def sighting_spec(group: Group, state_space: Space | None = None) -> Sightings:
+def timesteps_spec(group: Group, state_space: Space | None = None) -> AgentTimesteps:
     flag, amount, number = (specs.Array((), dtype) for dtype in (bool, np.float32, np.int64))
-    return Sightings(
+    return AgentTimesteps(
         group.observation_spec,
         group.legal_spec,
         **dict.fromkeys(("terminal", "first"), flag),
@@ -50,14 +53,14 @@ def _no_rows(spec: Nest) -> Nest:
     return map_leaves(lambda leaf: np.zeros((0, *leaf.shape), leaf.dtype), spec)
 
 
-class Tape:
-    """The sightings and decisions that no batch has used up yet."""
+class BatchedPairing:
+    """The timesteps and decisions that no batch has used up yet."""
 
     def __init__(self, name: str, group: Group, state_space: Space | None) -> None:
         self._name = name
-        self.sightings = [_no_rows(sighting_spec(group, state_space))]
+        self.timesteps = [_no_rows(timesteps_spec(group, state_space))]
         self.decisions = [Decisions(_no_rows(group.action_spec), None)]
-        """Their rows answer the sightings that are not terminal, in order. The last may wait."""
+        """Their rows answer the timesteps that are not terminal, in order. The last may wait."""
         self._model: Columns = {}
         self._form: Any = None
 
@@ -80,9 +83,10 @@ class Tape:
 
     def pair(self) -> tuple[np.ndarray, np.ndarray]:
         """Finds the rows whose outcome is known, and gives the step and the episode of each."""
-        self.sightings = [seen := join(self.sightings)]
+        self.timesteps = [seen := concatenate(self.timesteps)]
         order = np.lexsort((seen.agent_index, seen.episode_id))
-        earlier, later = order[:-1], order[1:]
+        earlier = order[:-1]
+        later = order[1:]
         linked = (
             ~seen.terminal[earlier]
             & (seen.agent_index[earlier] == seen.agent_index[later])
@@ -96,8 +100,10 @@ class Tape:
 
     def remove(self, chosen: np.ndarray) -> Columns:
         """Gives the chosen ones of the rows that `pair` has just found, and forgets them."""
-        (seen,), decided = self.sightings, self._decided()
-        before, after = self._before[chosen], self._after[chosen]
+        (seen,) = self.timesteps
+        decided = self._decided()
+        before = self._before[chosen]
+        after = self._after[chosen]
         action, attached = take(decided, np.cumsum(~seen.terminal)[before] - 1)
         rows = {
             "observation": take(seen.observation, before),
@@ -119,20 +125,20 @@ class Tape:
         needed[before] = False
         self._keep_decisions(decided, needed)
         needed[self._after[~chosen]] = True
-        self.sightings = [take(seen, np.flatnonzero(needed))]
+        self.timesteps = [take(seen, np.flatnonzero(needed))]
         return rows | (attached or {})
 
     def truncate(self) -> None:
-        """Ends every life at its latest sighting, because no outcome will follow."""
+        """Ends every life at its latest timestep, because no outcome will follow."""
         self.pair()
-        (seen,) = self.sightings
+        (seen,) = self.timesteps
         answered = np.zeros_like(seen.terminal)
         answered[self._before] = True
         self._keep_decisions(self._decided(), answered)
-        self.sightings = [seen._replace(terminal=~answered)]
+        self.timesteps = [seen._replace(terminal=~answered)]
 
     def _decided(self) -> Decisions:
-        return join([self._filled(chunk) for chunk in self.decisions])  # type: ignore[no-any-return]
+        return concatenate([self._filled(chunk) for chunk in self.decisions])  # type: ignore[no-any-return]
 
     def _filled(self, chunk: Decisions) -> Decisions:
         """Gives random or logged actions the policy's columns: NaN, or else zeros."""
@@ -148,7 +154,7 @@ class Tape:
 
     def _keep_decisions(self, decided: Decisions, needed: np.ndarray) -> None:
         count = len(leaves(decided.action)[0])
-        rows = np.flatnonzero(needed[~self.sightings[0].terminal][:count])
+        rows = np.flatnonzero(needed[~self.timesteps[0].terminal][:count])
         kept = take(decided, rows)
         # Where no row has columns, the policy is free to attach others from now on.
         self.decisions = [

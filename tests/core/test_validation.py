@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from marl_wrappers.testing.spaces import misfits
+from marl_wrappers.core.validation import misfits
 
 BOX = spaces.Box(0, 0.1, (2,), np.float32)
 NESTED = spaces.Dict(

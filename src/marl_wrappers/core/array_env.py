@@ -1,0 +1,146 @@
+"""The environment in array form. Everything between the adapters and the caller has this type."""
+
+import abc
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+from marl_wrappers.core.layout import Layout
+from marl_wrappers.core.statistics import Statistic, StatisticsTree
+from marl_wrappers.core.step import Actions, ArrayStep
+from marl_wrappers.core.types import Agent, Infos, Nest, Options, Raw, Rows
+
+
+class ArrayEnv(abc.ABC):
+    """One or many environments, each of which starts its next episode on the step after LAST.
+
+    Where a method takes `rows`, the other rows stand still, and actions and results have an entry
+    for just those rows. A list has an entry for each environment, even if there is only one.
+
+    Attributes:
+        layout: The agents, their groups and their spaces.
+        translates_actions: Whether a layer changes actions, so that `send` may refuse some.
+    """
+
+    layout: Layout
+    translates_actions = False
+
+    @abc.abstractmethod
+    def seed(self, seeds: Sequence[int]) -> None:
+        """Seeds each environment's next episode, and through it all later ones."""
+
+    @abc.abstractmethod
+    def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
+        """Starts episodes. The first call must start all rows."""
+
+    @abc.abstractmethod
+    def send(self, actions: Actions | None, rows: Rows = None) -> None:
+        """Takes checked actions, or None if nobody acts. If it raises, no row has moved."""
+
+    @abc.abstractmethod
+    def recv(self) -> ArrayStep:
+        """Completes the step that `send` began."""
+
+    def step(self, actions: Actions | None, rows: Rows = None) -> ArrayStep:
+        self.send(actions, rows)
+        return self.recv()
+
+    @abc.abstractmethod
+    def truncate_after_move(self, rows: Sequence[int]) -> None:
+        """Makes the next move the last of the current episode in these environments."""
+
+    @abc.abstractmethod
+    def agents(self) -> list[list[Agent]]:
+        """Those in play or awaiting their closing turn."""
+
+    @abc.abstractmethod
+    def infos(self) -> list[Infos]: ...
+
+    @abc.abstractmethod
+    def render(self) -> list[Raw]: ...
+
+    @abc.abstractmethod
+    def backends(self) -> list[Raw]:
+        """The backends' own objects."""
+
+    def get_statistics(self) -> StatisticsTree:
+        return ()
+
+    def set_statistics(self, tree: StatisticsTree) -> None:  # noqa: B027
+        """Takes a tree that is nested like that of `get_statistics`."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+
+class StatisticHolder(Protocol):
+    def get(self) -> Statistic: ...
+
+    def set(self, statistic: Statistic) -> None: ...
+
+
+class Layer(ArrayEnv):
+    """An `ArrayEnv` around another one. It passes on every call that it does not override.
+
+    Override `send` to change actions on their way down, and `on_step` to change steps on their way
+    up. `on_step` may call `inner.step` and `inner.reset` as often as it likes.
+
+    Attributes:
+        inner: The environment beneath.
+        memory: The arrays, with an axis of environments first, that it keeps between steps.
+        statistics: Its running statistics, by name.
+    """
+
+    def __init__(self, inner: ArrayEnv, layout: Layout | None = None) -> None:
+        self.inner = inner
+        self.layout = layout or inner.layout
+        self.translates_actions = inner.translates_actions
+        self.memory: dict[str, Nest] = {}
+        self.statistics: dict[str, StatisticHolder] = {}
+
+    def on_step(self, step: ArrayStep) -> ArrayStep:
+        return step
+
+    def seed(self, seeds: Sequence[int]) -> None:
+        self.inner.seed(seeds)
+
+    def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
+        return self.on_step(self.inner.reset(options, rows))
+
+    def send(self, actions: Actions | None, rows: Rows = None) -> None:
+        self.inner.send(actions, rows)
+
+    def recv(self) -> ArrayStep:
+        return self.on_step(self.inner.recv())
+
+    def truncate_after_move(self, rows: Sequence[int]) -> None:
+        self.inner.truncate_after_move(rows)
+
+    def agents(self) -> list[list[Agent]]:
+        return self.inner.agents()
+
+    def infos(self) -> list[Infos]:
+        return self.inner.infos()
+
+    def render(self) -> list[Raw]:
+        return self.inner.render()
+
+    def backends(self) -> list[Raw]:
+        return self.inner.backends()
+
+    def get_statistics(self) -> StatisticsTree:
+        return self.inner.get_statistics(), *(each.get() for each in self.statistics.values())
+
+    def set_statistics(self, tree: Nest) -> None:
+        self.inner.set_statistics(tree[0])
+        for holder, statistic in zip(self.statistics.values(), tree[1:], strict=True):
+            holder.set(statistic)
+
+    def close(self) -> None:
+        self.inner.close()
+
+
+def beneath(env: ArrayEnv) -> Iterator[ArrayEnv]:
+    """Everything beneath an environment, from the top down."""
+    while isinstance(env, Layer):
+        env = env.inner
+        yield env

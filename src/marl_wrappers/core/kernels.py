@@ -1,0 +1,116 @@
+"""The speed tricks of the step path, each with its reason. All are pure functions.
+
+On the small arrays of one step, NumPy takes longer to start a call than to do the work.
+"""
+
+import functools
+import math
+import operator
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
+from typing import Any, TypeVar
+
+import numpy as np
+
+from marl_wrappers.core.types import OLT, Array, Nest, Raw, Shape
+
+T = TypeVar("T")
+_BOOL = np.dtype(bool)
+_FLOAT32 = np.dtype(np.float32)
+
+new_tuple = tuple.__new__
+"""`new_tuple(OLT, values)` builds a named tuple without the Python call of its constructor."""
+
+
+def any_true(flags: Array) -> bool:
+    """`flags.any()`, by a search of the bytes."""
+    return 1 in flags.tobytes()
+
+
+def all_equal(values: Array, value: int) -> bool:
+    """`(values == value).all()` for bool or int8, by a search of the bytes."""
+    return bool(values.tobytes().count(value) == values.size)
+
+
+def tuple_getter(keys: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
+    """`itemgetter`, but with a tuple for one key too. It also splits an array fastest."""
+    if len(keys) > 1:
+        return operator.itemgetter(*keys)
+    (key,) = keys
+    return lambda values: (values[key],)
+
+
+def joined(lists: Iterable[Sequence[T]]) -> list[T]:
+    """The lists end to end. Extending one list copies whole runs, which chaining does not."""
+    return functools.reduce(operator.iadd, lists, [])
+
+
+def byte_array(values: Sequence[int], dtype: type) -> np.ndarray:
+    """`np.array(values, dtype)` for a dtype of one byte."""
+    return np.frombuffer(bytearray(values), dtype)
+
+
+def float32_array(values: Sequence[Raw], shape: Shape) -> np.ndarray:
+    """`np.array` for Python numbers. It raises `TypeError` for None, which NumPy makes NaN."""
+    array: Array = np.empty(shape, _FLOAT32)
+    try:
+        struct.pack_into(f"{len(values)}f", array, 0, *values)
+    except struct.error as error:
+        raise TypeError(error) from None
+    return array  # type: ignore[no-any-return]
+
+
+def gather_into(out: np.ndarray, values: Sequence[Raw], shape: Shape) -> bool:
+    """Copies arrays of one shape straight into `out`. Returns False if they would need a cast."""
+    if not shape or set(map(len, values)) != {shape[0]}:
+        return False
+    try:
+        np.concatenate(values, out=out.reshape(-1, *shape[1:]), casting="no")
+    except TypeError:
+        return False
+    return True
+
+
+def mask_of(count: int, *legal: int) -> np.ndarray:
+    """A mask with these actions True. A loop over bytes beats NumPy's indexing by a list."""
+    mask = bytearray(count)
+    for action in legal:
+        mask[action] = 1
+    return np.frombuffer(mask, _BOOL)
+
+
+def places_in_masks(choices: np.ndarray, size: int) -> np.ndarray:
+    """Where `masks.take` finds each choice. The same call refuses choices that are out of range."""
+    return np.ravel_multi_index((_positions(choices.shape), choices), (choices.size, size))
+
+
+@functools.lru_cache(maxsize=256)
+def _positions(shape: Shape) -> np.ndarray:
+    return np.arange(math.prod(shape)).reshape(shape)
+
+
+def all_among(values: Sequence[Raw], choices: frozenset[int]) -> bool:
+    """Whether each value is a plain number that equals a choice. A set finds that in any type."""
+    return type(values[0]) is not np.ndarray and choices.issuperset(values)
+
+
+def olts(
+    observations: Iterable[Nest], masks: Iterable[Nest], ends: Iterable[Array]
+) -> Iterable[OLT]:
+    """`map(OLT, ...)` without a Python call for each."""
+    return map(new_tuple, repeat(OLT), zip(observations, masks, ends))
+
+
+def sum_rows(values: Array, counted: Array, shape: Shape, ones: Array) -> tuple[Array, int]:
+    """The sum and the number of the rows, each of `shape`, that `counted` marks (None for all).
+
+    With `ones`, a square matrix, the sum comes once for each row. Arithmetic with it then needs no
+    broadcasting, which is most of the cost on a few short vectors.
+    """
+    if ones is None:
+        rows = values.reshape(-1, *shape) if counted is None else values[counted]
+        return np.add.reduce(rows), len(rows)
+    if counted is None:
+        return ones.dot(values), len(values)
+    return (ones * counted).dot(values), int(np.count_nonzero(counted))

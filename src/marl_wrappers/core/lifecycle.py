@@ -1,0 +1,106 @@
+"""The top layer of every environment, which knows whether its episodes can go on."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+
+from marl_wrappers.core.array_env import ArrayEnv, Layer, beneath
+from marl_wrappers.core.rows import merge_rows
+from marl_wrappers.core.step import Actions, ArrayStep
+from marl_wrappers.core.types import Options, Rows
+
+
+@dataclasses.dataclass(slots=True)
+class Status:
+    """What an environment shares with all the wrappers around it.
+
+    Attributes:
+        name: What messages call the environment.
+        latest: The latest step of every row.
+        driver: The top layer through which the episodes are played. Only its layers have seen all
+            of them. There is none while a step runs, so none is left if the step fails.
+        sender: The top layer whose step waits for the caller's `recv`.
+        options: Those of the latest reset.
+        listener: Gets every step.
+    """
+
+    name: str
+    latest: ArrayStep | None = None
+    driver: "Lifecycle | None" = None
+    sender: "Lifecycle | None" = None
+    options: Options = None
+    listener: Callable[[ArrayStep], None] | None = None
+    closed: bool = False
+
+
+class Lifecycle(Layer):
+    """What `array_env` returns. Call `awaiting` to learn whether to step or to reset."""
+
+    def __init__(self, inner: ArrayEnv, status: Status) -> None:
+        super().__init__(inner)
+        self.status = status
+
+    def awaiting(self) -> ArrayStep | None:
+        """The step that the next actions answer, or None if a reset must come first."""
+        status = self.status
+        if status.driver is self:
+            return status.latest
+        self.check_idle()
+        if status.driver is not None and self.inner in beneath(status.driver):
+            raise RuntimeError(
+                "This episode was started through a wrapper around this environment. "
+                "Step that wrapper, or call reset() here."
+            )
+        return None
+
+    def restart(self) -> ArrayStep:
+        """The reset that a step stands for when there is no episode to continue."""
+        if self.status.driver is None and self.status.latest is not None:
+            raise RuntimeError("An earlier step failed, so its episode cannot go on. Call reset().")
+        return self.reset(self.status.options)
+
+    def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
+        self.finish_sent_step()
+        self.status.driver = None
+        self.status.options = options and copy.copy(options)
+        return super().reset(self.status.options, rows)
+
+    def send(self, actions: Actions | None, rows: Rows = None) -> None:
+        self.status.driver = None
+        try:
+            self.inner.send(actions, rows)
+        except Exception:
+            self.status.driver = self  # no row has moved
+            raise
+
+    def on_step(self, step: ArrayStep) -> ArrayStep:
+        status = self.status
+        if status.listener is not None:
+            status.listener(step)
+        if step.rows is None or status.latest is None:
+            status.latest = step
+        else:
+            status.latest = merge_rows(self.layout, status.latest, step)
+        status.driver = self
+        return step
+
+    def finish_sent_step(self) -> None:
+        """Takes a step that was sent and never received. Workers have, so all vectors must."""
+        if self.status.sender is not None:
+            self.status.sender = None
+            *_, bottom = beneath(self)
+            bottom.recv()
+        self.check_idle()
+
+    def check_idle(self) -> None:
+        if self.status.closed:
+            raise RuntimeError("This environment is closed. Make a new one.")
+        if self.status.sender is not None:
+            raise RuntimeError("A step that send() began is under way. Call recv() first.")
+
+    def close(self) -> None:
+        status = self.status
+        if not status.closed:
+            status.closed = True
+            status.driver = status.sender = None
+            self.inner.close()

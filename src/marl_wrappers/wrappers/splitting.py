@@ -1,0 +1,56 @@
+"""A sequential vector has all groups in one block. Only here is that split and joined again."""
+
+from collections.abc import Callable
+from operator import itemgetter
+
+import numpy as np
+
+from marl_wrappers.core.layout import Layout
+from marl_wrappers.core.nests import concatenate, take
+from marl_wrappers.core.rows import map_blocks, places_by_value
+from marl_wrappers.core.step import Actions, ArrayStep, Block
+from marl_wrappers.core.types import Nest
+
+Hook = Callable[[Nest, Block], Nest]
+
+
+class GroupSplitter:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._names = list(layout.groups)
+        positions = {name: position for position, name in enumerate(self._names)}
+        self._positions = np.array([positions[seat.group] for seat in layout.seats.values()])
+
+    def blocks(self, step: ArrayStep) -> list[Block]:
+        """A block for each group that is in the step."""
+        if not self._layout.mixed:
+            return step.blocks
+        (whole,) = step.blocks
+        blocks = []
+        for position, places in places_by_value(self._positions[step.agent]):
+            index = (whole.index[0][places], self._layout.slots[step.agent[places]])
+            blocks.append(map_blocks(itemgetter(places), self._names[position], index, whole))
+        return blocks
+
+    def join(self, blocks: list[Block], step: ArrayStep) -> None:
+        """Puts such blocks back into a mixed step."""
+        (whole,) = step.blocks
+        order = _row_order(blocks)
+        step.blocks = [
+            map_blocks(
+                lambda *parts: np.concatenate(parts)[order], whole.group, whole.index, *blocks
+            )
+        ]
+
+    def map_actions(self, hook: Hook, actions: Actions, answered: ArrayStep) -> Actions:
+        """Calls `hook` with each group's actions and the block that they answer."""
+        blocks = self.blocks(answered)
+        if not self._layout.mixed:
+            return list(map(hook, actions, blocks))
+        rows = answered.blocks[0].index[0]
+        results = [hook(take(actions[0], rows.searchsorted(b.index[0])), b) for b in blocks]
+        return [take(concatenate(results), _row_order(blocks))]
+
+
+def _row_order(blocks: list[Block]) -> np.ndarray:
+    return np.argsort(np.concatenate([block.index[0] for block in blocks]))
