@@ -92,7 +92,11 @@ def _reseeded(parameters: Mapping[str, Any], seed: int) -> dict[str, Any]:
     } | ({"rng_seed": seed} if "rng_seed" in parameters else {})
 
 
-_remembered_mask = functools.lru_cache(maxsize=1 << _FEW_ACTIONS)(mask_of)
+@functools.cache
+def _mask_maker(count: int) -> Callable[[tuple[int, ...]], np.ndarray]:
+    """From legal actions to a mask. For few actions, it keeps every mask that it has made."""
+    make = functools.partial(mask_of, count)
+    return functools.cache(make) if count <= _FEW_ACTIONS else make
 
 
 class OpenSpielAdapter(Adapter):
@@ -104,7 +108,9 @@ class OpenSpielAdapter(Adapter):
         self.num_actions = game.num_distinct_actions()
         if self.num_actions < 1:
             raise ValueError(f"{game} has no actions. Check its parameters.")
-        self._mask_of = _remembered_mask if self.num_actions <= _FEW_ACTIONS else mask_of
+        self._mask_of = _mask_maker(self.num_actions)
+        self._players: dict[Agent, int] = {name: p for p, name in enumerate(self._names)}
+        self._masks = [mask_of(0, ())] * len(self._names)
         self._random = random.Random()
         parameters, kind = game.get_parameters(), game.get_type()
         self._samples_inside = _reseeded(parameters, 0) != _reseeded(parameters, 1)
@@ -143,17 +149,20 @@ class OpenSpielAdapter(Adapter):
             state.apply_action(outcome)
         return player  # type: ignore[no-any-return]
 
-    def _mask(self, player: int) -> np.ndarray:
+    def _too_many_actions(self, player: int) -> BackendError:
+        return BackendError(
+            f"{self.game.get_type().short_name} declares {self.num_actions} actions but offers "
+            f"action {max(self.position.legal_actions(player))}, so no spec can describe it."
+        )
+
+    def observe(self, agent: Agent) -> tuple[Any, Any]:
+        player = self._players[agent]
         # Not `legal_actions_mask()`, which corrupts the heap if a game miscounts its actions.
-        legal = self.position.legal_actions(player)
-        count = self.num_actions
         try:
-            return self._mask_of(count, *legal)
+            mask = self._masks[player] = self._mask_of(tuple(self.position.legal_actions(player)))
         except IndexError:
-            raise BackendError(
-                f"{self.game.get_type().short_name} declares {count} actions but offers action "
-                f"{max(legal)}, so no spec can describe it."
-            ) from None
+            raise self._too_many_actions(player) from None
+        return self.read(self.position, player), mask
 
     def _illegal(self, agent: Agent, action: int) -> IllegalActionError:
         return IllegalActionError(
@@ -182,11 +191,10 @@ class OpenSpielAdapter(Adapter):
 class _TurnAdapter(OpenSpielAdapter, SequentialAdapter):
     def __init__(self, game: Any, observation_type: str | None, backend: Any) -> None:
         super().__init__(game, observation_type, backend)
-        self._players: dict[Agent, int] = {name: p for p, name in enumerate(self._names)}
         self._unpaid_turns = {p: Turn(name) for p, name in enumerate(self._names)}
         self._unpaid_turns[_TERMINAL] = Turn(None)
         self._mover = _TERMINAL
-        self._legal = mask_of(0)
+        self._no_rewards = [0.0] * len(self._names)
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Turn:
         self._mover = self.begin(seed)
@@ -194,24 +202,18 @@ class _TurnAdapter(OpenSpielAdapter, SequentialAdapter):
 
     def step(self, action: int) -> Turn:
         state = self.position
-        if not self._legal[action]:
+        if not self._masks[self._mover][action]:
             raise self._illegal(self._names[self._mover], action)
         state.apply_action(action)
         player = state.current_player()
-        self._mover = player = self.resolve_chance() if player == _CHANCE else player
-        turn = self._unpaid_turns[player]
+        if player == _CHANCE:
+            player = self.resolve_chance()
+        self._mover = player
         # Once per move and after chance: read at any other time, some games' rewards repeat.
         rewards = state.rewards()
-        if any(rewards):
-            return Turn(turn.agent, dict(zip(self._names, rewards)))  # noqa: B905
-        return turn
-
-    def observe(self, agent: Agent) -> tuple[Any, Any]:
-        player = self._players[agent]
-        mask = self._mask(player)
-        if player == self._mover:
-            self._legal = mask
-        return self.read(self.position, player), mask
+        if rewards == self._no_rewards:
+            return self._unpaid_turns[player]
+        return Turn(self._unpaid_turns[player].agent, dict(zip(self._names, rewards)))  # noqa: B905
 
 
 class _SimultaneousAdapter(OpenSpielAdapter, ParallelAdapter):
@@ -233,10 +235,10 @@ class _SimultaneousAdapter(OpenSpielAdapter, ParallelAdapter):
     def _report(self, player: int, rewards: Mapping[Agent, float]) -> JointStep:
         observations: dict[Agent, Any] = {}
         self._legal: dict[Agent, np.ndarray] = {}
-        for index, name in enumerate(self._names):
-            observations[name] = copy.copy(self.read(self.position, index))
-            mask = self._mask(index)
+        for name in self._names:
+            observation, mask = self.observe(name)
+            observations[name] = copy.copy(observation)
             # A player without a move passes, which OpenSpiel writes as action 0.
-            self._legal[name] = mask if any_true(mask) else mask_of(len(mask), 0)
+            self._legal[name] = mask if any_true(mask) else mask_of(len(mask), [0])
         terminations = dict.fromkeys(observations, player == _TERMINAL)
         return JointStep(observations, rewards, terminations, legal_actions=self._legal)

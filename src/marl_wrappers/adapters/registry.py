@@ -47,6 +47,7 @@ _OPENSPIEL = Backend(
     probe=_later("testing.probes:OpenSpielProbe"),
     always_check_masks=True,  # an illegal move can crash the interpreter
     continues_random_stream=True,
+    exact_arrays=True,
     stateless=True,
 )
 _PETTINGZOO = Backend(

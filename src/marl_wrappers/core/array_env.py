@@ -96,6 +96,8 @@ class Layer(ArrayEnv):
         self.translates_actions = inner.translates_actions
         self.memory: dict[str, Nest] = {}
         self.statistics: dict[str, StatisticHolder] = {}
+        if type(self).send is Layer.send:  # so that actions skip this layer without a call
+            self.send = inner.send  # type: ignore[method-assign]
 
     def on_step(self, step: ArrayStep) -> ArrayStep:
         return step

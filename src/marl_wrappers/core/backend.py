@@ -25,6 +25,8 @@ class Backend:
         always_check_masks: A masked action is unsafe, so `check_actions=False` has no effect.
         continues_random_stream: One seed fixes all later episodes, so those need none.
         revives_agents: An agent can start several lives in one episode.
+        exact_arrays: A turn-based adapter gives masks and `Box` observations as contiguous arrays
+            of their exact shape and dtype, so they are copied without a check.
         stateless: The object holds no episode, so the rows of a vector may share one.
     """
 
@@ -38,4 +40,5 @@ class Backend:
     always_check_masks: bool = False
     continues_random_stream: bool = False
     revives_agents: bool = False
+    exact_arrays: bool = False
     stateless: bool = False

@@ -74,8 +74,8 @@ class Environment(_Base):
         latest = stack.awaiting()
         if latest is None:
             return self._timestep_format.timestep(stack.restart())
-        stack.send(self._timestep_format.actions(action, latest))
-        return self._timestep_format.timestep(stack.recv())
+        actions = self._timestep_format.actions(action, latest)
+        return self._timestep_format.timestep(stack.step(actions))
 
     def send(self, action: Any) -> None:
         """Checks the actions and lets worker processes begin on them. `recv` gives the result."""

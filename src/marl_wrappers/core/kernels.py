@@ -55,10 +55,15 @@ def float32_array(values: Sequence[Raw], shape: Shape) -> np.ndarray:
     """`np.array` for Python numbers. It raises `TypeError` for None, which NumPy makes NaN."""
     array: Array = np.empty(shape, _FLOAT32)
     try:
-        struct.pack_into(f"{len(values)}f", array, 0, *values)
+        _float_packer(len(values))(array, 0, *values)
     except struct.error as error:
         raise TypeError(error) from None
     return array  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=256)
+def _float_packer(count: int) -> Callable[..., None]:
+    return struct.Struct(f"{count}f").pack_into
 
 
 def gather_into(out: np.ndarray, values: Sequence[Raw], shape: Shape) -> bool:
@@ -72,7 +77,13 @@ def gather_into(out: np.ndarray, values: Sequence[Raw], shape: Shape) -> bool:
     return True
 
 
-def mask_of(count: int, *legal: int) -> np.ndarray:
+def stack_exact(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """`np.stack` for contiguous arrays of one shape and dtype, as one join of their bytes."""
+    data = bytearray().join(arrays)  # type: ignore[arg-type]
+    return np.ndarray((len(arrays), *arrays[0].shape), arrays[0].dtype, data)
+
+
+def mask_of(count: int, legal: Iterable[int]) -> np.ndarray:
     """A mask with these actions True. A loop over bytes beats NumPy's indexing by a list."""
     mask = bytearray(count)
     for action in legal:

@@ -60,10 +60,12 @@ class Lifecycle(Layer):
         return self.reset(self.status.options)
 
     def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
-        self.finish_sent_step()
-        self.status.driver = None
-        self.status.options = options and copy.copy(options)
-        return super().reset(self.status.options, rows)
+        status = self.status
+        if status.driver is None:
+            self.finish_sent_step()
+        status.driver = None
+        status.options = options and copy.copy(options)
+        return self.on_step(self.inner.reset(status.options, rows))
 
     def send(self, actions: Actions | None, rows: Rows = None) -> None:
         self.status.driver = None
@@ -72,6 +74,16 @@ class Lifecycle(Layer):
         except Exception:
             self.status.driver = self  # no row has moved
             raise
+
+    def step(self, actions: Actions | None, rows: Rows = None) -> ArrayStep:
+        """The same as `send` and then `recv`, inlined for speed."""
+        self.status.driver = None
+        try:
+            self.inner.send(actions, rows)
+        except Exception:
+            self.status.driver = self
+            raise
+        return self.on_step(self.inner.recv())
 
     def on_step(self, step: ArrayStep) -> ArrayStep:
         status = self.status

@@ -13,11 +13,21 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, list)  # a list of numbers is an array to be, not a nest
 
 
+_ARRAY = np.ndarray  # looking it up in NumPy would show on the step path
+
+
 def map_leaves(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
     """Applies `function` to the matching leaves of nests with one structure."""
-    if isinstance(nest, (dict, tuple)):
+    if type(nest) is not _ARRAY and isinstance(nest, (dict, tuple)):
         return optree.tree_map(function, nest, *others, is_leaf=_is_list)
     return function(nest, *others)
+
+
+def leafwise(functions: Nest) -> Callable[..., Nest]:
+    """One function for whole nests, from a nest with a function for each leaf."""
+    if callable(functions):
+        return functions  # type: ignore[no-any-return]
+    return lambda nest, *others: map_leaves(lambda each, leaf: each(leaf, *others), functions, nest)
 
 
 def leaves(nest: Nest) -> list[Any]:

@@ -39,8 +39,6 @@ class _ArrayReader:
         self._any_cast = spec.dtype if spec.dtype.kind == "f" and spec.shape else None
 
     def one(self, value: Raw) -> Array:
-        if type(value) is np.ndarray and value.dtype is self._dtype and value.shape == self._shape:
-            return value.copy() if self._shape else value[()]
         array = np.array(value, self._any_cast)
         if array.dtype != self._dtype:
             array = cast(array, self._dtype)

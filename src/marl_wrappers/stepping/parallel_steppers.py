@@ -31,6 +31,7 @@ class _GroupGatherer:
             constant(self._leading, False, bool),
             constant(self._leading, 1, np.float32),
         )
+        self._nested_masks = isinstance(self._group.legal_spec, (dict, tuple))
 
     def block(self, episodes: list[ParallelEpisode], rows: Rows, out: Nest) -> Block:
         """First a block in which all play on without masks. Then it adds whatever else is so."""
@@ -71,7 +72,7 @@ class _GroupGatherer:
             block.legal_actions = select(
                 block.discount != 0, legal, self._group.mask_reader.nothing
             )
-        elif type(legal) is not np.ndarray:
+        elif self._nested_masks:
             block.legal_actions = map_leaves(lambda leaf: leaf, legal)  # a dict is not read-only
         return block
 
@@ -113,8 +114,8 @@ class ParallelStepper(Stepper[ParallelEpisode]):
 
     def recv(self) -> ArrayStep:
         joint: list[Raw] = []
-        for gatherer, actions in zip(self._gatherers, self._actions or ()):
-            joint += gatherer.checker.for_backends(actions, 1)
+        for position, actions in enumerate(self._actions or ()):
+            joint += self._gatherers[position].checker.for_backends(actions, 1)
         episode = self.episodes[0]
         episode.advance(joint)
         blocks = []

@@ -23,16 +23,16 @@ class EpisodeTally(Layer):
         if all_equal(step.step_type, MID):
             return step
         rows = row_numbers(self.layout, step.rows)
-        ended = step.has_type(LAST)
-        if ended.any():
-            totals = np.concatenate([returns[rows[ended]] for returns in self.memory.values()], 1)
-            by_agent = [
-                dict(zip(self.layout.agents, returns, strict=True))
-                for returns in totals[:, self._seat_order].tolist()
-            ]
-            lengths = step.moves[ended].tolist()
-            step.finished = list(map(FinishedEpisode, rows[ended].tolist(), lengths, by_agent))
+        (ended,) = step.has_type(LAST).nonzero()
+        if len(ended):
+            step.finished = self._finished(rows[ended], step.moves[ended])
         started = rows[step.has_type(FIRST)]
         for returns in self.memory.values():
             returns[started] = 0
         return step
+
+    def _finished(self, rows: np.ndarray, lengths: np.ndarray) -> list[FinishedEpisode]:
+        totals = np.concatenate([returns.take(rows, 0) for returns in self.memory.values()], 1)
+        by_seat = totals.take(self._seat_order, 1).tolist()
+        by_agent = [dict(zip(self.layout.agents, returns)) for returns in by_seat]
+        return list(map(FinishedEpisode, rows.tolist(), lengths.tolist(), by_agent))

@@ -1,6 +1,7 @@
 """Wrappers that scale by running statistics."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from dm_env import specs
 
 from marl_wrappers.core.array_env import Layer
 from marl_wrappers.core.environment import Environment, add_layer, array_env
-from marl_wrappers.core.nests import map_leaves
+from marl_wrappers.core.nests import leafwise, map_leaves
 from marl_wrappers.core.spaces import Space, bounds, box, map_space, space_parts
 from marl_wrappers.core.step import ArrayStep, Block
 from marl_wrappers.core.types import Array, Nest
@@ -59,14 +60,12 @@ class _Scaler:
 
 
 class _StateLayer(Layer):
-    def __init__(self, inner: Layer, space: Space, scalers: Nest) -> None:
+    def __init__(self, inner: Layer, space: Space, scale: Callable[..., Nest]) -> None:
         super().__init__(inner, dataclasses.replace(inner.layout, state_space=space))
-        self._scalers = scalers
+        self._scale = scale
 
     def on_step(self, step: ArrayStep) -> ArrayStep:
-        step.state = map_leaves(
-            lambda each, part: each.scale(part, None), self._scalers, step.state
-        )
+        step.state = self._scale(step.state, None)
         return step
 
 
@@ -101,7 +100,7 @@ class StandardizeObservation(ObservationWrapper):
         layout = array_env(env).layout
         maker = MomentsMaker(top_layer(self), "observation")
 
-        def scalers(space: Space, group: str | None) -> Nest:
+        def scalers(space: Space, group: str | None) -> Callable[..., Nest]:
             def scaler(keys: tuple[Any, ...], part: Any) -> _Scaler:
                 path = "".join(f"/{key}" for key in keys)
                 if over == "features":
@@ -110,7 +109,8 @@ class StandardizeObservation(ObservationWrapper):
                     return _Scaler(part, [maker.create(f"state{path}", part.shape)], clip)
                 return _Scaler(part, maker.for_group(group, per_agent, path, part.shape), clip)
 
-            return optree.tree_map_with_path(scaler, space_parts(space))
+            parts = optree.tree_map_with_path(scaler, space_parts(space))
+            return leafwise(map_leaves(lambda part: part.scale, parts))
 
         self._scalers = {
             name: scalers(group.observation_space, name) for name, group in layout.groups.items()
@@ -130,10 +130,7 @@ class StandardizeObservation(ObservationWrapper):
 
     @trusted
     def transform(self, observation: Nest, block: Block) -> Nest:
-        scalers = self._scalers[block.group]
-        if type(scalers) is _Scaler:
-            return scalers.scale(observation, block)
-        return map_leaves(lambda scaler, part: scaler.scale(part, block), scalers, observation)
+        return self._scalers[block.group](observation, block)
 
 
 class StandardizeReward(RewardWrapper):
