@@ -21,7 +21,6 @@ from marl_wrappers.core.types import Agent
 
 _CHANCE, _TERMINAL = int(pyspiel.PlayerId.CHANCE), int(pyspiel.PlayerId.TERMINAL)
 _FEW_ACTIONS = 12
-_Observe = Callable[[Any, int], Any]
 
 
 def adapt(backend: Any, observation_type: str | None = None) -> Adapter:
@@ -44,7 +43,8 @@ def _written_in_python(game: Any) -> bool:
     return type(game).__module__.partition(".")[0] != "pyspiel"
 
 
-def _observation(game: Any, wanted: str | None) -> tuple[Space, _Observe]:
+def _observation_type(game: Any, wanted: str | None) -> tuple[Space, str]:
+    """The space of the observations, and the method of a state that gives one."""
     kind = game.get_type()
     order = ["information_state", "observation"]
     if kind.information == pyspiel.GameType.Information.PERFECT_INFORMATION:
@@ -61,27 +61,23 @@ def _observation(game: Any, wanted: str | None) -> tuple[Space, _Observe]:
     if name == "string":
         strings = [name for name in order if getattr(kind, f"provides_{name}_string")]
         # A game that declares no string may have one all the same.
-        return AnyText(), getattr(pyspiel.State, f"{[*strings, 'observation'][0]}_string")
-    shape = tensors[name]
-    return spaces.Box(-np.inf, np.inf, shape, np.float32), _tensor_reader(game, name, shape)
+        return AnyText(), f"{[*strings, 'observation'][0]}_string"
+    return spaces.Box(-np.inf, np.inf, tensors[name], np.float32), f"{name}_tensor"
 
 
-def _tensor_reader(game: Any, name: str, shape: tuple[int, ...]) -> _Observe:
-    observer = None
-    if not _written_in_python(game):  # those games' buffers can be silently wrong
-        recall = observers.INFO_STATE_OBS_TYPE if name == "information_state" else None
-        observer = observers.make_observation(game, recall)
-    if observer is None or observer.tensor is None or observer.tensor.size != math.prod(shape):
-        method = f"{name}_tensor"
-        return lambda state, player: np.array(getattr(state, method)(player), "f4").reshape(shape)
-    # The Python observer's own set_from only forwards to this one.
-    fill, view = observer._observation.set_from, observer.tensor.reshape(shape)
-
-    def read(state: Any, player: int) -> Any:
-        fill(state, player)
-        return view
-
-    return read
+def _observer(game: Any, method: str, space: Space) -> Any:
+    """What fills a buffer with a tensor, which is much faster than the method. It may be None."""
+    if space.shape is None or _written_in_python(game):  # whose buffers can be silently wrong
+        return None
+    recall = observers.INFO_STATE_OBS_TYPE if method == "information_state_tensor" else None
+    observer = observers.make_observation(game, recall)
+    if (
+        observer is None
+        or observer.tensor is None
+        or observer.tensor.size != math.prod(space.shape)
+    ):
+        return None
+    return observer
 
 
 def _reseeded(parameters: Mapping[str, Any], seed: int) -> dict[str, Any]:
@@ -103,7 +99,11 @@ class OpenSpielAdapter(Adapter):
     def __init__(self, game: Any, observation_type: str | None, backend: Any) -> None:
         self.game = game
         self.position = game.new_initial_state()
-        self._space, self.read = _observation(game, observation_type)
+        self._space, self._method = _observation_type(game, observation_type)
+        self._fill = None
+        if observer := _observer(game, self._method, self._space):
+            self._fill = observer._observation.set_from  # which the Python observer only calls
+            self._buffer = observer.tensor.reshape(self._space.shape)
         self._names = [f"player_{player}" for player in range(game.num_players())]
         self.num_actions = game.num_distinct_actions()
         if self.num_actions < 1:
@@ -162,7 +162,20 @@ class OpenSpielAdapter(Adapter):
             mask = self._masks[player] = self._mask_of(tuple(self.position.legal_actions(player)))
         except IndexError:
             raise self._too_many_actions(player) from None
-        return self.read(self.position, player), mask
+        if self._fill is None:
+            return self.read(player), mask
+        self._fill(self.position, player)
+        return self._buffer, mask
+
+    def read(self, player: int) -> Any:
+        """A player's observation, which the caller may keep."""
+        if self._fill is not None:
+            self._fill(self.position, player)
+            return self._buffer.copy()
+        if self._space.shape is None:
+            return getattr(pyspiel.State, self._method)(self.position, player)
+        tensor = getattr(self.position, self._method)(player)
+        return np.array(tensor, np.float32).reshape(self._space.shape)
 
     def _illegal(self, agent: Agent, action: int) -> IllegalActionError:
         return IllegalActionError(
@@ -179,7 +192,7 @@ class OpenSpielAdapter(Adapter):
         """All players' tensors, stacked, since OpenSpiel has no tensor of the whole state."""
         if not isinstance(self._space, spaces.Box):
             return str(self.position)
-        return [np.array(self.read(self.position, p)) for p in range(len(self._names))]
+        return list(map(self.read, range(len(self._names))))
 
     def infos(self) -> Mapping[Agent, Mapping[str, Any]]:
         return dict.fromkeys(self._names, {"history": self.position.history()})  # noqa: RUF024

@@ -135,7 +135,8 @@ class PettingZooParallelAdapter(_PettingZooAdapter, ParallelAdapter):
                 "step() must return (observations, rewards, terminations, truncations, infos), "
                 f"not {result!r:.200}."
             ) from None
-        self._infos, masks = infos, NO_MASKS
+        self._infos = infos
+        masks = NO_MASKS
         if self._masks_inside or (infos and any(infos.values())):
             observations, masks = self.masks.split_all(observations, infos)
         # A plain tuple, since building a named one takes a tenth of a cheap step.

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_wrappers.core.errors import CONVERSION_ERRORS, IllegalActionError
-from marl_wrappers.core.kernels import all_among, all_equal, any_true, places_in_masks
+from marl_wrappers.core.kernels import all_equal, any_true, places_in_masks
 from marl_wrappers.core.nests import leaves, take
 from marl_wrappers.core.reading import reader_for
 from marl_wrappers.core.spaces import Space, blank, bounds, spec_of
@@ -194,7 +194,9 @@ class _DiscreteChecker(_ArrayChecker):
         return action
 
     def listed(self, actions: Sequence[Raw], legal: Nest) -> Nest:
-        if legal is None and all_among(actions, self._first_choices):
+        # A set finds equal numbers of any type, several times faster than NumPy can start up.
+        hashable = type(actions[0]) is not np.ndarray
+        if legal is None and hashable and self._first_choices.issuperset(actions):
             return np.array(actions, self._dtype)
         return self.many(actions, (len(actions),), legal, None)
 

@@ -71,7 +71,7 @@ class Environment(_Base):
             IllegalActionError: Nothing has moved, and the episode can go on.
         """
         stack = self._stack
-        latest = stack.awaiting()
+        latest = stack.status.latest if stack.status.driver is stack else stack.awaiting()
         if latest is None:
             return self._timestep_format.timestep(stack.restart())
         actions = self._timestep_format.actions(action, latest)

@@ -8,12 +8,11 @@ import math
 import operator
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from itertools import repeat
 from typing import Any, TypeVar
 
 import numpy as np
 
-from marl_wrappers.core.types import OLT, Array, Nest, Raw, Shape
+from marl_wrappers.core.types import Array, Raw, Shape
 
 T = TypeVar("T")
 _BOOL = np.dtype(bool)
@@ -21,6 +20,8 @@ _FLOAT32 = np.dtype(np.float32)
 
 new_tuple = tuple.__new__
 """`new_tuple(OLT, values)` builds a named tuple without the Python call of its constructor."""
+new_object = object.__new__
+"""Makes an empty instance. Filling that in takes half the time of calling its constructor."""
 
 
 def any_true(flags: Array) -> bool:
@@ -99,18 +100,6 @@ def places_in_masks(choices: np.ndarray, size: int) -> np.ndarray:
 @functools.lru_cache(maxsize=256)
 def _positions(shape: Shape) -> np.ndarray:
     return np.arange(math.prod(shape)).reshape(shape)
-
-
-def all_among(values: Sequence[Raw], choices: frozenset[int]) -> bool:
-    """Whether each value is a plain number that equals a choice. A set finds that in any type."""
-    return type(values[0]) is not np.ndarray and choices.issuperset(values)
-
-
-def olts(
-    observations: Iterable[Nest], masks: Iterable[Nest], ends: Iterable[Array]
-) -> Iterable[OLT]:
-    """`map(OLT, ...)` without a Python call for each."""
-    return map(new_tuple, repeat(OLT), zip(observations, masks, ends))
 
 
 def sum_rows(values: Array, counted: Array, shape: Shape, ones: Array) -> tuple[Array, int]:

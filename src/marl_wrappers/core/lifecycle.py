@@ -77,13 +77,19 @@ class Lifecycle(Layer):
 
     def step(self, actions: Actions | None, rows: Rows = None) -> ArrayStep:
         """The same as `send` and then `recv`, inlined for speed."""
-        self.status.driver = None
+        status = self.status
+        status.driver = None
         try:
             self.inner.send(actions, rows)
         except Exception:
-            self.status.driver = self
+            status.driver = self
             raise
-        return self.on_step(self.inner.recv())
+        step = self.inner.recv()
+        if rows is not None or status.listener is not None:
+            return self.on_step(step)
+        status.latest = step
+        status.driver = self
+        return step
 
     def on_step(self, step: ArrayStep) -> ArrayStep:
         status = self.status

@@ -3,17 +3,18 @@
 import abc
 import functools
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from itertools import repeat
 
 import numpy as np
-from dm_env import TimeStep
+from dm_env import TimeStep, specs
 
 from marl_wrappers.core.errors import CONVERSION_ERRORS, IllegalActionError, suggest
-from marl_wrappers.core.kernels import new_tuple, olts, tuple_getter
+from marl_wrappers.core.kernels import all_equal, joined, new_tuple, tuple_getter
 from marl_wrappers.core.layout import Group, Layout
 from marl_wrappers.core.nests import map_leaves, unstack
 from marl_wrappers.core.step import LAST, Actions, ArrayStep, Block, check_actions, whose
-from marl_wrappers.core.types import OLT, Agent, Array, Nest, Raw
+from marl_wrappers.core.types import OLT, Raw
 
 
 class TimestepFormat(abc.ABC):
@@ -31,9 +32,12 @@ class TimestepFormat(abc.ABC):
 
 
 def format_for(layout: Layout) -> TimestepFormat:
-    if layout.num_envs is None:
-        return _OneTurn(layout) if layout.sequential else _ByAgent(layout)
-    return _TurnByRow(layout) if layout.sequential else _ByGroup(layout)
+    if layout.num_envs is not None:
+        return _TurnByRow(layout) if layout.sequential else _ByGroup(layout)
+    if layout.sequential:
+        return _OneTurn(layout)
+    first = next(iter(layout.groups.values()))
+    return _GroupByAgent(layout, 0, first) if first.agents == layout.agents else _ByAgent(layout)
 
 
 class _OneTurn(TimestepFormat):
@@ -43,14 +47,19 @@ class _OneTurn(TimestepFormat):
         super().__init__(layout)
         self._checkers = {name: group.checker for name, group in layout.groups.items()}
         self._check_masks = layout.check_masks
+        self._numbered = all(
+            isinstance(g.action_spec, specs.DiscreteArray) for g in layout.groups.values()
+        )
 
     def actions(self, action: Raw, answered: ArrayStep) -> Actions | None:
         block = answered.blocks[0]
         if block.terminal:
             return None
-        legal = block.legal_actions if self._check_masks else None
+        legal = block.legal_actions
+        if self._numbered and type(action) is int and 0 <= action < len(legal) and legal[action]:
+            return [action]  # as the checker would say, without the call
         try:
-            return [self._checkers[block.group].one(action, legal)]
+            return [self._checkers[block.group].one(action, legal if self._check_masks else None)]
         except CONVERSION_ERRORS:
             return [check_actions(self._layout, block, action)]
 
@@ -60,55 +69,20 @@ class _OneTurn(TimestepFormat):
         return new_tuple(TimeStep, (step.step_type, block.reward, block.discount, seen))
 
 
-class _Members:
-    """One group's agents, between dicts and arrays. A constant array is split only once."""
+class _GroupByAgent(TimestepFormat):
+    """One group of one parallel environment. A constant array is split by agent only once."""
 
-    def __init__(self, group: Group) -> None:
-        self.agents = group.agents
-        self.checker = group.checker
+    def __init__(self, layout: Layout, position: int, group: Group) -> None:
+        super().__init__(layout)
+        self._position = position
+        self._agents = group.agents
+        self._checker = group.checker
         self._by_name = tuple_getter(group.agents)
         self._by_slot = tuple_getter(range(len(group.agents)))
+        plain = isinstance(group.observation_spec, specs.Array)
+        self._split_observations = self._by_slot if plain else unstack
         self._legal = self._terminal = self._discount = None
-        self._unmasked = False
-
-    def timestep(self, step_type: Array, block: Block) -> TimeStep:
-        legal = block.legal_actions
-        if legal is not self._legal:
-            self._legal = legal
-            self._masks = self._split(legal)
-            constant = type(legal) is np.ndarray and not legal.flags.writeable
-            self._unmasked = constant and bool(legal.all())
-        if block.terminal is not self._terminal or block.discount is not self._discount:
-            self._terminal = block.terminal
-            self._discount = block.discount
-            self._ends = self._by_slot(block.terminal)
-            self._all_act = not any(self._ends)
-            self._discounts = dict(zip(self.agents, self._by_slot(block.discount)))
-        rewards = dict(zip(self.agents, self._by_slot(block.reward)))
-        seen = dict(zip(self.agents, olts(self._split(block.observation), self._masks, self._ends)))
-        return new_tuple(TimeStep, (step_type, rewards, self._discounts.copy(), seen))
-
-    def _split(self, nest: Nest) -> Iterable[Nest]:
-        return self._by_slot(nest) if type(nest) is np.ndarray else unstack(nest)
-
-    def actions(self, action: Mapping[Agent, Raw], block: Block, legal: Nest) -> Nest:
-        """Checks the group's actions all at once, or raises one of `CONVERSION_ERRORS`."""
-        if self._unmasked and legal is self._legal:
-            legal = None
-        if block.terminal is self._terminal and self._all_act:
-            return self.checker.listed(self._by_name(action), legal)
-        pairs = zip(self.agents, block.terminal.tolist())
-        given = [self.checker.filler if idle else action[agent] for agent, idle in pairs]
-        return self.checker.many(given, block.terminal.shape, legal, block.terminal)
-
-
-class _ByAgent(TimestepFormat):
-    """One parallel environment."""
-
-    def __init__(self, layout: Layout) -> None:
-        super().__init__(layout)
-        self._members = {name: _Members(group) for name, group in layout.groups.items()}
-        self._one_ordered_group = next(iter(layout.groups.values())).agents == layout.agents
+        self._unmasked = self._all_act = False
 
     def actions(self, action: Raw, answered: ArrayStep) -> Actions | None:
         if answered.step_type is LAST:
@@ -118,26 +92,56 @@ class _ByAgent(TimestepFormat):
                 f"A parallel step takes a dict of actions by agent, not {reprlib.repr(action)}. "
                 f"The agents are {reprlib.repr(self._layout.agents)}."
             )
-        checked = []
-        for block in answered.blocks:
-            members = self._members[block.group]
-            legal = block.legal_actions if self._layout.check_masks else None
-            try:
-                checked.append(members.actions(action, block, legal))
-            except CONVERSION_ERRORS:
-                given = list(map(action.get, members.agents))
-                owner = functools.partial(whose, self._layout, block)
-                checked.append(members.checker.check_each(given, legal, block.terminal, owner))
-        return checked
+        block = answered.blocks[self._position]
+        legal = block.legal_actions
+        if (self._unmasked and legal is self._legal) or not self._layout.check_masks:
+            legal = None
+        try:
+            if self._all_act and block.terminal is self._terminal:
+                return [self._checker.listed(self._by_name(action), legal)]
+            pairs = zip(self._agents, block.terminal.tolist())
+            given = [self._checker.filler if idle else action[agent] for agent, idle in pairs]
+            return [self._checker.many(given, block.terminal.shape, legal, block.terminal)]
+        except CONVERSION_ERRORS:
+            given = list(map(action.get, self._agents))
+            owner = functools.partial(whose, self._layout, block)
+            return [self._checker.check_each(given, legal, block.terminal, owner)]
 
     def timestep(self, step: ArrayStep) -> TimeStep:
-        if self._one_ordered_group:
-            block = step.blocks[0]
-            return self._members[block.group].timestep(step.step_type, block)
+        block = step.blocks[self._position]
+        agents = self._agents
+        legal = block.legal_actions
+        if legal is not self._legal:
+            plain = type(legal) is np.ndarray
+            self._legal = legal
+            self._masks = self._by_slot(legal) if plain else unstack(legal)
+            self._unmasked = plain and not legal.flags.writeable and all_equal(legal, True)
+        if block.terminal is not self._terminal or block.discount is not self._discount:
+            self._terminal = block.terminal
+            self._discount = block.discount
+            self._ends = self._by_slot(block.terminal)
+            self._all_act = not any(self._ends)
+            self._discounts = dict(zip(agents, self._by_slot(block.discount)))
+        fields = zip(self._split_observations(block.observation), self._masks, self._ends)
+        seen = dict(zip(agents, map(new_tuple, repeat(OLT), fields)))
+        rewards = dict(zip(agents, self._by_slot(block.reward)))
+        return new_tuple(TimeStep, (step.step_type, rewards, self._discounts.copy(), seen))
+
+
+class _ByAgent(TimestepFormat):
+    """One parallel environment with any groups."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        self._groups = [_GroupByAgent(layout, *each) for each in enumerate(layout.groups.values())]
+
+    def actions(self, action: Raw, answered: ArrayStep) -> Actions | None:
+        return joined(group.actions(action, answered) or () for group in self._groups) or None
+
+    def timestep(self, step: ArrayStep) -> TimeStep:
         fields = [dict.fromkeys(self._layout.agents) for _ in range(3)]
-        for block in step.blocks:
-            _, *parts = self._members[block.group].timestep(step.step_type, block)
-            for field, part in zip(fields, parts):
+        for group in self._groups:
+            for field, part in zip(fields, group.timestep(step)[1:]):
                 field.update(part)
         return TimeStep(step.step_type, *fields)
 

@@ -42,12 +42,14 @@ class _GroupGatherer:
             legal, terminal, discount = take(self._constants, slice(len(rows)))
         observations: list[Raw] = []
         rewards: list[Raw] = []
+        members = self._members
         steady = True
         masked = False
         for episode in episodes:
-            observations += episode.observations[self._members]
-            rewards += episode.rewards[self._members]
-            steady = steady and episode.steady
+            observations += episode.observations[members]
+            rewards += episode.rewards[members]
+            if not episode.steady:
+                steady = False
             if episode.masks:
                 masked = episode.masked = True
         try:

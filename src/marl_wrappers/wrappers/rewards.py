@@ -37,9 +37,9 @@ class RewardLambda(RewardWrapper):
     def transform(self, reward: Any, block: Block) -> Any:
         if self._batched:
             return fitted_reward(type(self).__name__, self._function(reward.copy()), reward)
-        rewarded = block.rewarded
-        if rewarded is None:
+        if block.first is None and block.present is None:
             return self._mapped(reward)
+        rewarded = block.rewarded
         rewards = np.array(reward)
         rewards[rewarded] = self._mapped(rewards[rewarded])
         return rewards[()]

@@ -12,6 +12,7 @@ from marl_wrappers.core.step import Actions, ArrayStep, Block
 from marl_wrappers.core.types import Nest
 
 Hook = Callable[[Nest, Block], Nest]
+StepHook = Callable[[ArrayStep], ArrayStep]
 
 
 class GroupSplitter:
@@ -32,15 +33,22 @@ class GroupSplitter:
             blocks.append(map_blocks(itemgetter(places), self._names[position], index, whole))
         return blocks
 
-    def join(self, blocks: list[Block], step: ArrayStep) -> None:
-        """Puts such blocks back into a mixed step."""
-        (whole,) = step.blocks
-        order = _row_order(blocks)
-        step.blocks = [
-            map_blocks(
-                lambda *parts: np.concatenate(parts)[order], whole.group, whole.index, *blocks
-            )
-        ]
+    def by_group(self, on_step: StepHook) -> StepHook:
+        """Makes a function that replaces fields of each block see a block for each group."""
+        if not self._layout.mixed:
+            return on_step
+
+        def split_and_join(step: ArrayStep) -> ArrayStep:
+            (whole,) = step.blocks
+            step.blocks = self.blocks(step)
+            blocks = on_step(step).blocks
+            order = _row_order(blocks)
+            step.blocks = [
+                map_blocks(lambda *a: np.concatenate(a)[order], whole.group, whole.index, *blocks)
+            ]
+            return step
+
+        return split_and_join
 
     def map_actions(self, hook: Hook, actions: Actions, answered: ArrayStep) -> Actions:
         """Calls `hook` with each group's actions and the block that they answer."""
