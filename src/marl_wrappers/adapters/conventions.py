@@ -29,7 +29,8 @@ class MaskSplitter:
                 )
 
     def split(self, agent: Agent, observation: Any, info: Any) -> tuple[Any, Any]:
-        kept, mask = self.kept_entries.get(agent), None
+        kept = self.kept_entries.get(agent)
+        mask = None
         if kept is not None and observation is not None:
             if not isinstance(observation, Mapping) or any(k not in observation for k in kept):
                 raise BackendError(
@@ -46,7 +47,8 @@ class MaskSplitter:
     def split_all(
         self, observations: Mapping[Agent, Any], infos: Mapping[Agent, Any]
     ) -> tuple[Mapping[Agent, Any], Mapping[Agent, Any]]:
-        plain, masks = {}, {}
+        plain = {}
+        masks = {}
         for agent, observation in observations.items():
             plain[agent], mask = self.split(agent, observation, infos and infos.get(agent))
             if mask is not None:

@@ -19,7 +19,8 @@ from marl_wrappers.core.kernels import any_true, mask_of
 from marl_wrappers.core.spaces import AnyText, Space
 from marl_wrappers.core.types import Agent
 
-_CHANCE, _TERMINAL = int(pyspiel.PlayerId.CHANCE), int(pyspiel.PlayerId.TERMINAL)
+_CHANCE = int(pyspiel.PlayerId.CHANCE)
+_TERMINAL = int(pyspiel.PlayerId.TERMINAL)
 _FEW_ACTIONS = 12
 
 
@@ -95,6 +96,12 @@ def _mask_maker(count: int) -> Callable[[tuple[int, ...]], np.ndarray]:
     return functools.cache(make) if count <= _FEW_ACTIONS else make
 
 
+@functools.cache
+def _players(count: int) -> dict[Agent, int]:
+    """Like all cached tables here, it is shared, so that many games fit the processor's cache."""
+    return {f"player_{player}": player for player in range(count)}
+
+
 class OpenSpielAdapter(Adapter):
     def __init__(self, game: Any, observation_type: str | None, backend: Any) -> None:
         self.game = game
@@ -104,18 +111,18 @@ class OpenSpielAdapter(Adapter):
         if observer := _observer(game, self._method, self._space):
             self._fill = observer._observation.set_from  # which the Python observer only calls
             self._buffer = observer.tensor.reshape(self._space.shape)
-        self._names = [f"player_{player}" for player in range(game.num_players())]
+        self._players = _players(game.num_players())
+        self._names = list(self._players)
         self.num_actions = game.num_distinct_actions()
         if self.num_actions < 1:
             raise ValueError(f"{game} has no actions. Check its parameters.")
         self._mask_of = _mask_maker(self.num_actions)
-        self._players: dict[Agent, int] = {name: p for p, name in enumerate(self._names)}
         self._masks = [mask_of(0, ())] * len(self._names)
         self._random = random.Random()
-        parameters, kind = game.get_parameters(), game.get_type()
+        parameters = game.get_parameters()
         self._samples_inside = _reseeded(parameters, 0) != _reseeded(parameters, 1)
         # Until `reset` is given a seed, one that the user put in the parameters stands.
-        default_seed = kind.parameter_specification.get("rng_seed")
+        default_seed = game.get_type().parameter_specification.get("rng_seed")
         self._own_seed = parameters.get("rng_seed") != default_seed
         super().__init__(
             dict.fromkeys(self._names, self._space),
@@ -201,17 +208,24 @@ class OpenSpielAdapter(Adapter):
         return str(self.position)
 
 
+@functools.lru_cache(maxsize=1024)
+def _turn(mover: int, *rewards: float) -> Turn:
+    """Most games pay only a few amounts, and building a turn takes longer than a move."""
+    names = list(_players(len(rewards)))
+    agent = None if mover == _TERMINAL else names[mover]
+    return Turn(agent, dict(zip(names, rewards, strict=True))) if any(rewards) else Turn(agent)
+
+
 class _TurnAdapter(OpenSpielAdapter, SequentialAdapter):
     def __init__(self, game: Any, observation_type: str | None, backend: Any) -> None:
         super().__init__(game, observation_type, backend)
-        self._unpaid_turns = {p: Turn(name) for p, name in enumerate(self._names)}
-        self._unpaid_turns[_TERMINAL] = Turn(None)
-        self._mover = _TERMINAL
         self._no_rewards = [0.0] * len(self._names)
+        self._unpaid_turns = [_turn(player, *self._no_rewards) for player in self._players.values()]
+        self._mover = _TERMINAL
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Turn:
         self._mover = self.begin(seed)
-        return self._unpaid_turns[self._mover]
+        return _turn(self._mover, *self._no_rewards)
 
     def step(self, action: int) -> Turn:
         state = self.position
@@ -224,9 +238,9 @@ class _TurnAdapter(OpenSpielAdapter, SequentialAdapter):
         self._mover = player
         # Once per move and after chance: read at any other time, some games' rewards repeat.
         rewards = state.rewards()
-        if rewards == self._no_rewards:
+        if rewards == self._no_rewards and player != _TERMINAL:
             return self._unpaid_turns[player]
-        return Turn(self._unpaid_turns[player].agent, dict(zip(self._names, rewards)))  # noqa: B905
+        return _turn(player, *rewards)
 
 
 class _SimultaneousAdapter(OpenSpielAdapter, ParallelAdapter):
@@ -237,7 +251,8 @@ class _SimultaneousAdapter(OpenSpielAdapter, ParallelAdapter):
         for agent, action in actions.items():
             if not self._legal[agent][action]:
                 raise self._illegal(agent, action)
-        state, joint = self.position, list(actions.values())
+        state = self.position
+        joint = list(actions.values())
         if state.is_simultaneous_node():
             state.apply_actions(joint)
         else:

@@ -67,7 +67,8 @@ def refusal(kind: Any) -> str | None:
 
 def resolve(text: str, env_type: EnvType | None) -> Callable[..., Any]:
     """A function that loads the game, and that works in another process too."""
-    name, kinds = text.partition("(")[0].strip(), _registered(text)
+    name = text.partition("(")[0].strip()
+    kinds = _registered(text)
     if name not in kinds:
         raise ValueError(f"OpenSpiel has no game {name!r}.{suggest(name, kinds)}")
     return functools.partial(_load, text)
@@ -87,7 +88,8 @@ def _load(text: str, /, **options: Any) -> Any:
 
 
 def _typed(given: Mapping[str, Any], kind: Any) -> dict[str, Any]:
-    defaults, parameters = kind.parameter_specification, {}
+    defaults = kind.parameter_specification
+    parameters = {}
     for key, given_value in given.items():
         if key not in defaults:
             raise ValueError(

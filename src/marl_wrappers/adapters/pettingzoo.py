@@ -213,7 +213,8 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
             env.step(None)
         entries: list[Agent] = []
         if exits or self._agents != env.agents:
-            before, now = set(self._agents), set(env.agents)
+            before = set(self._agents)
+            now = set(env.agents)
             entries = [agent for agent in env.agents if agent not in before]
             for agent in self._agents:
                 if agent not in now and agent not in exits:

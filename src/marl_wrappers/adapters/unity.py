@@ -32,7 +32,8 @@ class _BehaviorSlots:
         self.vacate()
 
     def _action_space(self) -> Space:
-        continuous, branches = spaces.Box(-1, 1, (self._continuous_size,)), self._branches
+        continuous = spaces.Box(-1, 1, (self._continuous_size,))
+        branches = self._branches
         discrete: Space = (
             spaces.MultiDiscrete(branches)
             if len(branches) > 1
@@ -60,7 +61,8 @@ class _BehaviorSlots:
         for agent_id in sorted(ids, key=lambda each: each not in former):
             agent = former.get(agent_id) or next(iter(free))
             del free[agent]
-            self.playing[agent_id], self._latest_ids[agent] = agent, agent_id
+            self.playing[agent_id] = agent
+            self._latest_ids[agent] = agent_id
 
     def rows(self, steps: Any) -> Iterator[tuple[int, Nest, float, dict[str, Any]]]:
         """The id, observation, whole reward and info of each agent of a batch."""
@@ -201,7 +203,8 @@ class UnityAdapter(SequentialAdapter):
             for row, (agent_id, observation, reward, info) in rows:
                 agent = behavior.playing[agent_id]
                 self._seen[agent] = observation, behavior.legal_actions(asking.action_mask, row)
-                rewards[agent], self._infos[agent] = reward, info
+                rewards[agent] = reward
+                self._infos[agent] = info
                 self._waiting.append((agent, behavior, row))
         mover = self._waiting[0][0] if self._waiting and not final else None
         return Turn(mover, rewards, truncated=True, entries=entries)
@@ -209,7 +212,8 @@ class UnityAdapter(SequentialAdapter):
 
 def _count_slots(env: Any, max_agents: int | Mapping[str, int] | None) -> dict[str, int]:
     """Runs the scene until its behaviours are known: Unity declares each with its first agent."""
-    sizes, default = {}, None
+    sizes = {}
+    default = None
     if isinstance(max_agents, Mapping):
         sizes = {name: whole_number(f"max_agents[{name!r}]", n) for name, n in max_agents.items()}
     elif max_agents is not None:

@@ -118,7 +118,8 @@ def check(
         subject: Any = env
         options = _make_options(env, env_args, wrapper)
         if options.keys() & {"seed", "max_steps"}:  # which the checks would take for their own
-            subject, options = functools.partial(make, env, **options), {}
+            subject = functools.partial(make, env, **options)
+            options = {}
         own = {"seed": seed, "max_steps": max_steps}
         options |= {name: value for name, value in own.items() if value is not None}
         report = check_environment(subject, **options)

@@ -90,7 +90,8 @@ def run(
         wrappers=values.wrappers(wrapper or ()) or None,
         env_args=values.keywords(ENV_ARGS, env_args or ()) or None,
     )
-    bar, interrupted = ProgressBar(hidden=quiet), False
+    bar = ProgressBar(hidden=quiet)
+    interrupted = False
     try:
         run_experiment(**settings, on_progress=bar.show)
     except KeyboardInterrupt:

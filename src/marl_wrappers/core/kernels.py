@@ -22,6 +22,8 @@ new_tuple = tuple.__new__
 """`new_tuple(OLT, values)` builds a named tuple without the Python call of its constructor."""
 new_object = object.__new__
 """Makes an empty instance. Filling that in takes half the time of calling its constructor."""
+float32 = functools.lru_cache(maxsize=256)(np.float32)
+"""`np.float32`, remembered. The rewards of a game are mostly the same few numbers."""
 
 
 def any_true(flags: Array) -> bool:

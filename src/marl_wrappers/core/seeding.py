@@ -47,7 +47,8 @@ class SeedStream:
             self._later = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(1,)))
 
     def next(self) -> int | None:
-        seed, self._given = self._given, None
+        seed = self._given
+        self._given = None
         if seed is None and self._later is not None:
             return int(self._later.integers(SEED_LIMIT))
         return seed

@@ -110,11 +110,14 @@ def bounds(space: Space) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(space, spaces.Box):
         return space.low, space.high
     if isinstance(space, spaces.Discrete):
-        low, high = space.start, space.start + space.n - 1
+        low = space.start
+        high = space.start + space.n - 1
     elif isinstance(space, spaces.MultiDiscrete):
-        low, high = space.start, space.start + space.nvec - 1
+        low = space.start
+        high = space.start + space.nvec - 1
     elif isinstance(space, spaces.MultiBinary):
-        low, high = 0, 1
+        low = 0
+        high = 1
     else:
         raise ValueError(
             f"{space!r} holds no numbers. Choose a numeric observation, or turn the text into "

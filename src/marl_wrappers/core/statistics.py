@@ -120,7 +120,8 @@ def merge_statistics(
         # Relative to the fullest part, so that a large mean costs no precision.
         _, most, origin, spread = max(moments, key=lambda part: float(part[1]))
         count = sum(weight * n for weight, n, _, _ in moments)
-        mean, m2 = origin, spread
+        mean = origin
+        m2 = spread
         if count > most:
             mean = origin + sum(w * n * (m - origin) for w, n, m, _ in moments) / count
             m2 = np.maximum(sum(w * (s + n * (m - mean) ** 2) for w, n, m, s in moments), 0)

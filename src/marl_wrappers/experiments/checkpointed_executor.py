@@ -25,7 +25,8 @@ _RETIRED_MODULES = {f"marl_wrappers.core.{name}" for name in ("gate", "actions",
 
 class CheckpointedExecutor:
     def __init__(self, name: str, arguments: Mapping[str, Any], env: Environment, seed: int):
-        self._executor, self._env = make_executor(name, arguments, env, seed), env
+        self._executor = make_executor(name, arguments, env, seed)
+        self._env = env
         kinds = {kind: known for known, kind in BUILT_IN_EXECUTORS.items()}
         self.name = kinds.get(type(self._executor), name)
         self._has_state = hasattr(self._executor, "state_dict")
@@ -68,7 +69,8 @@ class CheckpointedExecutor:
         return form, {"pickle": np.frombuffer(buffer.getvalue(), np.uint8)}
 
     def load(self, checkpoint: Checkpoint, keep_random: bool) -> None:
-        saver, form = checkpoint.executor_name, checkpoint.executor_form
+        saver = checkpoint.executor_name
+        form = checkpoint.executor_form
         built_in = bool({saver, self.name} & BUILT_IN_EXECUTORS.keys())
         if saver != self.name and (built_in or form != _ARRAYS):
             raise ValueError(

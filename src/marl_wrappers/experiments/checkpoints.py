@@ -17,7 +17,8 @@ from marl_wrappers.experiments.progress import Progress
 from marl_wrappers.experiments.writing import replacing
 
 VERSION = 1
-CHECKPOINTS, DAMAGED = "checkpoints", "damaged"
+CHECKPOINTS = "checkpoints"
+DAMAGED = "damaged"
 _PARTS = ("executor", "statistics")
 
 

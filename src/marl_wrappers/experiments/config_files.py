@@ -60,7 +60,8 @@ def read_config(path: Path) -> Any:
 
 def _check_nodes(root: yaml.Node) -> None:
     """Walks the document as its aliases spell it out, before anything is built from it."""
-    waiting, size = [root], 0
+    waiting = [root]
+    size = 0
     while waiting:
         node = waiting.pop()
         size += len(node.value)

@@ -59,12 +59,15 @@ def cut_back(path: Path, progress: Progress) -> None:
         return
     rows = itertools.islice(read_rows(path) if path.exists() else (), progress.rows)
     with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-        writer, kept, steps = csv.writer(file), 0, 0.0
+        writer = csv.writer(file)
+        kept = 0
+        steps = 0.0
         for row in rows:
             if not kept:
                 writer.writerow(row.keys())
             writer.writerow(row.values())
-            earlier, steps = steps, number_in(row, "steps", path)
+            earlier = steps
+            steps = number_in(row, "steps", path)
             if steps < earlier:
                 break
             kept += 1

@@ -24,7 +24,8 @@ class EventLog:
 
     def __init__(self, folder: Path, rows_so_far: Iterable[Mapping[str, Any]]) -> None:
         library = require_tensorboard()
-        self._events, self._folder = library.proto.event_pb2, folder / TENSORBOARD
+        self._events = library.proto.event_pb2
+        self._folder = folder / TENSORBOARD
         with writing(self._folder):
             self._folder.mkdir(exist_ok=True)
             for old in self._folder.glob("events.out.tfevents.*"):

@@ -22,7 +22,8 @@ from marl_wrappers.experiments.writing import replacing
 
 VERSION = 1
 SETTINGS = "settings.json"
-_FORMAT, _LOCK = "marl-wrappers run", ".lock"
+_FORMAT = "marl-wrappers run"
+_LOCK = ".lock"
 _PACKAGES = ("marl-wrappers", "numpy", "pettingzoo", "open_spiel", "gymnasium")
 
 

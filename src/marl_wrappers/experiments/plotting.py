@@ -38,7 +38,8 @@ def plot_runs(
     whole_number("smooth", smooth)
     figure = require("matplotlib.figure", "matplotlib", "plot").Figure(layout="constrained")
     axes = figure.add_subplot()
-    lines, labels = [], []
+    lines = []
+    labels = []
     for number, run in enumerate([runs] if isinstance(runs, str | os.PathLike) else runs):
         read = [_curves(path, metric, smooth) for path in _files(Path(run))]
         if not any(read):
@@ -46,7 +47,8 @@ def plot_runs(
         for phase, style in _STYLES.items():
             if curves := [each[phase] for each in read if phase in each]:
                 steps, mean, spread = _across(curves)
-                marker, color = "o" if len(steps) == 1 else "", f"C{number}"
+                marker = "o" if len(steps) == 1 else ""
+                color = f"C{number}"
                 lines += axes.plot(steps, mean, style, marker=marker, color=color)
                 labels.append(f"{run}, {phase}")
                 if len(curves) > 1:
@@ -84,7 +86,8 @@ def _curves(path: Path, metric: str, smooth: int) -> dict[str, Curve]:
 
 def _smoothed(points: np.ndarray, window: int) -> Curve:
     steps, values = points[np.argsort(points[:, 0], kind="stable")].T
-    totals, ends = np.append(0, values.cumsum()), np.arange(1, len(values) + 1)
+    totals = np.append(0, values.cumsum())
+    ends = np.arange(1, len(values) + 1)
     starts = np.maximum(ends - window, 0)
     means = (totals[ends] - totals[starts]) / (ends - starts)
     # The episodes of one evaluation share a step, and make one point.

@@ -97,7 +97,8 @@ class Progress(BaseModel):
     def status(self, settings: Settings) -> Status:
         if self.evaluations_due:
             return "unfinished"
-        returns, goal = self.evaluation_returns, settings.stop_at
+        returns = self.evaluation_returns
+        goal = settings.stop_at
         if goal is not None and len(returns) == _window(settings) and fmean(returns) >= goal:
             return "reached stop-at"
         return "finished" if self.share_done(settings) == 1 else "unfinished"

@@ -37,7 +37,8 @@ class Run:
     """Builds the environment and the executor. Nothing is written before `play`."""
 
     def __init__(self, settings: Settings, index: int, folder: Path) -> None:
-        self._settings, self._folder = settings, folder
+        self._settings = settings
+        self._folder = folder
         self._seed = derive_seed(settings.seed, index)
         self._scheduled = ScheduledEnvironment(settings, derive_seed(self._seed, _ENVIRONMENT))
         try:
@@ -67,7 +68,8 @@ class Run:
                 stack.enter_context(locked(self._folder))
             self._rewind()
             path = self._folder / EPISODES
-            self._table, self._events = CSVLogger(path), None
+            self._table = CSVLogger(path)
+            self._events = None
             if self._settings.tensorboard:
                 self._events = EventLog(self._folder, read_rows(path) if path.exists() else ())
                 stack.callback(self._events.close)
@@ -76,14 +78,17 @@ class Run:
             self._save()
 
     def _play_episodes(self, report: Report, should_stop: Callable[[], bool]) -> None:
-        settings, progress = self._settings, self._progress
-        saved_at, reported_at = time.monotonic(), -float("inf")
+        settings = self._settings
+        progress = self._progress
+        saved_at = time.monotonic()
+        reported_at = -float("inf")
         self._began = saved_at - progress.seconds
         while progress.status(settings) == "unfinished" and not should_stop():
             if time.monotonic() - reported_at >= _REPORT_SECONDS:
                 report(progress.summary(settings, self._folder))
                 reported_at = time.monotonic()
-            before, every = progress.steps, settings.save_freq
+            before = progress.steps
+            every = settings.save_freq
             self._play_episode()
             due = every and progress.steps // every > before // every
             if due or time.monotonic() - saved_at >= settings.checkpoint_secs:
@@ -153,7 +158,8 @@ class Run:
         checkpoint = checkpoints.to_resume_from(self._folder)
         if checkpoint:
             self._load(checkpoint, keep_random=False)
-            self._progress, self._saved_rows = checkpoint.progress, checkpoint.progress.rows
+            self._progress = checkpoint.progress
+            self._saved_rows = checkpoint.progress.rows
         elif self._settings.restore:
             self._restore()
             self._save()  # from here on the run does not need the other one's file

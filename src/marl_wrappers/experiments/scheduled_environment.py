@@ -26,7 +26,8 @@ def seed_globals(seed: int) -> None:
 
 @contextlib.contextmanager
 def globals_kept() -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()  # noqa: NPY002
     try:
         yield
     finally:
@@ -90,7 +91,8 @@ class ScheduledEnvironment:
         self._as_made = as_made
 
     def _arguments_at(self, lesson: int, draw: int) -> dict[str, Any]:
-        sampler, curriculum = self._settings.sampler, self._settings.curriculum
+        sampler = self._settings.sampler
+        curriculum = self._settings.curriculum
         drawn = sampler.draw(derive_seed(self._seed, _DRAWS, draw)) if sampler else {}
         return drawn | (curriculum.arguments(lesson) if curriculum else {})
 

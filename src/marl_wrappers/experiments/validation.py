@@ -48,7 +48,8 @@ class Config(pydantic.BaseModel):
     def _known_keys(cls, given: Any) -> Any:
         if not isinstance(given, Mapping):
             raise ValueError(f"expected keys with values, not {reprlib.repr(given)}")
-        known, spelled = list(cls.model_fields), {}
+        known = list(cls.model_fields)
+        spelled = {}
         for key, value in given.items():
             name = str(key).replace("-", "_")
             if name not in known:

@@ -16,7 +16,8 @@ from marl_wrappers.experiments.writing import replacing, writing
 
 VIDEOS = "videos"
 _FRAMES_PER_SECOND = 10
-_TEXT_MARGIN, _TEXT_SCALE = 4, 2
+_TEXT_MARGIN = 4
+_TEXT_SCALE = 2
 
 
 def require_video(mp4: bool) -> None:

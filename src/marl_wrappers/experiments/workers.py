@@ -25,7 +25,8 @@ def play_in_workers(
     settings: Settings, folders: list[Path], report: Report, should_stop: Callable[[], bool]
 ) -> None:
     """Plays every run. If one fails, the others save and stop, and then its error is raised."""
-    context, count = multiprocessing.get_context("spawn"), min(settings.num_workers, len(folders))
+    context = multiprocessing.get_context("spawn")
+    count = min(settings.num_workers, len(folders))
     stop = context.RawValue("b", False)  # without a lock, which a killed worker could keep
     workers: dict[Any, Any] = {}
     failures: list[Exception] = []

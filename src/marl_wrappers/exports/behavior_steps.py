@@ -16,7 +16,8 @@ class ActionTuple:
     """
 
     def __init__(self, continuous: Any = None, discrete: Any = None) -> None:
-        self.continuous, self.discrete = np.zeros((0, 0), np.float32), np.zeros((0, 0), np.int32)
+        self.continuous = np.zeros((0, 0), np.float32)
+        self.discrete = np.zeros((0, 0), np.int32)
         if continuous is not None:
             self.add_continuous(continuous)
         if discrete is not None:
@@ -148,7 +149,9 @@ class _Steps(Mapping[int, Row]):
     def __init__(
         self, obs: list[np.ndarray], reward: Any, agent_id: Any, group_id: Any, group_reward: Any
     ) -> None:
-        self.obs, self.reward, self.agent_id = obs, reward, agent_id
+        self.obs = obs
+        self.reward = reward
+        self.agent_id = agent_id
         count = len(agent_id)
         self.group_id = np.zeros(count, np.int32) if group_id is None else group_id
         self.group_reward = np.zeros(count, np.float32) if group_reward is None else group_reward
@@ -244,5 +247,6 @@ class TerminalSteps(_Steps[TerminalStep]):
     @classmethod
     def empty(cls, spec: BehaviorSpec) -> Self:
         """A batch without agents."""
-        reward, interrupted = np.zeros(0, np.float32), np.zeros(0, bool)
+        reward = np.zeros(0, np.float32)
+        interrupted = np.zeros(0, bool)
         return cls(_no_observations(spec), reward, interrupted, np.zeros(0, np.int32))

@@ -105,7 +105,8 @@ class _GroupConverter:
 
     def nested(self, actions: Any, block: Block) -> Nest:
         """Spreads the deciding agents' actions over a block's rows."""
-        acting, parts = ~block.terminal, []
+        acting = ~block.terminal
+        parts = []
         for part, (columns, low) in zip(self._parts, self._columns, strict=True):
             given = (actions.continuous if low is None else actions.discrete)[:, columns]
             given = given.reshape(len(given), *part.shape)
@@ -206,7 +207,8 @@ class Behaviors:
                 f"{expected[0]} and the discrete shape {expected[1]}, not {action!r:.200}."
             )
         checked = ActionTuple(action.continuous, action.discrete)
-        kept.continuous[rows], kept.discrete[rows] = checked.continuous, checked.discrete
+        kept.continuous[rows] = checked.continuous
+        kept.discrete[rows] = checked.discrete
 
     def _gather(self) -> None:
         self._asking = {}

@@ -45,7 +45,8 @@ class _Strict(dm_env.Environment):  # type: ignore[misc]
     """Has one agent's specs, or with None those of all, by agent."""
 
     def __init__(self, driver: Driver, agent: Agent | None) -> None:
-        self._driver, self._agent = driver, agent
+        self._driver = driver
+        self._agent = agent
         self._specs = make_environment_spec(driver.env).agents
         self._options: dict[str, Any] | None = None
 

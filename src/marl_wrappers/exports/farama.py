@@ -20,9 +20,11 @@ class Format:
     """Converts one agent's values. Its action space is a copy, which users seed and sample."""
 
     def __init__(self, observation_space: Space, action_space: Space) -> None:
-        self.observation_space, self.action_space = observation_space, copy.deepcopy(action_space)
+        self.observation_space = observation_space
+        self.action_space = copy.deepcopy(action_space)
         self.action_space.seed()  # or all copies would draw alike
-        self._sensors, self._choices = space_parts(observation_space), space_parts(action_space)
+        self._sensors = space_parts(observation_space)
+        self._choices = space_parts(action_space)
         self.maskable = any(isinstance(part, _CHOICES) for part in leaves(self._choices))
 
     def observation(self, observation: Nest) -> Nest:

@@ -42,7 +42,8 @@ class GymnasiumExport(gymnasium.Env[Any, Any]):
     """What `to_gymnasium` returns."""
 
     def __init__(self, driver: Driver, agent: Agent | None, opponents: Any) -> None:
-        self._env, self._view = driver.env, AgentView(driver, agent, opponents)
+        self._env = driver.env
+        self._view = AgentView(driver, agent, opponents)
         self._format = Format(self._view.group.observation_space, self._view.group.action_space)
         self.observation_space = self._format.observation_space
         self.action_space = self._format.action_space

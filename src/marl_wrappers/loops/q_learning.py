@@ -51,7 +51,9 @@ class QLearningExecutor(SeededExecutor):
             if not isinstance(space, spaces.Discrete):
                 raise ValueError(f"Q-learning needs Discrete actions, but {agent!r} has {space}.")
             self._starts[agent] = int(space.start)
-        self.learning_rate, self.gamma, self.epsilon = learning_rate, gamma, epsilon
+        self.learning_rate = learning_rate
+        self.gamma = gamma
+        self.epsilon = epsilon
         super().__init__(seed)
         # By agent, observation and action. Only actions that were tried take room.
         self._tables: dict[Agent, dict[bytes, dict[int, float]]] = {a: {} for a in self._starts}
@@ -85,7 +87,8 @@ class QLearningExecutor(SeededExecutor):
 
     def update(self) -> None:
         for agent, (row, action, reward, discount, following) in self._outcomes.items():
-            table, target = self._tables[agent], reward
+            table = self._tables[agent]
+            target = reward
             if discount > 0:
                 known = table.get(_row_key(following.observation), {})
                 values = (known.get(each, 0.0) for each in self._legal(agent, following))

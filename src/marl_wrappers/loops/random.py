@@ -29,9 +29,12 @@ def _draw(space: Any, mask: Any, rng: np.random.Generator) -> Any:
     if low.dtype.kind != "f":
         return rng.integers(low, high, mask.shape, low.dtype, endpoint=True)
     # Uniform between two bounds, half-normal beyond one, and normal without any.
-    below, above = np.isfinite(low), np.isfinite(high)
-    least, most = np.where(below, low, 0), np.where(above, high, 0)
-    share, normal = rng.random(mask.shape), rng.standard_normal(mask.shape)
+    below = np.isfinite(low)
+    above = np.isfinite(high)
+    least = np.where(below, low, 0)
+    most = np.where(above, high, 0)
+    share = rng.random(mask.shape)
+    normal = rng.standard_normal(mask.shape)
     drawn = np.select(
         [below & above, below, above],
         [(1 - share) * least + share * most, least + abs(normal), most - abs(normal)],

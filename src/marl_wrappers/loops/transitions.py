@@ -29,7 +29,10 @@ class Transitions:
             rewards = {agent: rewards}
             discounts = {agent: discounts}
             observations = {agent: observations}
-        acting, entering, actions, earned = {}, {}, {}, {}
+        acting = {}
+        entering = {}
+        actions = {}
+        earned = {}
         for agent, seen in observations.items():
             if not seen.terminal:
                 acting[agent] = seen

@@ -23,7 +23,8 @@ class Fragments:
 
     def __init__(self, length: int, batch_mode: str, count_steps_by: str) -> None:
         self._length = whole_number("rollout_fragment_length", length)
-        modes, units = ("truncate_episodes", "complete_episodes"), ("env_steps", "agent_steps")
+        modes = ("truncate_episodes", "complete_episodes")
+        units = ("env_steps", "agent_steps")
         self._whole_episodes = _is_second("batch_mode", batch_mode, modes)
         self.by_agent_steps = _is_second("count_steps_by", count_steps_by, units)
         self.pairings: Mapping[str, BatchedPairing] = {}
@@ -61,7 +62,8 @@ class Fragments:
         if not (self.full or (short and len(rows))):
             return None
         if self._whole_episodes:
-            self._ended, self._available = [], 0
+            self._ended = []
+            self._available = 0
         else:
             if self._available > self._length:
                 rows = rows[: self._length if self.by_agent_steps else starts[self._length]]

@@ -79,7 +79,8 @@ class BatchedPairing:
                 f"Policy {self._name!r} attached columns with the shapes {form}, but actions that "
                 f"still await their batch have {self._form}. Attach the same columns every time."
             )
-        self._form, self._model = form, map_leaves(lambda leaf: leaf[:0].copy(), columns)
+        self._form = form
+        self._model = map_leaves(lambda leaf: leaf[:0].copy(), columns)
 
     def pair(self) -> tuple[np.ndarray, np.ndarray]:
         """Finds the rows whose outcome is known, and gives the step and the episode of each."""
@@ -120,7 +121,8 @@ class BatchedPairing:
             "next_t": seen.t[after],
         }
         if seen.state is not None:
-            rows["state"], rows["next_state"] = take(seen.state, before), take(seen.state, after)
+            rows["state"] = take(seen.state, before)
+            rows["next_state"] = take(seen.state, after)
         needed = ~seen.terminal
         needed[before] = False
         self._keep_decisions(decided, needed)

@@ -31,7 +31,8 @@ class _RolloutActor:
     """Each request names the current policies and statistics, so a new actor needs no history."""
 
     def __init__(self, arguments: dict[str, Any], policies: dict[str, Any] | None) -> None:
-        self._arguments, self._references = arguments, policies
+        self._arguments = arguments
+        self._references = policies
         self._built: RolloutWorker | None = None
 
     @property
@@ -50,7 +51,8 @@ class _RolloutActor:
         return list(self._worker._callers), self._statistics()
 
     def sample(self, policies: dict[str, Any], statistics: State) -> tuple[SampleBatch, State]:
-        worker, held = self._worker, self._references or {}
+        worker = self._worker
+        held = self._references or {}
         worker.set_policies(_fetch({n: ref for n, ref in policies.items() if ref != held.get(n)}))
         self._references = policies
         if statistics:
@@ -112,7 +114,9 @@ class RayRolloutPool:
                 "The pool numbers and replaces its actors itself, so that episode ids stay unique. "
                 "Leave out worker_index and max_restarts."
             )
-        self._ray, self._timeout, self._closed = _ray(), wait_timeout, False
+        self._ray = _ray()
+        self._timeout = wait_timeout
+        self._closed = False
         self._check_running()
         own = inspect.signature(RolloutWorker).parameters
         recipe = Recipe.of(id_or_factory, {k: v for k, v in worker_options.items() if k not in own})
@@ -168,7 +172,8 @@ class RayRolloutPool:
             slot = next(iter(self._delivered))
             self._turns.remove(slot)
             self._turns.append(slot)
-            batch, remaining = self._delivered.pop(slot), remaining - 1
+            batch = self._delivered.pop(slot)
+            remaining = remaining - 1
             self._keep_busy(remaining)
             # A copy, since arrays in the object store are read-only and hold on to its memory.
             yield SampleBatch(map_leaves(np.array, dict(batch)), batch.env_steps)
@@ -191,7 +196,8 @@ class RayRolloutPool:
 
     def close(self) -> None:
         """Closes the environments and ends the actors. Ray itself runs on."""
-        was_closed, self._closed = self._closed, True
+        was_closed = self._closed
+        self._closed = True
         if not was_closed and self._ray.is_initialized():
             requests = [slot.actor.close.remote() for slot in self._slots]
             self._ray.wait(requests, num_returns=len(requests), timeout=_CLOSE_SECONDS)
@@ -250,7 +256,8 @@ class RayRolloutPool:
 
     def _replace(self, slot: _ActorSlot, cause: Exception) -> None:
         self._ray.kill(slot.actor)  # it may only be out of reach
-        slot.actor, slot.deaths = self._new_actor(), slot.deaths + 1
+        slot.actor = self._new_actor()
+        slot.deaths = slot.deaths + 1
         if slot.deaths >= _MOST_DEATHS:
             raise WorkerError(
                 f"{slot.deaths} actors in a row died before their first batch. Run one "

@@ -47,16 +47,19 @@ class Lives:
         # Not a plain product: a value over an empty mask may be infinite.
         errors = reward + gamma * discount * np.where(discount > 0, ahead, 0) - value
         decays = np.where(self._ends, 0, gamma * lam * discount)
-        total, totals = 0.0, []
+        total = 0.0
+        totals = []
         for error, decay in zip(errors[::-1].tolist(), decays[::-1].tolist(), strict=True):
             total = error + decay * total if decay else error
             totals.append(total)
         advantages, targets = np.empty((2, len(totals)), np.float32)
-        advantages[self._order], targets[self._order] = totals[::-1], totals[::-1] + value
+        advantages[self._order] = totals[::-1]
+        targets[self._order] = totals[::-1] + value
         return advantages, targets
 
     def _sorted(self, name: str, given: Any) -> np.ndarray:
-        array, count = np.asarray(given, np.float64), len(self._order)
+        array = np.asarray(given, np.float64)
+        count = len(self._order)
         if array.shape not in ((), (count,), (count, 1)):
             raise ValueError(
                 f"{name} must have a number for each of the {count} rows, but has the shape "

@@ -148,7 +148,8 @@ class SampleBatch(Mapping[str, Columns]):
         self, size: int, policy: str | None = None, seed: int | np.random.Generator | None = None
     ) -> Iterator[Columns]:
         """Shuffles a policy's rows, and yields each once, `size` at a time and then the rest."""
-        size, name = whole_number("size", size), self._named(policy)
+        size = whole_number("size", size)
+        name = self._named(policy)
         order = np.random.default_rng(seed).permutation(_count(name, self[name]))
         return (_rows(self[name], order[n : n + size]) for n in range(0, len(order), size))
 

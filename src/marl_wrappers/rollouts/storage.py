@@ -34,7 +34,8 @@ def _describe(nest: Nest, place: str, arrays: dict[str, Any]) -> dict[str, Any]:
         if not all(isinstance(key, (str, int)) for key in nest):
             raise ValueError(f"Cannot save {place}: the keys {list(nest)} must be str or int.")
         return {"dict": [[k, _describe(v, f"{place}[{k!r}]", arrays)] for k, v in nest.items()]}
-    array, name = np.asarray(nest), str(len(arrays))
+    array = np.asarray(nest)
+    name = str(len(arrays))
     if not array.dtype.hasobject:
         arrays[name] = array
         return {"array": name}

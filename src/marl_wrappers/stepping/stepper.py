@@ -43,7 +43,9 @@ class Stepper(ArrayEnv, Generic[EpisodeType]):
         for episode in self._episodes_of(rows):
             episode.options = options
             episode.over = True
-        return self.step(None, rows)
+        self._actions = None
+        self._rows = rows
+        return self.recv()
 
     def send(self, actions: Actions | None, rows: Rows = None) -> None:
         self._actions = actions

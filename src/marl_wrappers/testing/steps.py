@@ -72,7 +72,8 @@ class RawStep:
     earlier: tuple["RawStep", ...] = ()
 
     def see(self, agent: Agent, observation: Any, mask: Any) -> None:
-        self.observations[agent], self.masks[agent] = observation, mask
+        self.observations[agent] = observation
+        self.masks[agent] = mask
         self.fingerprints["observation", agent] = fingerprint(observation)
         self.fingerprints["action mask", agent] = fingerprint(mask)
 

@@ -65,7 +65,9 @@ class Subject:
     """
 
     def __init__(self, recipe: Recipe, seed: int, max_steps: int, checks: Sequence[Check]) -> None:
-        self.seed, self.max_steps, self.short_run = seed, max_steps, min(max_steps, _SHORT_RUN)
+        self.seed = seed
+        self.max_steps = max_steps
+        self.short_run = min(max_steps, _SHORT_RUN)
         self.place: Place | None = None
         self._recipe = recipe
         self._step_checks = [check for check in checks if check.unexercised]
@@ -114,7 +116,8 @@ class Subject:
         self, probe: Probe, policy: Policy | None = None, seeds: Iterable[int] | None = None
     ) -> Iterator[RawStep]:
         """Plays episode after episode, for `max_steps` moves. By default it is the recorded run."""
-        policy, moves = policy or self.random_policy(), 0
+        policy = policy or self.random_policy()
+        moves = 0
         for seed in seeds or self.seeds():
             yield (step := self.reset(probe, seed))
             while actions := choose(step, policy):
@@ -178,7 +181,8 @@ class Subject:
 
 def choose(step: RawStep, policy: Policy) -> Actions:
     """An action for each mover, or none if the episode is over or a fault blocks it."""
-    probe, actions = step.probe, {}
+    probe = step.probe
+    actions = {}
     for agent in step.movers:
         if step.flagged(agent) or agent not in step.agents:
             return {}
@@ -204,7 +208,8 @@ def offers_a_choice(space: Space, legal: Nest) -> bool:
 
 def first_difference(pairs: Iterable[tuple[RawStep, RawStep]], when: str) -> Fault | None:
     for first, second in pairs:
-        expected, found = first.outcome(), second.outcome()
+        expected = first.outcome()
+        found = second.outcome()
         for key in {**expected, **found}:
             if expected.get(key) != found.get(key):
                 field, agent = key

@@ -67,7 +67,8 @@ class WorkerLostError(WorkerError):
 @contextlib.contextmanager
 def main_module_hidden() -> Iterator[None]:
     """Stops the child from running the user's script again. cloudpickle carries what it needs."""
-    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = types.ModuleType("__main__")
     try:
         yield
     finally:
@@ -90,10 +91,12 @@ def answers(workers: list[Worker], timeout: float | None, patient: bool) -> list
                 each for each in ([worker] if patient else workers) if not each.process.is_alive()
             ]
             if dead:
-                done, result = True, dead[0].death()
+                done = True
+                result = dead[0].death()
             elif time.monotonic() >= deadline:
                 silence = f"it gave no answer within the timeout of {timeout} seconds"
-                done, result = True, WorkerLostError(f"{worker} is stuck: {silence}.")
+                done = True
+                result = WorkerLostError(f"{worker} is stuck: {silence}.")
         if isinstance(result, WorkerLostError) and not patient:
             raise result
         results.append(result)

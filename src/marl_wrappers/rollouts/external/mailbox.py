@@ -58,7 +58,8 @@ class Mailbox:
     """Safe to use from many threads. A caller waits, so calls cannot pile up between batches."""
 
     def __init__(self, layout: Layout, max_open: int) -> None:
-        self.layout, self._max_open = layout, max_open
+        self.layout = layout
+        self._max_open = max_open
         self.calls: queue.SimpleQueue[Call | BaseException | None] = queue.SimpleQueue()
         """Ends with what `run` raised, or with None if it returned."""
         self.thread: threading.Thread | None = None
@@ -67,7 +68,8 @@ class Mailbox:
         self._open: dict[Hashable, _OpenEpisode] = {}
         self._recent: collections.deque[Hashable] = collections.deque(maxlen=_REMEMBERED_IDS)
         self._replies: set[Future[Any]] = set()
-        self._episode_numbers, self._step_numbers = itertools.count(), itertools.count()
+        self._episode_numbers = itertools.count()
+        self._step_numbers = itertools.count()
 
     def start(self, episode_id: Hashable, training: bool) -> None:
         with self._lock:
@@ -95,7 +97,8 @@ class Mailbox:
         self, episode_id: Hashable, views: dict[Agent, View], actions: dict[Agent, Any] | None
     ) -> dict[Agent, Any]:
         with self._lock:
-            episode, step = self._episode(episode_id), _Step()
+            episode = self._episode(episode_id)
+            step = _Step()
             if not views:
                 return {}
             reply = self._post(episode, views, actions, ending=False, discount=1)

@@ -137,7 +137,8 @@ class SimulatorServer:
             for (call, agent), action in zip(rows, actions, strict=True):
                 replies[call.reply][agent] = action
         self._mailbox.answer((call, replies[call.reply]) for call in self._asking)
-        self._asking, self._questions = [], {}
+        self._asking = []
+        self._questions = {}
 
 
 def _training(values: Any, rows: _Rows) -> Any:

@@ -21,7 +21,8 @@ _FEWEST_MOVES = 100
 
 @check("Build each observation from the current state, also when not rendering.", warning=True)
 def observations_change(subject: Subject) -> None:
-    longest, place = 0, None
+    longest = 0
+    place = None
     for episode in subject.episodes:
         seen = defaultdict(list)
         for step in episode:
@@ -32,7 +33,8 @@ def observations_change(subject: Subject) -> None:
             if len(set(values)) > 1:
                 return
             if len(values) > longest:
-                longest, place = len(values), episode[-1].place
+                longest = len(values)
+                place = episode[-1].place
     if longest < _FEWEST_SIGHTS:
         raise Skip("the episodes are too short to tell")
     found = f"that none ever changes, in up to {longest} observations by one agent"
@@ -90,7 +92,8 @@ def episode_ends(subject: Subject) -> None:
     warning=True,
 )
 def time_limit_is_truncation(subject: Subject) -> None:
-    probe, finished = subject.episodes[0][0].probe, subject.recording.finished
+    probe = subject.episodes[0][0].probe
+    finished = subject.recording.finished
     if not probe.can_truncate:
         raise Skip("the backend has no truncation")
     if not finished:
@@ -133,7 +136,8 @@ def actions_stay_unchanged(subject: Subject) -> None:
 
 
 def _watch_actions(subject: Subject, ints_as_arrays: bool) -> None:
-    policy, step = subject.random_policy(), subject.reset(subject.probe(), next(subject.seeds()))
+    policy = subject.random_policy()
+    step = subject.reset(subject.probe(), next(subject.seeds()))
     for _ in islice(subject.episodes[0], 1, subject.short_run):
         actions = choose(step, policy)
         if not actions:

@@ -121,7 +121,8 @@ def reset_gives_first(subject: Subject) -> None:
 @check("Pass on each acting agent's action, once and in the backend's own action space.")
 def actions_reach_backend(subject: Subject) -> None:
     env = subject.make()
-    adapter, received = episode_of(array_env(env)).adapter, []
+    adapter = episode_of(array_env(env)).adapter
+    received = []
     real_step = adapter.step
 
     def noting_step(action: Any) -> Any:
@@ -145,7 +146,8 @@ def actions_reach_backend(subject: Subject) -> None:
 
 @check(_SEE_ABOVE)
 def step_gives_mid(subject: Subject) -> None:
-    env, seen_mid = subject.make(), False
+    env = subject.make()
+    seen_mid = False
     for actions, timestep in _timesteps(subject, env, subject.short_run):
         if actions and not timestep.last():
             _expect(StepType.MID, timestep, "within an episode")
@@ -177,7 +179,8 @@ def timesteps_fit_specs(subject: Subject) -> None:
 
 
 def _run_loop(subject: Subject, env: Environment, episodes: int) -> None:
-    env, logger = TimeLimit(env, max(1, subject.short_run // episodes)), InMemoryLogger()
+    env = TimeLimit(env, max(1, subject.short_run // episodes))
+    logger = InMemoryLogger()
     make_loop(env, _RandomPlay(subject, env), logger=logger).run(num_episodes=episodes)
     returns = [result["mean_episode_return"] for result in logger.data]
     if len(returns) != episodes or not np.isfinite(returns).all():

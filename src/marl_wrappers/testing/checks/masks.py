@@ -53,7 +53,8 @@ def mask_not_empty(step: RawStep) -> bool:
 @check("If the last action of the replay is illegal there, mask it. If not, make step() take it.")
 def allowed_actions_accepted(subject: Subject) -> None:
     """Prefers actions that are untried from the same observation, then the least tried ones."""
-    at_random, rng = subject.random_policy(1), subject.rng(2)
+    at_random = subject.random_policy(1)
+    rng = subject.rng(2)
     tried_here: dict[Hashable, list[int]] = defaultdict(list)
     tries: dict[Agent, Any] = {}
 
@@ -64,7 +65,8 @@ def allowed_actions_accepted(subject: Subject) -> None:
         if agent not in tries:
             tries[agent] = np.zeros(space.n)
         here = tried_here[agent, step.fingerprints.get(("observation", agent))]
-        allowed, untried = np.flatnonzero(legal), legal.copy()
+        allowed = np.flatnonzero(legal)
+        untried = legal.copy()
         untried[here] = False
         if untried.any():
             allowed = np.flatnonzero(untried)

@@ -32,7 +32,8 @@ def seed_repeats_when_reused(subject: Subject) -> None:
 @check("Keep state on the instance, not in the class, the module or the global np.random.")
 def instances_are_independent(subject: Subject) -> None:
     episodes = subject.repeatable_episodes()
-    watched, other = subject.probe(), subject.probe()
+    watched = subject.probe()
+    other = subject.probe()
     disturbance = subject.play(other, subject.random_policy(1), subject.seeds(1))
 
     def disturbed() -> Pairs:
@@ -48,7 +49,8 @@ def instances_are_independent(subject: Subject) -> None:
 def observe_has_no_side_effects(subject: Subject) -> None:
     if not subject.episodes[0][0].probe.layout.sequential:
         raise Skip("a parallel environment has no observe()")
-    episodes, probe = subject.repeatable_episodes(), subject.probe()
+    episodes = subject.repeatable_episodes()
+    probe = subject.probe()
 
     def watched() -> Pairs:
         for recorded, step in islice(subject.replay(probe, episodes), 2 * subject.short_run):
