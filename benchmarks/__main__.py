@@ -2,13 +2,14 @@
 
 import argparse
 
-from benchmarks import rollouts, single, vector
+from benchmarks import rollouts, scaling, single, vector
 from benchmarks.timing import Row, in_fresh_process
 
 SECTIONS = {
     "single": single.PARTS,
     "vector": vector.PARTS,
     "rollouts": [rollouts.rows],
+    "scaling": scaling.PARTS,
     "ray": [rollouts.ray_rows],
 }
 

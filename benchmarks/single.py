@@ -11,7 +11,7 @@ from open_spiel.python import rl_environment
 
 import marl_wrappers as mw
 from benchmarks.null import NullEnv
-from benchmarks.timing import Row, Work, peak_bytes, race
+from benchmarks.timing import Row, Work, race
 
 # With the observation that is our default, which the peer is told to use too.
 GAMES = {
@@ -91,18 +91,6 @@ def stack_rows() -> Iterator[Row]:
     times = race({"ours": our_stack(8), "SuperSuit": supersuit_stack(8), "bare": bare})
     work = "null, 8 agents, cast + normalise + reward lambda, against SuperSuit"
     yield Row(work, times.ratio("SuperSuit", "ours"), 28, 38, times.microseconds())
-    times = race({"640": our_stack(640), "64": our_stack(64)})
-    yield Row(
-        "the same, 640 agents against 64: time",
-        times.ratio("640", "64"),
-        12,
-        10,
-        times.microseconds(),
-        True,
-    )
-    many, few = peak_bytes(lambda: our_stack(640)), peak_bytes(lambda: our_stack(64))
-    detail = f"{many // 1024:,} and {few // 1024:,} KiB"
-    yield Row("the same, 640 agents against 64: memory", many / few, 12, 10, detail, True)
 
 
 def game_rows() -> Iterator[Row]:

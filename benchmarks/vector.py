@@ -18,7 +18,7 @@ from open_spiel.python import rl_agent, rl_environment, vector_env
 import marl_wrappers as mw
 from benchmarks.null import NullEnv
 from benchmarks.single import SPREAD
-from benchmarks.timing import Race, Row, Work, peak_bytes, race
+from benchmarks.timing import Race, Row, Work, race
 
 ENVS = 16
 
@@ -186,17 +186,4 @@ def connect_four_rows() -> Iterator[Row]:
     yield Row(work, times.ratio("SyncVectorEnv", "ours"), 8, 12, times.microseconds())
 
 
-def scaling_rows() -> Iterator[Row]:
-    def batch(envs):
-        return ours(NullEnv, 100, 0, contextlib.ExitStack(), envs)
-
-    times = race({"160": batch(160), "16": batch(16)})
-    work = "160 null environments against 16"
-    yield Row(f"{work}: time", 10 * times.ratio("160", "16"), 12, None, times.microseconds(), True)
-    many, few = peak_bytes(lambda: batch(160)), peak_bytes(lambda: batch(16))
-    yield Row(
-        f"{work}: memory", many / few, 12, None, f"{many // 1024:,} and {few // 1024:,} KiB", True
-    )
-
-
-PARTS = parallel_rows, image_rows, connect_four_rows, scaling_rows
+PARTS = parallel_rows, image_rows, connect_four_rows

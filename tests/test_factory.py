@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 import marl_wrappers as mw
 from tests.support.playing import assert_same, by_agent, episode, returns
-from tests.support.scripted import FORMS, Fixed
+from tests.support.scripted import FORMS, Fixed, ScriptedAEC, ScriptedParallel
 
 
 def run_python(code):
@@ -128,3 +128,27 @@ def test_supersuit_goes_beneath_the_adapter_and_ours_above(form):
 def test_an_entry_that_cannot_apply_is_an_error(backend, entries, message):
     with pytest.raises(ValueError, match=message):
         mw.make(backend, env_preprocess_wrappers=entries)
+
+
+@pytest.mark.parametrize(
+    "fail",
+    [
+        lambda factory: mw.make(factory, groups={"x": []}),
+        lambda factory: mw.make(factory, env_preprocess_wrappers=[(mw.ClipAction, None)]),
+        lambda factory: mw.make_vector(factory, 2, groups={"x": []}),
+        lambda factory: mw.RolloutWorker(factory, groups={"x": []}),
+        lambda factory: mw.RolloutWorker(factory, {"nobody": None, "else": None}),
+    ],
+)
+def test_a_backend_is_closed_when_making_the_environment_fails(fail):
+    raw = ScriptedParallel()
+    with pytest.raises(ValueError, match=r"groups|continuous|policy"):
+        fail(lambda: raw)
+    assert raw.closes == 1
+
+
+def test_a_backend_is_closed_when_it_lacks_the_form():
+    raw = ScriptedAEC()
+    with pytest.raises(ValueError, match="no parallel form"):
+        mw.make(lambda: raw, env_type="parallel")
+    assert raw.closes == 1

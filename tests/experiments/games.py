@@ -133,3 +133,28 @@ class Nested(Locked):
     def load_state_dict(self, state):
         self.rng.setstate(state["rng"])
         self.total = state["totals"]["all"]
+
+
+def random_policies(env, seed):
+    """It has no `state_dict`, so a checkpoint pickles all of it."""
+    return mw.PolicyExecutor(env, seed=seed)
+
+
+class Scaled(mw.RewardWrapper):
+    def __init__(self, env):
+        self.factor = self.bonus = 1
+        super().__init__(env)
+
+    def transform(self, reward, block):
+        return reward * self.factor + self.bonus
+
+
+class Tuner(Perfect):
+    """Sets one attribute of the outer wrapper once, and another in every episode."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        env.bonus = 100
+
+    def observe_first(self, timestep, extras):
+        self.env.factor = 10 * self.env.environment.length

@@ -193,3 +193,11 @@ def test_seeding_an_executor_again_restarts_its_choices():
     mw.make_loop(env, executor).run_episode()
     executor.seed(5)
     np.testing.assert_equal(executor.state_dict(), mw.RandomExecutor(env, seed=5).state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:This run began under")
+def test_a_policy_executor_that_version_1_pickled_resumes_to_the_rows_it_had(run, tmp_path):
+    """Its only checkpoint is from half way. Never write this folder again."""
+    stored = STORED.with_name("v1_pickled")
+    shutil.copytree(stored, tmp_path / "runs/a")
+    assert rows(run(env="openspiel:kuhn_poker", resume=True)) == rows(stored)

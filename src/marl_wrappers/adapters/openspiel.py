@@ -239,7 +239,7 @@ class _TurnAdapter(OpenSpielAdapter, SequentialAdapter):
         # Once per move and after chance: read at any other time, some games' rewards repeat.
         rewards = state.rewards()
         if rewards == self._no_rewards and player != _TERMINAL:
-            return self._unpaid_turns[player]
+            return self._unpaid_turns[player]  # type: ignore[no-any-return]
         return _turn(player, *rewards)
 
 

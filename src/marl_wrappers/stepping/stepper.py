@@ -69,7 +69,7 @@ class Stepper(ArrayEnv, Generic[EpisodeType]):
 
     def close(self) -> None:
         for episode in self.episodes:
-            episode.adapter.close()
+            episode.close()
 
     def _episodes_of(self, rows: Rows) -> list[EpisodeType]:
         return self.episodes if rows is None else [self.episodes[row] for row in rows.tolist()]

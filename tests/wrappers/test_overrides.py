@@ -1,0 +1,71 @@
+"""A wrapper that overrides `step` is honoured or refused on every path."""
+
+import pytest
+
+import marl_wrappers as mw
+from tests.support.scripted import Fixed
+
+ACTIONS = {"agent_0": 0, "agent_1": 0}
+
+
+class Negated(mw.Wrapper):
+    def step(self, action):
+        return self.negate(super().step(action))
+
+    def negate(self, timestep):
+        return timestep._replace(reward={key: -value for key, value in timestep.reward.items()})
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda: mw.RolloutWorker(Fixed, vector_wrappers=[(Negated, None)]),
+        lambda: mw.RolloutWorker(Fixed, env_preprocess_wrappers=[(Negated, None)]),
+        lambda: mw.to_behaviors(Negated(mw.wrap(Fixed()))),
+        lambda: Negated(mw.wrap(Fixed())).send(ACTIONS),
+        lambda: Negated(mw.make_vector(Fixed, 2)).send(None),
+    ],
+)
+def test_a_path_that_would_skip_it_refuses_it(use):
+    with pytest.raises(TypeError, match=r"Negated overrides step\(\), which .* would never call"):
+        use()
+
+
+def test_every_row_of_a_vector_is_checked():
+    wrappers = iter([mw.Wrapper, Negated])
+    with pytest.raises(TypeError, match="Negated overrides step"):
+        mw.make_vector(lambda: next(wrappers)(mw.wrap(Fixed())), 2)
+
+
+def test_it_may_override_recv_too():
+    class Both(Negated):
+        def recv(self):
+            return self.negate(super().recv())
+
+    env = Both(mw.wrap(Fixed()))
+    env.reset()
+    env.send(ACTIONS)
+    assert env.recv().reward == env.step(ACTIONS).reward == dict.fromkeys(ACTIONS, -1)
+
+
+def test_loops_and_single_exports_honour_it():
+    env = Negated(mw.wrap(Fixed()))
+    result = mw.make_loop(env, mw.RandomExecutor(env)).run_episode()
+    assert (result["mean_episode_return"], result["mean_raw_return"]) == (-5, 5)
+    exported = mw.to_pettingzoo(env)
+    exported.reset()
+    assert exported.step(ACTIONS)[1] == dict.fromkeys(ACTIONS, -1)
+    exported = mw.to_gymnasium(env, "agent_0")
+    exported.reset()
+    assert exported.step(0)[1] == -1
+
+
+def test_the_raw_return_counts_every_repeated_step():
+    class Repeat(mw.Wrapper):
+        def step(self, action):
+            super().step(action)
+            return super().step(action)
+
+    env = Repeat(mw.wrap(Fixed(length=6)))
+    result = mw.EnvironmentLoop(env, mw.RandomExecutor(env)).run_episode()
+    assert (result["episode_length"], result["mean_raw_return"]) == (3, 6)
