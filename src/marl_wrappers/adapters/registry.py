@@ -107,7 +107,7 @@ def _load(scheme: str) -> Backend:
 
 
 def _backends() -> Iterator[Backend]:
-    """Ours come first, so a plug-in never changes what works without it."""
+    """Ours come first, so that no plug-in can replace one."""
     yield from _BUILT_IN
     yield from map(_load, _plug_ins())
 
