@@ -155,13 +155,62 @@ def test_a_factory_that_fails_in_a_worker():
         mw.make_vector(lambda: {parent: Fixed()}[os.getpid()], 2, 2)
 
 
+@pytest.mark.parametrize("failures", [2, 3])
+def test_a_replacement_gets_three_tries(failures, tmp_path):
+    make = faulty("parallel", "die")
+
+    def factory():
+        for path in tmp_path.iterdir():
+            path.unlink()
+            raise OSError("no licence is free")
+        return make()
+
+    with mw.make_vector(factory, 1, 1, restart=True) as vector:
+        expected = history(vector, 3)
+        timestep = advance(vector, vector.reset(seed=[666]), 2)
+        for number in range(failures):
+            (tmp_path / str(number)).touch()
+        with pytest.warns(UserWarning, match="Restarting"):
+            if failures < 3:
+                assert advance(vector, timestep, 1).last().all()
+            else:
+                with pytest.raises(mw.WorkerError, match=r"(?s)3 tries.*no licence is free"):
+                    advance(vector, timestep, 1)
+        assert_same(history(vector, 3), expected)
+
+
+def test_a_call_that_kills_every_replacement_is_an_error():
+    class Crashing(Fixed):
+        def render(self):
+            os._exit(3)
+
+    with mw.make_vector(Crashing, 1, 1, restart=True) as vector:
+        vector.reset()
+        with (
+            pytest.warns(UserWarning, match="Restarting"),
+            pytest.raises(mw.WorkerError, match=r"3 workers in a row.*exit code 3"),
+        ):
+            vector.render()
+        assert vector.reset().first().all()
+
+
+def test_sending_to_a_stuck_worker_has_the_deadline():
+    with mw.make_vector(faulty("parallel", None), 1, 1, timeout=2) as vector:
+        vector.reset()
+        (pid,) = pids(vector)
+        os.kill(pid, signal.SIGSTOP)
+        with pytest.raises(mw.WorkerError, match=r"stuck.* 2 seconds"):
+            vector.reset(options={"map": bytes(4_000_000)})
+        assert not psutil.pid_exists(pid)
+
+
 def test_idle_workers_sleep_and_closing_leaks_nothing():
-    mw.make_vector(Fixed, 1, 1).close()  # starts multiprocessing's own helper, which stays
     me = psutil.Process()
 
     def held():
         gc.collect()
-        return me.num_fds(), len(me.children()), Path("/proc/self/maps").read_text().count("pym-")
+        shared = Path("/proc/self/maps").read_text().count("memfd:marl-wrappers")
+        return me.num_fds(), len(me.children()), shared
 
     before = held()
     with mw.make_vector(faulty("parallel", None), 2, 2) as vector:
@@ -175,17 +224,22 @@ def test_idle_workers_sleep_and_closing_leaks_nothing():
 
 
 SCRIPT = """
-import os, sys, time, psutil, marl_wrappers as mw
+import ctypes, os, sys, time, psutil, marl_wrappers as mw
 from tests.support.scripted import Fixed
 
 class Slow(Fixed):  # defined in a script that has no `if __name__` guard
     def step(self, actions):
         os.write(1, b"stepping\\n")
-        time.sleep(600)
+        ctypes.PyDLL(None).sleep(600)  # C code that holds the GIL
 
 vector = mw.make_vector(Slow, 2, 2)
 vector.reset()
 print(*[child.pid for child in psutil.Process().children()], flush=True)
+if sys.argv[1] == "kill" and not os.fork():  # a forked child that lives on keeps no worker alive
+    os.close(1)
+    os.close(2)
+    os.read(0, 1)
+    os._exit(0)
 if sys.argv[1] == "exception":
     raise KeyError
 if sys.argv[1] != "no close":
@@ -200,6 +254,7 @@ def test_nothing_outlives_the_parent(ending, tmp_path):
     with subprocess.Popen(
         [sys.executable, script, ending],
         env={**os.environ, "PYTHONPATH": str(ROOT)},
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -214,7 +269,6 @@ def test_nothing_outlives_the_parent(ending, tmp_path):
                 parent.kill()
             else:
                 os.killpg(parent.pid, signal.SIGINT)
+        wait_until_gone(children)
         errors = parent.communicate(timeout=60)[1]
-    wait_until_gone(children)
     assert errors.count("Traceback") == (ending in ("exception", "ctrl-c"))
-    assert not list(Path("/dev/shm").glob(f"pym-{parent.pid}-*"))

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ECHO_SECONDS = 0.3
 """Launchers often pass a signal on to a process that got it already."""
 _PATIENT_SECONDS = 1
@@ -39,6 +40,6 @@ def handled_by(handler: Any) -> Iterator[None]:
     """Handles Ctrl-C and `kill` for a while, if this is the thread that Python gives them to."""
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in STOP_SIGNALS:
                 stack.callback(signal.signal, number, signal.signal(number, handler))
         yield

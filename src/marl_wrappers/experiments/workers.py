@@ -1,87 +1,90 @@
 """Spreads the runs of an experiment over processes."""
 
 import contextlib
-import multiprocessing
-import signal
+import mmap
 import threading
+import time
 import traceback
 import warnings
 from collections.abc import Callable
-from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
 
 from marl_wrappers.core.errors import WorkerError
-from marl_wrappers.experiments.interrupts import handled_by
+from marl_wrappers.experiments.interrupts import STOP_SIGNALS, handled_by
 from marl_wrappers.experiments.run import Report, Run
 from marl_wrappers.experiments.settings import Settings
-from marl_wrappers.vector.processes import main_module_hidden
-from marl_wrappers.vector.worker import exit_with_parent
+from marl_wrappers.vector.channel import Channel
+from marl_wrappers.vector.memory import SharedMemory
+from marl_wrappers.vector.spawning import Process
 
-_CHECK_SECONDS = 0.1
+_CHECK_SECONDS = 0.05
 
 
 def play_in_workers(
     settings: Settings, folders: list[Path], report: Report, should_stop: Callable[[], bool]
 ) -> None:
     """Plays every run. If one fails, the others save and stop, and then its error is raised."""
-    context = multiprocessing.get_context("spawn")
     count = min(settings.num_workers, len(folders))
-    stop = context.RawValue("b", False)  # without a lock, which a killed worker could keep
-    workers: dict[Any, Any] = {}
+    stop_flag = SharedMemory(1)
+    running: list[Process] = []
     failures: list[Exception] = []
     try:
-        # The workers start with signals ignored, so only this process decides when to stop.
-        with main_module_hidden(), handled_by(signal.SIG_IGN):
-            for first in range(count):
-                near, far = context.Pipe(duplex=False)
-                share = list(enumerate(folders))[first::count]
-                process = context.Process(target=_work, args=(settings, share, far, stop))
-                with far:
-                    process.start()
-                workers[near] = process
-        running = dict(workers)
+        for first in range(count):
+            share = list(enumerate(folders))[first::count]
+            # The workers ignore these signals, so only this process decides when to stop.
+            running.append(Process(_work, stop_flag, (settings, share), STOP_SIGNALS))
         while running:
-            stop.value = bool(failures) or should_stop()
-            wait(list(running), _CHECK_SECONDS)
-            for connection, process in list(running.items()):
-                ended = not process.is_alive()
-                _pass_on(connection, report, failures)
-                if ended and running.pop(connection).exitcode:
-                    code = process.exitcode
-                    failures.append(WorkerError(f"A worker died with exit code {code}."))
+            stop_flag.buffer[0] = bool(failures) or should_stop()
+            time.sleep(_CHECK_SECONDS)
+            for process in list(running):
+                exit_code = process.exit_code()
+                _pass_on(process.channel, report, failures)
+                if exit_code is not None:
+                    process.kill()  # which releases its descriptors
+                    running.remove(process)
+                if exit_code:
+                    failures.append(WorkerError(f"A worker died with exit code {exit_code}."))
     finally:
-        for connection, process in workers.items():
+        for process in running:
             process.kill()
-            process.join()
-            connection.close()
     if failures:
         raise failures[0]
 
 
-def _pass_on(connection: Connection, report: Report, failures: list[Exception]) -> None:
-    with contextlib.suppress(EOFError):
-        while connection.poll():
-            message = connection.recv()
-            if isinstance(message, Exception):
-                failures.append(message)
-            elif isinstance(message, str):
-                warnings.warn(message, stacklevel=1)
-            else:
-                report(message)
+def _pass_on(channel: Channel, report: Report, failures: list[Exception]) -> None:
+    with contextlib.suppress(ConnectionError):  # the worker has ended, and its exit code tells how
+        while channel.transfer(0):
+            pass
+    while channel.has_message():
+        message = channel.receive()
+        if isinstance(message, Exception):
+            failures.append(message)
+        elif isinstance(message, str):
+            warnings.warn(message, stacklevel=1)
+        else:
+            report(message)
 
 
-def _work(settings: Settings, share: list[tuple[int, Path]], parent: Connection, stop: Any) -> None:
-    threading.Thread(target=exit_with_parent, daemon=True).start()
-    warnings.showwarning = lambda message, *_, **__: parent.send(str(message))
+def _work(
+    parent: Channel, stop_flag: mmap.mmap, settings: Settings, share: list[tuple[int, Path]]
+) -> None:
+    sending = threading.RLock()  # any thread may warn
+
+    def send(message: object) -> None:
+        with sending:
+            parent.send(message)
+            while not parent.has_sent_all():
+                parent.transfer(None)
+
+    warnings.showwarning = lambda message, *_, **__: send(str(message))
     # Unlike SIG_IGN, a handler is not passed on to the processes that an environment starts.
     with handled_by(lambda *_: None):
         try:
             for index, folder in share:
-                if not stop.value:
+                if not stop_flag[0]:
                     with contextlib.closing(Run(settings, index, folder)) as run:
-                        run.play(parent.send, lambda: bool(stop.value))
+                        run.play(send, lambda: bool(stop_flag[0]))
         except Exception as error:
             failure = WorkerError(f"{folder.name} failed with {type(error).__name__}: {error}")
             failure.add_note(traceback.format_exc())
-            parent.send(failure)
+            send(failure)

@@ -6,7 +6,6 @@ import pickle
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from multiprocessing.heap import Arena
 from operator import methodcaller
 from typing import Any
 
@@ -25,14 +24,20 @@ from marl_wrappers.core.statistics import StatisticsTree
 from marl_wrappers.core.step import Actions, ArrayStep
 from marl_wrappers.core.types import Agent, Infos, Nest, Options, Raw, Rows
 from marl_wrappers.vector.buffer import StepBuffer, bytes_per_step
-from marl_wrappers.vector.processes import Worker, WorkerLostError, answers, stop
+from marl_wrappers.vector.memory import SharedMemory
+from marl_wrappers.vector.processes import Request, Worker, WorkerLostError, stop, wait
 from marl_wrappers.vector.worker import Share
 
 _SPIN_SECONDS = 0.005
 _START_SECONDS = 300
 """The least time that a worker gets for its imports and for making its environments."""
-_Requests = dict[int, tuple[Any, ...]]
+_MOST_TRIES = 3
+_Arguments = dict[int, tuple[Any, ...]]
 """By the position of a worker, the arguments of its request."""
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class WorkerPool(ArrayEnv):
@@ -59,25 +64,27 @@ class WorkerPool(ArrayEnv):
         self._copy = copy
         self._timeout = timeout
         self._restart = restart
-        self._spin = _SPIN_SECONDS if num_workers <= (os.cpu_count() or 1) else 0
-        # An arena has no name, so the system frees it with the last process, however that ends.
-        self._arena = Arena(bytes_per_step(layout))
-        self._buffer = StepBuffer(layout, self._arena.buffer)
+        self._spin = _SPIN_SECONDS if num_workers <= _usable_cores() else 0
+        self._memory = SharedMemory(bytes_per_step(layout))
+        self._buffer = StepBuffer(layout, self._memory.buffer)
         self._last_moves: set[int] = set()
-        self._stepping: list[int] = []
+        self._stepping: dict[int, Request] = {}
         self._sent_rows: Rows = None
         self._seeds: Sequence[int] | None = None
         self._pickled_options = pickle.dumps(None)
         self._restarts = itertools.count()
+        self._to_replace: set[int] = set()
+        """A position stays here until its new worker is ready, so Ctrl-C leaves none half made."""
         self._failure: Exception | None = None
         self._workers: list[Worker] = []
         self._stop = weakref.finalize(self, stop, self._workers)
         try:
             edges = [len(self.lost_rows) * n // num_workers for n in range(num_workers + 1)]
             for start, end in itertools.pairwise(edges):
-                self._workers.append(Worker(self._arena, range(start, end), self._spin))
+                self._workers.append(Worker(self._memory, range(start, end), self._spin))
             self.translates_actions = any(self._build(self._workers))
-            self._statistics = tuple(self._call_all(methodcaller("get_statistics")))
+            pickled = self._insist(self._workers, Share.call, methodcaller("get_statistics"))
+            self._statistics = tuple(map(pickle.loads, pickled))
             """Each worker's as last seen here, which one that replaces it starts from."""
         except BaseException:
             self.close()
@@ -88,35 +95,33 @@ class WorkerPool(ArrayEnv):
         self._call([methodcaller("seed", seeds[w.rows.start : w.rows.stop]) for w in self._workers])
 
     def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
-        self._stepping = []
+        self._stepping = {}
         self._pickled_options = cloudpickle.dumps(options)
         self._last_moves.difference_update(row_numbers(self.layout, rows).tolist())
-        requests = {n: (self._pickled_options, own) for n, own in self._shares(rows).items()}
-        return self._read(self._request(Share.reset, requests), rows)
+        arguments = {n: (self._pickled_options, own) for n, own in self._shares(rows).items()}
+        return self._read(self._request(Share.reset, arguments), rows)
 
     def send(self, actions: Actions | None, rows: Rows = None) -> None:
         self._check_running()
         if actions is not None:
             self._buffer.write_actions(actions, rows)
-        requests: _Requests = {}
+        arguments: _Arguments = {}
         for position, own in self._shares(rows).items():
             share = self._workers[position].rows
             last_moves = self._last_moves and self._last_moves.intersection(share)
-            requests[position] = ([row - share.start for row in last_moves], own)
+            arguments[position] = ([row - share.start for row in last_moves], own)
             self._last_moves -= last_moves
         if self.translates_actions:  # any worker may refuse, so none moves before all have agreed
-            self._ask(Share.send, requests)
-            refusals = self._wait(list(requests), WorkerError)
+            refusals = self._wait(self._ask(Share.send, arguments), WorkerError)
             for refusal in filter(None, refusals.values()):
                 raise refusal
-            requests = dict.fromkeys(refusals, ())
-        self._ask(Share.recv if self.translates_actions else Share.step, requests)
-        self._stepping = list(requests)
+            arguments = dict.fromkeys(refusals, ())
         self._sent_rows = rows
+        self._stepping = self._ask(Share.recv if self.translates_actions else Share.step, arguments)
 
     def recv(self) -> ArrayStep:
         stepping = self._stepping
-        self._stepping = []
+        self._stepping = {}
         return self._read(self._wait(stepping, WorkerError), self._sent_rows)
 
     def truncate_after_move(self, rows: Sequence[int]) -> None:
@@ -147,7 +152,7 @@ class WorkerPool(ArrayEnv):
     def close(self) -> None:
         self._failure = RuntimeError("This environment is closed. Make a new one.")
         self._stop()
-        del self._arena, self._buffer
+        del self._memory, self._buffer
 
     def _shares(self, rows: Rows) -> dict[int, Rows]:
         """The workers that have some of these rows, each with those counted from its first."""
@@ -171,49 +176,38 @@ class WorkerPool(ArrayEnv):
         return self._call([function] * len(self._workers))
 
     def _call(self, functions: list[Any]) -> list[Any]:
-        """Applies each function to the `ArrayEnv` of one worker."""
-        if self._stepping:
-            raise RuntimeError("A step that send() began is under way. Call recv() first.")
+        """Applies each function to the `ArrayEnv` of one worker, after any step under way."""
         results = self._request(Share.call, dict(enumerate(zip(functions, strict=True))))
         return [pickle.loads(results[position]) for position in sorted(results)]
 
-    def _request(self, method: Callable[..., Any], requests: _Requests) -> dict[int, Any]:
+    def _request(self, method: Callable[..., Any], arguments: _Arguments) -> dict[int, Any]:
         """Asks and waits. A worker that replaces a lost one is asked again."""
-        self._ask(method, requests)
-        results = self._wait(list(requests), WorkerLostError)
-        for position in requests.keys() - results.keys():
-            results[position] = self._insist(self._workers[position], method, *requests[position])
-        return results
+        results: dict[int, Any] = {}
+        for _ in range(_MOST_TRIES):
+            requests = self._ask(method, arguments)
+            results |= self._wait(requests, WorkerLostError)
+            arguments = {n: each for n, each in arguments.items() if n not in results}
+            if not arguments:
+                return results
+        raise WorkerError(
+            f"{_MOST_TRIES} workers in a row were lost in this call. Use num_workers=0 to find "
+            f"the cause. {requests[min(arguments)].answer}"
+        )
 
     def _check_running(self) -> None:
         if self._failure is not None:
             raise self._failure
 
-    def _ask(self, method: Callable[..., Any], requests: _Requests) -> None:
+    def _ask(self, method: Callable[..., Any], arguments: _Arguments) -> dict[int, Request]:
         self._check_running()
-        for position, arguments in requests.items():
-            self._workers[position].ask(method, *arguments)
+        self._replace_lost_workers()
+        return {n: self._workers[n].ask(method, *each) for n, each in arguments.items()}
 
-    def _wait(self, positions: list[int], replaced: type[WorkerError]) -> dict[int, Any]:
+    def _wait(self, requests: dict[int, Request], replaced: type[WorkerError]) -> dict[int, Any]:
         """The answers, less those of workers that failed in that way and have been replaced."""
-        workers = [self._workers[position] for position in positions]
-        if not self._restart:
-            return dict(zip(positions, self._results(workers, self._timeout), strict=True))
-        results = {}
-        found = answers(workers, self._timeout, patient=True)
-        for position, result in zip(positions, found, strict=True):
-            if isinstance(result, replaced):
-                self._replace(position, result)
-            elif isinstance(result, WorkerError):
-                raise result
-            else:
-                results[position] = result
-        return results
-
-    def _results(self, workers: list[Worker], timeout: float | None) -> list[Any]:
-        """The answers of workers that must not fail."""
+        self._check_running()
         try:
-            results = answers(workers, timeout, patient=False)
+            wait(requests.values(), self._timeout, patient=self._restart)
         except WorkerLostError as error:
             self._failure = WorkerError(
                 f"{error} The vector has been shut down. Make a new one; restart=True would "
@@ -221,31 +215,73 @@ class WorkerPool(ArrayEnv):
             )
             stop(self._workers, grace=0.2)
             raise self._failure from None
-        for result in results:
-            if isinstance(result, WorkerError):
-                raise result
+        results = {}
+        for position, request in requests.items():
+            if not isinstance(request.answer, WorkerError):
+                results[position] = request.answer
+            elif self._restart and isinstance(request.answer, replaced):
+                self._give_up(position, request.answer)
+            else:
+                raise request.answer
+        self._replace_lost_workers()
         return results
 
-    def _insist(self, worker: Worker, method: Callable[..., Any], *arguments: Any) -> Any:
-        worker.ask(method, *arguments)
-        return self._results([worker], self._timeout)[0]
+    def _insist(
+        self,
+        workers: list[Worker],
+        method: Callable[..., Any],
+        *arguments: Any,
+        least_seconds: float = 0,
+    ) -> list[Any]:
+        """The answers of new workers, whose failure is always an error."""
+        requests = [worker.ask(method, *arguments) for worker in workers]
+        wait(requests, self._timeout and max(self._timeout, least_seconds), patient=False)
+        for request in requests:
+            if isinstance(request.answer, WorkerError):
+                raise request.answer
+        return [request.answer for request in requests]
 
     def _build(self, workers: list[Worker]) -> list[bool]:
-        for worker in workers:
-            worker.ask(Share.build, self._pickled)
-        return self._results(workers, self._timeout and max(self._timeout, _START_SECONDS))
+        return self._insist(workers, Share.build, self._pickled, least_seconds=_START_SECONDS)
 
-    def _replace(self, position: int, cause: WorkerError) -> None:
-        """Starts a worker for the same rows, with fresh seeds, and resets it."""
+    def _give_up(self, position: int, cause: WorkerError) -> None:
+        worker = self._workers[position]
         warnings.warn(f"Restarting a worker and truncating its episodes. {cause}", stacklevel=2)
+        self.lost_rows[worker.rows.start : worker.rows.stop] = True
+        self._stepping.pop(position, None)
+        self._to_replace.add(position)
+        stop([worker], grace=0 if isinstance(cause, WorkerLostError) else 1)
+
+    def _replace_lost_workers(self) -> None:
+        failures = 0
+        while self._to_replace:
+            position = min(self._to_replace)
+            try:
+                self._replace(position)
+            except WorkerError as error:
+                stop([self._workers[position]], grace=1)
+                failures += 1
+                if failures == _MOST_TRIES:
+                    raise WorkerError(
+                        f"A lost worker could not be replaced in {failures} tries. Remove the "
+                        f"cause and call reset(), or make a new vector. {error}"
+                    ) from None
+            else:
+                self._to_replace.remove(position)
+                failures = 0
+
+    def _replace(self, position: int) -> None:
+        """Starts a worker for the same rows, with fresh seeds, and resets it."""
         old = self._workers[position]
-        self.lost_rows[old.rows.start : old.rows.stop] = True
-        worker = self._workers[position] = Worker(self._arena, old.rows, self._spin)
-        stop([old], grace=0 if isinstance(cause, WorkerLostError) else 1)
-        self._build([worker])
+        if not old.process.is_ours():  # two workers would write the same rows
+            raise RuntimeError("A forked process cannot replace a worker. Make a new vector here.")
+        stop([old], grace=0)  # Ctrl-C may have left it running
+        new = Worker(self._memory, old.rows, self._spin)
+        self._workers[position] = new
+        self._build([new])
         if self._seeds is not None:
             restart = next(self._restarts)
-            seeds = [derive_seed(self._seeds[row], 2, restart) for row in worker.rows]
-            self._insist(worker, Share.call, methodcaller("seed", seeds))
-        self._insist(worker, Share.call, methodcaller("set_statistics", self._statistics[position]))
-        self._insist(worker, Share.reset, self._pickled_options, None)
+            seeds = [derive_seed(self._seeds[row], 2, restart) for row in new.rows]
+            self._insist([new], Share.call, methodcaller("seed", seeds))
+        self._insist([new], Share.call, methodcaller("set_statistics", self._statistics[position]))
+        self._insist([new], Share.reset, self._pickled_options, None)

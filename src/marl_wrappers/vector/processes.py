@@ -1,37 +1,44 @@
-"""Starts worker processes, talks to them without ever waiting on a dead one, and ends them."""
+"""Talks to a vector's workers without ever waiting on a dead one, and ends them."""
 
 import contextlib
+import dataclasses
+import itertools
 import math
-import multiprocessing
-import os
-import socket
-import sys
 import time
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 from marl_wrappers.core.errors import WorkerError
-from marl_wrappers.vector.channel import Channel
+from marl_wrappers.vector.memory import SharedMemory
+from marl_wrappers.vector.spawning import Process
 from marl_wrappers.vector.worker import serve
 
 _CHECK_SECONDS = 0.2
 _CLOSE_SECONDS = 2
 
 
-class Worker:
-    """A spawned process. Forking is unsafe beside the threads of PyTorch or JAX."""
+class WorkerLostError(WorkerError):
+    """The worker died or is stuck, so it cannot be asked again."""
 
-    def __init__(self, arena: Any, rows: range, spin: float) -> None:
+
+@dataclasses.dataclass(slots=True)
+class Request:
+    """Once it is `done`, its `answer` is the worker's result or a `WorkerError`."""
+
+    worker: "Worker"
+    done: bool = False
+    answer: Any = None
+
+
+class Worker:
+    """Answers carry the number of their request, so one that Ctrl-C left unread misleads nobody."""
+
+    def __init__(self, memory: SharedMemory, rows: range, spin: float) -> None:
         self.rows = rows
-        self.owner = os.getpid()
-        self._asked = 0
-        context = multiprocessing.get_context("spawn")
-        near_end, far_end = socket.socketpair()
-        self.channel = Channel(near_end)
-        self.process = context.Process(target=serve, args=(far_end, arena, rows, spin), daemon=True)
-        with far_end, main_module_hidden():
-            self.process.start()
+        self._numbers = itertools.count()
+        self._unanswered: dict[int, Request] = {}
+        self.process = Process(serve, memory, (rows, spin))
+        self.channel = self.process.channel
 
     def __str__(self) -> str:
         first = self.rows[0]
@@ -40,83 +47,81 @@ class Worker:
             f"The worker of row {first}" if first == last else f"The worker of rows {first}-{last}"
         )
 
-    def ask(self, method: Callable[..., Any], *arguments: Any) -> None:
-        self._asked += 1
-        with contextlib.suppress(ConnectionError):  # `answers` reports the death
-            self.channel.send((self._asked, method, arguments))
+    def ask(self, method: Callable[..., Any], *arguments: Any) -> Request:
+        number = next(self._numbers)
+        request = Request(self)
+        self._unanswered[number] = request
+        with contextlib.suppress(ConnectionError):  # `wait` reports the death
+            self.channel.send((number, method, arguments))
+        return request
 
-    def receive(self) -> tuple[bool, Any]:
-        """Reads one message: whether it answers the latest request, and the result or error."""
-        try:
-            number, failure, result = self.channel.receive()
-        except (EOFError, ConnectionError):
-            return True, self.death()
+    def read_answer(self) -> None:
+        """The message is dropped last, so that Ctrl-C cannot lose it."""
+        number, failure, result = self.channel.peek()
         if failure is not None:
             result = WorkerError(f"{self} raised an exception.\n\n{failure}")
-        return number == self._asked, result  # an older one's wait was interrupted
+        if (request := self._unanswered.get(number)) is not None:
+            request.answer = result
+            request.done = True
+            del self._unanswered[number]
+        self.channel.drop()
 
-    def death(self) -> "WorkerLostError":
-        self.process.join(_CHECK_SECONDS)
-        return WorkerLostError(f"{self} died with exit code {self.process.exitcode}.")
-
-
-class WorkerLostError(WorkerError):
-    """The worker died or is stuck, so it cannot be asked again."""
-
-
-@contextlib.contextmanager
-def main_module_hidden() -> Iterator[None]:
-    """Stops the child from running the user's script again. cloudpickle carries what it needs."""
-    main = sys.modules["__main__"]
-    sys.modules["__main__"] = types.ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
+    def death(self) -> WorkerLostError:
+        exit_code = self.process.exit_code(_CHECK_SECONDS)
+        return WorkerLostError(f"{self} died with exit code {exit_code}.")
 
 
-def answers(workers: list[Worker], timeout: float | None, patient: bool) -> list[Any]:
-    """Each worker's result or `WorkerError`. Unless `patient`, a lost worker raises at once."""
-    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-    results = []
-    for worker in workers:
-        done = False
-        while not done:
+def wait(requests: Collection[Request], timeout: float | None, patient: bool) -> None:
+    """Waits until all are done. Unless `patient`, a lost worker raises at once."""
+    seconds = math.inf if timeout is None else timeout
+    deadline = time.monotonic() + seconds
+
+    def advance(request: Request) -> None:
+        worker = request.worker
+        try:
             # This sleeps: when cores are scarce, spinning would take the workers' time.
-            if worker.channel.ready(min(_CHECK_SECONDS, deadline - time.monotonic())):
-                done, result = worker.receive()
-                continue
-            # Asked of the process, since a child of its own may hold its channel open.
-            dead = [
-                each for each in ([worker] if patient else workers) if not each.process.is_alive()
-            ]
-            if dead:
-                done = True
-                result = dead[0].death()
-            elif time.monotonic() >= deadline:
-                silence = f"it gave no answer within the timeout of {timeout} seconds"
-                done = True
-                result = WorkerLostError(f"{worker} is stuck: {silence}.")
-        if isinstance(result, WorkerLostError) and not patient:
-            raise result
-        results.append(result)
-    return results
+            if worker.channel.has_message() or worker.channel.transfer(
+                min(_CHECK_SECONDS, seconds)
+            ):
+                while worker.channel.has_message():
+                    worker.read_answer()
+                return
+        except ConnectionError:
+            raise worker.death() from None
+        # Asked of the process, since a child of its own may hold its channel open.
+        for each in [request] if patient else requests:
+            if each.worker.process.exit_code() is not None:
+                raise each.worker.death()
+        if time.monotonic() >= deadline:
+            raise WorkerLostError(
+                f"{worker} is stuck: it gave no answer within the timeout of {timeout} seconds."
+            )
+
+    # Long requests go out first, or each worker would begin when the one before it is done.
+    for sending in (True, False):
+        for request in requests:
+            try:
+                while not (request.done or (sending and request.worker.channel.has_sent_all())):
+                    advance(request)
+            except WorkerLostError as error:
+                if not patient:
+                    raise
+                request.answer = error
+                request.done = True
 
 
 def stop(workers: list[Worker], grace: float = _CLOSE_SECONDS) -> None:
     """Lets the workers close their environments, and kills those that take too long."""
-    own = [worker for worker in workers if worker.owner == os.getpid()]  # not a fork's to stop
-    workers.clear()
+    processes = [worker.process for worker in workers if worker.process.is_ours()]
     try:
-        for worker in own:
+        workers.clear()
+        for process in processes:
             with contextlib.suppress(OSError):
-                worker.channel.send(None)
-            worker.channel.close()
+                process.channel.send(None)
+            process.channel.close()
         deadline = time.monotonic() + grace
-        for worker in own:
-            worker.process.join(max(deadline - time.monotonic(), 0))
+        for process in processes:
+            process.exit_code(max(deadline - time.monotonic(), 0))
     finally:
-        for worker in own:
-            worker.process.kill()
-            worker.process.join()
-            worker.process.close()
+        for process in processes:
+            process.kill()

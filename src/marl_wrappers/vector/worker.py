@@ -2,12 +2,10 @@
 
 import contextlib
 import dataclasses
-import multiprocessing
+import math
+import mmap
 import os
 import pickle
-import signal
-import socket
-import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -28,24 +26,27 @@ from marl_wrappers.vector.joined import make_rows
 _yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
-def serve(end: socket.socket, arena: Any, rows: range, spin: float) -> None:
+def serve(channel: Channel, memory: mmap.mmap, rows: range, spin: float) -> None:
     """Answers each `(number, method, arguments)` with `(number, failure or None, result)`."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
-    threading.Thread(target=exit_with_parent, daemon=True).start()
-    multiprocessing.current_process().daemon = False  # so that environments may have children
     with contextlib.suppress(AttributeError, OSError):  # Linux only
         # A worker that wakes must not displace the parent before it has told the others.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    channel = Channel(end)
-    share = Share(arena, rows)
+    share = Share(memory, rows)
+    latest_number = -math.inf
     try:
         while (request := _next_request(channel, spin)) is not None:
             number, method, arguments = request
             try:
+                if number <= latest_number:  # a forked child counts on from its parent's number
+                    latest_number = math.inf
+                    raise RuntimeError(
+                        "Two processes have used this vector. Let each make its own."
+                    )
+                latest_number = number
                 channel.send((number, None, method(share, *arguments)))
             except Exception:
                 channel.send((number, traceback.format_exc(), None))
-    except (EOFError, ConnectionError):
+    except ConnectionError:
         pass  # the parent has gone
     finally:
         share.close()
@@ -54,21 +55,16 @@ def serve(end: socket.socket, arena: Any, rows: range, spin: float) -> None:
 def _next_request(channel: Channel, spin: float) -> Any:
     """Stays awake for a moment first: the next step usually follows at once, and waking is slow."""
     deadline = time.monotonic() + spin
-    while not channel.ready(0) and time.monotonic() < deadline:
+    while time.monotonic() < deadline and not (channel.has_message() or channel.transfer(0)):
         _yield_core()
     return channel.receive()
-
-
-def exit_with_parent() -> None:
-    multiprocessing.parent_process().join()  # type: ignore[union-attr]
-    os._exit(1)  # even if the main thread is stuck in an environment
 
 
 class Share:
     """A worker's rows, and its view of the shared buffer. Its methods count rows from its first."""
 
-    def __init__(self, arena: Any, rows: range) -> None:
-        self._arena = arena
+    def __init__(self, memory: mmap.mmap, rows: range) -> None:
+        self._memory = memory
         self._rows = rows
         self._cleanup = contextlib.ExitStack()
         self.close = self._cleanup.close
@@ -78,9 +74,7 @@ class Share:
         recipe, layout = pickle.loads(pickled)
         self._env = make_rows(recipe, self._rows, dataclasses.replace(layout, num_envs=None))
         self._cleanup.callback(self._env.close)
-        self._buffer = StepBuffer(
-            layout, self._arena.buffer, slice(self._rows.start, self._rows.stop)
-        )
+        self._buffer = StepBuffer(layout, self._memory, slice(self._rows.start, self._rows.stop))
         if isinstance(self._env, Stepper):
             tables = self._buffer.tables.items()
             self._env.observation_buffers = {name: table["observation"] for name, table in tables}
