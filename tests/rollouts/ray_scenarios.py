@@ -1,5 +1,6 @@
 """Tests on a real Ray cluster. test_ray.py runs them, cut off from the network."""
 
+import itertools
 import os
 import time
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 import marl_wrappers as mw
 from benchmarks.isolated_ray import ROOT, local_cluster, namespace_command
 from tests.rollouts.games import SPREAD, Clock, Simulator, always, play_clock
+from tests.support.interrupts import interrupted_at
 from tests.test_docs import BLOCK
 
 STANDARDIZED = [(mw.StandardizeObservation, None)]
@@ -182,6 +184,74 @@ def test_failures_are_clear(cluster):
         pytest.raises(mw.WorkerError, match="3 actors in a row died"),
     ):
         pool.sample()
+
+
+@pytest.mark.parametrize("call", ["sample", "as_ready"])
+def test_an_interrupt_at_any_line_loses_and_doubles_nothing(cluster, call):
+    batches = []
+
+    def collect():
+        if call == "sample":
+            batches.append(pool.sample())
+        else:
+            for batch in pool.as_ready(2):
+                batches.append(batch)
+
+    options = {"rollout_fragment_length": 1, "vector_wrappers": STANDARDIZED}
+    with mw.RayRolloutPool(lambda: Clock(agents=1, length=1), **options) as pool:
+        for line in itertools.count():
+            interrupted = interrupted_at(line, collect)
+            batches.append(pool.sample())
+            if not interrupted:
+                break
+        batches.append(pool.sample())
+        assert line > 100
+        episodes = mw.SampleBatch.concatenate(batches)["default"]["episode_id"]
+        for actor in range(2):
+            own = episodes[episodes >> 40 == actor] - (actor << 40)
+            assert own.tolist() == list(range(len(own)))
+        assert pool.state_dict()[KEY + "count"] == 2 * len(episodes)
+
+
+def test_an_exception_that_cannot_be_unpickled_is_raised_once(cluster):
+    class OddError(Exception):
+        def __init__(self, first, second):
+            super().__init__(f"{first} and {second}")
+
+    def policy(seen):
+        raise OddError("this", "that")
+
+    with mw.RayRolloutPool(Clock, policy, rollout_fragment_length=1) as pool:
+        with pytest.raises(Exception, match="this and that"):
+            pool.sample()
+        pool.set_policies(always(1))
+        assert pool.sample().env_steps == 2
+
+
+def test_no_timeout_and_no_array_is_read_only(cluster):
+    steps = np.zeros(100_000)
+    with mw.RayRolloutPool(
+        lambda: Clock(on_step=lambda: steps.fill(1)),
+        num_actors=1,
+        wait_timeout=float("inf"),
+        vector_wrappers=STANDARDIZED,
+    ) as pool:
+        for arrays in (pool.state_dict(), pool.sample()["default"], pool.state_dict()):
+            assert all(array.flags.writeable for array in arrays.values())
+
+
+def test_a_fetch_has_the_deadline_and_the_next_call_gets_the_batch(cluster, monkeypatch):
+    import ray
+
+    get = ray.get
+    with mw.RayRolloutPool(Clock, num_actors=1, rollout_fragment_length=10) as pool:
+        never = ray.remote(num_cpus=64)(lambda: None).remote()
+        with monkeypatch.context() as patch:
+            patch.setattr(ray, "get", lambda _, timeout: get(never, timeout=timeout / 3000))
+            with pytest.raises(mw.WorkerError, match="has not answered in 300 seconds"):
+                pool.sample()
+        ray.cancel(never)
+        assert set(pool.sample()["default"]["episode_id"]) == {0}
 
 
 def test_the_manual(cluster):

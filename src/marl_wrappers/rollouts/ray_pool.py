@@ -4,23 +4,27 @@ import dataclasses
 import inspect
 import itertools
 import math
+import pickle
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.errors import WorkerError, check_timeout, require, whole_number
-from marl_wrappers.core.nests import map_leaves
 from marl_wrappers.core.statistics import State, checked_state, merge_statistics
 from marl_wrappers.factory import Recipe
 from marl_wrappers.rollouts.policies import Policies, PolicyMapping, by_name, check_known
 from marl_wrappers.rollouts.sample_batch import SampleBatch
 from marl_wrappers.rollouts.worker import RolloutWorker
 
+Value = TypeVar("Value")
+
 _MOST_DEATHS = 3
 _CLOSE_SECONDS = 2
+_LONGEST_SECONDS = 10**9
+"""As good as for ever. An infinite timeout overflows in Ray."""
 
 
 def _ray() -> Any:
@@ -30,17 +34,20 @@ def _ray() -> Any:
 class _RolloutActor:
     """Each request names the current policies and statistics, so a new actor needs no history."""
 
-    def __init__(self, arguments: dict[str, Any], policies: dict[str, Any] | None) -> None:
+    def __init__(self, arguments: bytes, index: int, policies: dict[str, Any] | None) -> None:
         self._arguments = arguments
+        self._index = index
         self._references = policies
         self._built: RolloutWorker | None = None
+        self._latest_answer: dict[int, tuple[SampleBatch, State]] = {}
 
     @property
     def _worker(self) -> RolloutWorker:
         # Not in the constructor, where Ray would report a mistake as the actor's death.
         if self._built is None:
             policies = self._references and _fetch(self._references)
-            self._built = RolloutWorker(policies=policies, **self._arguments)
+            arguments = pickle.loads(self._arguments)
+            self._built = RolloutWorker(policies=policies, worker_index=self._index, **arguments)
         return self._built
 
     def _statistics(self) -> State:
@@ -50,7 +57,17 @@ class _RolloutActor:
     def describe(self) -> tuple[list[str], State]:
         return list(self._worker._callers), self._statistics()
 
-    def sample(self, policies: dict[str, Any], statistics: State) -> tuple[SampleBatch, State]:
+    def sample(
+        self, number: int, policies: dict[str, Any], statistics: State | None
+    ) -> tuple[SampleBatch, State]:
+        """A request that Ctrl-C made the pool send twice gets the same answer twice."""
+        if number not in self._latest_answer:
+            self._latest_answer = {number: self._play(policies, statistics)}
+        return self._latest_answer[number]
+
+    def _play(
+        self, policies: dict[str, Any], statistics: State | None
+    ) -> tuple[SampleBatch, State]:
         worker = self._worker
         held = self._references or {}
         worker.set_policies(_fetch({n: ref for n, ref in policies.items() if ref != held.get(n)}))
@@ -73,10 +90,41 @@ class _ActorSlot:
     """The place of one actor, and of those that replace it."""
 
     actor: Any
-    request: Any = None
-    loaded: State | None = None
-    """The statistics that the request began with, or None if its own are not to be merged."""
     deaths: int = 0
+
+
+@dataclasses.dataclass
+class _Request:
+    """A request for one batch.
+
+    Attributes:
+        number: Tells it from the actor's other requests.
+        loaded: The statistics that it begins with, or None if its own are not to be merged.
+        answer: Ray's reference to the answer, or None until the request has been sent.
+    """
+
+    number: int
+    loaded: State | None
+    answer: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Ledger:
+    """What must change together. It is replaced in one assignment, which Ctrl-C cannot split.
+
+    Attributes:
+        statistics: Merged from all batches that have come in.
+        requests: Those whose batch has not come in.
+        delivered: The batches that have come in, and that the caller has not got.
+    """
+
+    statistics: State
+    requests: dict[_ActorSlot, _Request]
+    delivered: dict[_ActorSlot, SampleBatch]
+
+
+def _without(by_slot: dict[_ActorSlot, Value], *slots: _ActorSlot) -> dict[_ActorSlot, Value]:
+    return {slot: value for slot, value in by_slot.items() if slot not in slots}
 
 
 class RayRolloutPool:
@@ -115,25 +163,28 @@ class RayRolloutPool:
                 "Leave out worker_index and max_restarts."
             )
         self._ray = _ray()
-        self._timeout = wait_timeout
+        self._timeout = min(wait_timeout or math.inf, _LONGEST_SECONDS)
         self._closed = False
         self._check_running()
         own = inspect.signature(RolloutWorker).parameters
         recipe = Recipe.of(id_or_factory, {k: v for k, v in worker_options.items() if k not in own})
-        self._arguments = {key: value for key, value in worker_options.items() if key in own}
-        self._arguments |= {"id_or_factory": recipe, "policy_mapping_fn": policy_mapping_fn}
+        arguments = {key: value for key, value in worker_options.items() if key in own}
+        arguments |= {"id_or_factory": recipe, "policy_mapping_fn": policy_mapping_fn}
+        # Pickled here, since Ray would make the arrays that a factory holds read-only.
+        self._arguments = self._ray.cloudpickle.dumps(arguments)
         self._named = policies is not None
         self._references = self._put(policies) if self._named else {}
         self._actor_class = self._ray.remote(**options)(_RolloutActor)
         self._indices = itertools.count()
+        self._request_numbers = itertools.count()
         self._slots = [_ActorSlot(self._new_actor()) for _ in range(num_actors)]
         self._turns = list(self._slots)
         """Those that have waited longest come first, so that a fast actor starves no other."""
-        self._delivered: dict[_ActorSlot, SampleBatch] = {}
         try:
-            requests = [slot.actor.describe.remote() for slot in self._slots]
-            self._wait(requests, num_actors)
-            self._names, self._statistics = self._ray.get(requests)[0]
+            answers = [slot.actor.describe.remote() for slot in self._slots]
+            self._wait(answers, num_actors)
+            self._names, statistics = self._get(answers)[0]
+            self._ledger = _Ledger(statistics, {}, {})
         except BaseException:
             self.close()
             raise
@@ -141,17 +192,17 @@ class RayRolloutPool:
     def sample(self) -> SampleBatch:
         """Gets one batch from every actor, and returns them joined, in the order of the actors."""
         self._check_running()
-        slots = [slot for slot in self._slots if slot not in self._delivered]
+        slots = [slot for slot in self._slots if slot not in self._ledger.delivered]
         self._ask(slots)
+        # In a fixed order, so that merged statistics repeat under one seed. All are heard before
+        # a failure is raised, or the next call would raise it again.
         failures = []
-        for slot in slots:  # in a fixed order, so that merged statistics repeat under one seed
-            try:
-                self._receive([slot])
-            except self._ray.exceptions.RayTaskError as error:
-                failures.append(error)  # hear all out, or the next call would raise this again
+        for slot in slots:
+            if (failure := self._receive([slot])) is not None:
+                failures.append(failure)
         if failures:
             raise failures[0]
-        return SampleBatch.concatenate([self._delivered.pop(slot) for slot in self._slots])
+        return self._hand_out(self._slots)
 
     def as_ready(self, num_batches: int | None = None) -> Iterator[SampleBatch]:
         """Yields each actor's batches as they come, without end if `num_batches` is None.
@@ -167,16 +218,26 @@ class RayRolloutPool:
         while remaining:
             self._check_running()
             self._keep_busy(remaining)
-            if not self._delivered:
-                self._receive([slot for slot in self._turns if slot.request is not None])
-            slot = next(iter(self._delivered))
-            self._turns.remove(slot)
-            self._turns.append(slot)
-            batch = self._delivered.pop(slot)
+            if not self._ledger.delivered:
+                busy = [slot for slot in self._turns if slot in self._ledger.requests]
+                if (failure := self._receive(busy)) is not None:
+                    raise failure
+            slot = next(iter(self._ledger.delivered))
+            self._turns = [*(each for each in self._turns if each is not slot), slot]
             remaining = remaining - 1
-            self._keep_busy(remaining)
-            # A copy, since arrays in the object store are read-only and hold on to its memory.
-            yield SampleBatch(map_leaves(np.array, dict(batch)), batch.env_steps)
+            self._keep_busy(remaining, leaving=slot)
+            yield self._hand_out([slot])
+
+    def _hand_out(self, slots: list[_ActorSlot]) -> SampleBatch:
+        before = self._ledger
+        # A copy, since arrays in the object store are read-only and hold on to its memory.
+        batch = SampleBatch.concatenate([before.delivered[slot] for slot in slots])
+        try:
+            self._ledger = dataclasses.replace(before, delivered=_without(before.delivered, *slots))
+            return batch
+        except KeyboardInterrupt:
+            self._ledger = before
+            raise
 
     def set_policies(self, policies: Policies) -> None:
         """Replaces the policies that are named. Each goes into the object store once."""
@@ -186,23 +247,29 @@ class RayRolloutPool:
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """A copy of the merged running statistics, as of the batches that have come in."""
-        return {key: value.copy() for key, value in self._statistics.items()}
+        return {key: value.copy() for key, value in self._ledger.statistics.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replaces the running statistics of all actors, from their next batch on."""
-        self._statistics = checked_state(state, like=self._statistics)
-        for slot in self._slots:
-            slot.loaded = None
+        ledger = self._ledger
+        statistics = checked_state(state, like=ledger.statistics)
+        requests = {
+            slot: dataclasses.replace(request, loaded=None)
+            for slot, request in ledger.requests.items()
+        }
+        self._ledger = _Ledger(statistics, requests, ledger.delivered)
 
     def close(self) -> None:
         """Closes the environments and ends the actors. Ray itself runs on."""
         was_closed = self._closed
         self._closed = True
         if not was_closed and self._ray.is_initialized():
-            requests = [slot.actor.close.remote() for slot in self._slots]
-            self._ray.wait(requests, num_returns=len(requests), timeout=_CLOSE_SECONDS)
-            for slot in self._slots:
-                self._ray.kill(slot.actor)
+            try:
+                answers = [slot.actor.close.remote() for slot in self._slots]
+                self._ray.wait(answers, num_returns=len(answers), timeout=_CLOSE_SECONDS)
+            finally:
+                for slot in self._slots:
+                    self._ray.kill(slot.actor)
 
     def __enter__(self) -> Self:
         return self
@@ -220,43 +287,67 @@ class RayRolloutPool:
         return {name: self._ray.put(policy) for name, policy in by_name(policies).items()}
 
     def _new_actor(self) -> Any:
-        arguments = self._arguments | {"worker_index": next(self._indices)}
-        return self._actor_class.remote(arguments, self._references if self._named else None)
+        policies = self._references if self._named else None
+        return self._actor_class.remote(self._arguments, next(self._indices), policies)
 
-    def _keep_busy(self, wanted: float) -> None:
-        idle = [s for s in self._turns if s.request is None and s not in self._delivered]
-        busy = len(self._slots) - len(idle)
-        self._ask(idle[: max(int(min(wanted, len(self._slots))) - busy, 0)])
+    def _keep_busy(self, wanted: float, leaving: _ActorSlot | None = None) -> None:
+        """Asks for the batches that are wanted. That of `leaving` counts as handed out."""
+        busy = (self._ledger.delivered.keys() - {leaving}) | self._ledger.requests.keys()
+        idle = [slot for slot in self._turns if slot not in busy]
+        self._ask(idle[: max(int(min(wanted, len(self._slots))) - len(busy), 0)])
 
     def _ask(self, slots: list[_ActorSlot]) -> None:
+        """Notes each request before it is sent, so that Ctrl-C cannot orphan a batch."""
+        ledger = self._ledger
         for slot in slots:
-            if slot.request is None:
-                slot.loaded = self._statistics
-                slot.request = slot.actor.sample.remote(self._references, slot.loaded)
+            if slot not in ledger.requests:
+                ledger.requests[slot] = _Request(next(self._request_numbers), ledger.statistics)
+            request = ledger.requests[slot]
+            if request.answer is None:
+                sample = slot.actor.sample
+                request.answer = sample.remote(request.number, self._references, request.loaded)
 
-    def _receive(self, slots: list[_ActorSlot]) -> None:
-        """Waits until one of these has delivered, and replaces those that die meanwhile."""
+    def _receive(self, slots: list[_ActorSlot]) -> Exception | None:
+        """Waits until one of these has delivered, and replaces those that die meanwhile.
+
+        Returns:
+            What the user's own code raised instead, if anything. Its actor lives.
+        """
         errors = self._ray.exceptions
         while True:
-            requests = {slot.request: slot for slot in slots}
-            (request,) = self._wait(list(requests), 1)
-            slot = requests[request]
-            slot.request = None
+            self._ask(slots)
+            requests = self._ledger.requests
+            by_answer = {requests[slot].answer: slot for slot in slots}
+            (answer,) = self._wait(list(by_answer), 1)
+            slot = by_answer[answer]
             try:
-                self._delivered[slot], statistics = self._ray.get(request)
-            except errors.RayTaskError:  # the user's own code raised, and the actor lives
-                raise
+                ((batch, statistics),) = self._get([answer])
+            except (errors.RayTaskError, errors.UnserializableException) as error:
+                del requests[slot]
+                return error  # type: ignore[no-any-return]
             except (errors.RayActorError, errors.ObjectLostError, errors.OutOfMemoryError) as error:
                 self._replace(slot, error)
-                continue
-            slot.deaths = 0
-            if slot.loaded:
-                self._statistics = merge_statistics([self._statistics, statistics], slot.loaded)
-            return
+            except errors.RayError:
+                del requests[slot]
+                raise
+            else:
+                self._take_in(slot, batch, statistics)
+                return None
+
+    def _take_in(self, slot: _ActorSlot, batch: SampleBatch, statistics: State) -> None:
+        slot.deaths = 0
+        ledger = self._ledger
+        merged = ledger.statistics
+        if loaded := ledger.requests[slot].loaded:
+            merged = merge_statistics([merged, statistics], loaded)
+        self._ledger = _Ledger(
+            merged, _without(ledger.requests, slot), ledger.delivered | {slot: batch}
+        )
 
     def _replace(self, slot: _ActorSlot, cause: Exception) -> None:
         self._ray.kill(slot.actor)  # it may only be out of reach
         slot.actor = self._new_actor()
+        del self._ledger.requests[slot]
         slot.deaths = slot.deaths + 1
         if slot.deaths >= _MOST_DEATHS:
             raise WorkerError(
@@ -264,14 +355,25 @@ class RayRolloutPool:
                 "RolloutWorker with the same arguments to find the cause."
             ) from cause
         warnings.warn(f"Replacing a lost actor. Its open episodes are gone. {cause}", stacklevel=4)
-        self._ask([slot])
 
-    def _wait(self, requests: list[Any], count: int) -> list[Any]:
-        ready, _ = self._ray.wait(requests, num_returns=count, timeout=self._timeout)
+    def _wait(self, answers: list[Any], count: int) -> list[Any]:
+        ready, _ = self._ray.wait(answers, num_returns=count, timeout=self._timeout)
         if len(ready) < count:
-            raise WorkerError(
-                f"An actor has not answered in {self._timeout} seconds. Either it is slow, and "
-                "wait_timeout should be higher, or the cluster lacks what num_actors and "
-                f"actor_options ask for. Free now: {self._ray.available_resources()}."
-            )
+            raise self._silence()
         return ready  # type: ignore[no-any-return]
+
+    def _get(self, answers: list[Any]) -> list[Any]:
+        """An answer that was ready may have to be fetched again from another node."""
+        try:
+            return self._ray.get(answers, timeout=self._timeout)  # type: ignore[no-any-return]
+        except self._ray.exceptions.GetTimeoutError as error:
+            if isinstance(error, self._ray.exceptions.RayTaskError):  # from the user's own code
+                raise
+            raise self._silence() from None
+
+    def _silence(self) -> WorkerError:
+        return WorkerError(
+            f"An actor has not answered in {self._timeout} seconds. Either it is slow, and "
+            "wait_timeout should be higher, or the cluster lacks what num_actors and "
+            f"actor_options ask for. Free now: {self._ray.available_resources()}."
+        )
