@@ -85,3 +85,25 @@ def test_a_backend_that_always_reports_every_agent_gives_no_life_to_the_absent()
 
     *_, (last, _) = episode(mw.wrap(Everyone(lives=LIVES)))
     assert last.discount == {"a": 1, "b": 0}
+
+
+def test_a_backend_that_flags_the_unborn_as_terminated_keeps_their_reward():
+    class Flags(pays_early(ScriptedParallel)):
+        def step(self, actions):
+            seen, rewards, terminations, *rest = super().step(actions)
+            if self.time == 2:
+                seen["b"], terminations["b"] = seen["a"], True
+            return seen, rewards, terminations, *rest
+
+    raw = Flags(lives=LIVES)
+    assert returns(mw.wrap(raw)) == raw.returns
+
+
+def test_an_exit_at_the_reset_gets_its_closing_turn_after_the_first_move():
+    class Forfeit(Relay):
+        def reset(self, seed, options):
+            self.turns = iter([mw.Turn("a"), mw.Turn("a", None), mw.Turn(None)])
+            return mw.Turn("a", exits=[mw.Exit("b", [0])])
+
+    env = mw.wrap(Forfeit(None))
+    assert "".join(env.current_agent for _ in episode(env)) == "abaaa"

@@ -1,6 +1,7 @@
 """What a vector hands out is the caller's own, and a refused action moves no row."""
 
 import copy
+import weakref
 
 import numpy as np
 import optree
@@ -8,6 +9,7 @@ import pytest
 from gymnasium import spaces
 
 import marl_wrappers as mw
+from marl_wrappers.core.environment import array_env
 from tests.support.playing import assert_same, history, random_action
 from tests.support.scripted import FORMS, Fixed
 
@@ -70,3 +72,11 @@ def test_bounds_that_padding_has_joined_are_known_around_a_vector(wrapper, worke
 
     with mw.make_vector(make, 2, workers) as vector, pytest.raises(ValueError, match="own bounds"):
         wrapper(mw.ClipReward(vector))
+
+
+def test_a_vector_that_is_dropped_ends_its_workers_at_once():
+    vector = mw.make_vector(Fixed, 1, 1)
+    vector.reset()
+    pool = weakref.ref(array_env(vector).inner.inner)
+    del vector
+    assert pool() is None

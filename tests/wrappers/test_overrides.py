@@ -1,6 +1,7 @@
 """A wrapper that overrides `step` is honoured or refused on every path."""
 
 import pytest
+from gymnasium import spaces
 
 import marl_wrappers as mw
 from tests.support.scripted import Fixed
@@ -69,3 +70,37 @@ def test_the_raw_return_counts_every_repeated_step():
     env = Repeat(mw.wrap(Fixed(length=6)))
     result = mw.EnvironmentLoop(env, mw.RandomExecutor(env)).run_episode()
     assert (result["episode_length"], result["mean_raw_return"]) == (3, 6)
+
+
+def test_step_may_be_written_with_send_and_recv():
+    class Split(Negated):
+        def step(self, action):
+            self.send(action)
+            return self.negate(self.recv())
+
+    env = Split(mw.wrap(Fixed()))
+    env.reset()
+    assert env.step(ACTIONS).reward == dict.fromkeys(ACTIONS, -1)
+
+
+def test_a_hook_may_be_replaced_on_the_instance():
+    env = mw.RewardWrapper(mw.wrap(Fixed()))
+    env.transform = lambda reward, block: reward * 7
+    env.reset()
+    assert env.step(ACTIONS).reward == dict.fromkeys(ACTIONS, 7)
+
+
+@pytest.mark.parametrize(
+    ("base", "arguments", "shape"),
+    [(mw.FrameStack, [3], (3, 1)), (mw.StandardizeObservation, [], (1,))],
+)
+def test_a_subclass_may_change_what_a_built_in_wrapper_gets(base, arguments, shape):
+    class Cropped(base):
+        def transform_space(self, space, group):
+            return super().transform_space(spaces.Box(0, 1, (1,)), group)
+
+        def transform(self, observation, block):
+            return super().transform(observation[..., :1], block)
+
+    seen = Cropped(mw.wrap(Fixed()), *arguments).reset().observation["agent_0"]
+    assert seen.observation.shape == shape

@@ -1,7 +1,9 @@
 """Gymnasium and gym 0.26: one agent, or a tuple with an entry for each agent."""
 
 import functools
-from collections.abc import Callable, Mapping
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import gymnasium
@@ -9,9 +11,11 @@ import numpy as np
 
 from marl_wrappers.adapters.conventions import MASK, MaskSplitter, find_state_space
 from marl_wrappers.core.adapter import JointStep, ParallelAdapter
-from marl_wrappers.core.errors import BackendError, require, suggest
+from marl_wrappers.core.errors import BackendError, WarnOnce, require, suggest
 from marl_wrappers.core.spaces import Space
 from marl_wrappers.core.types import Agent, EnvType
+
+_FINAL_OBSERVATIONS = ("final_observation", "final_obs", "terminal_observation")
 
 
 def known_ids() -> list[str]:
@@ -65,6 +69,7 @@ class GymAdapter(ParallelAdapter):
         self._infos: dict[Agent, Any] = {}
         super().__init__(self.masks.spaces, self.by_agent(env.action_space), env)
         self._latest: dict[Agent, Any] = {}
+        self._warn_once = WarnOnce()
         _skip_broken_checker(env)
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> JointStep:
@@ -87,10 +92,26 @@ class GymAdapter(ParallelAdapter):
                 "This environment has Tuple spaces of equal length but a single reward, so it "
                 "may be one agent or a team. Say which, with multi_agent=False or True."
             )
-        observations, masks = self._observe(observation, info)
         rewards, terminations, truncations = map(self._shared, (reward, terminated, truncated))
         playing = [agent for agent in actions if not (terminations[agent] or truncations[agent])]
+        if not playing:
+            observation, info = self._final(observation, info)
+        observations, masks = self._observe(observation, info)
         return JointStep(observations, rewards, terminations, truncations, masks, playing)
+
+    def _final(self, observation: Any, info: Any) -> tuple[Any, Any]:
+        """An environment that resets itself at once keeps its last step's values in `info`."""
+        key = next((key for key in _FINAL_OBSERVATIONS if info.get(key) is not None), None)
+        if key is None:
+            return observation, info
+        if _changes_observations_after_reset(self._env):
+            self._warn_once(
+                "final observation",
+                "This environment resets itself beneath an observation wrapper, which therefore "
+                "has not seen its final observation. Make it without autoreset.",
+            )
+        later = {name: value for name, value in info.items() if name != MASK}
+        return info[key], later | dict(info.get("final_info") or {})
 
     def _observe(self, observation: Any, info: Any) -> tuple[Any, Any]:
         self._infos = dict.fromkeys(self._agents, info)
@@ -133,9 +154,20 @@ def _tuple_length(space: Any) -> int:
     return len(parts) if isinstance(parts, tuple) else 0
 
 
+def _wrappers(env: Any) -> Iterator[Any]:
+    while env is not env.unwrapped:
+        yield env
+        env = env.env
+
+
+def _changes_observations_after_reset(env: Any) -> bool:
+    auto_reset = getattr(sys.modules.get("gym.wrappers"), "AutoResetWrapper", ())
+    outer = itertools.takewhile(lambda each: not isinstance(each, auto_reset), _wrappers(env))
+    return any(hasattr(type(wrapper), "observation") for wrapper in outer)
+
+
 def _skip_broken_checker(env: Any) -> None:
     """gym 0.26 checks the first step with `np.bool8`, which NumPy 2 lacks."""
-    while not isinstance(env, gymnasium.Env) and env is not env.unwrapped:
-        if "checked_step" in vars(env):
-            env.checked_step = True
-        env = env.env
+    for wrapper in () if isinstance(env, gymnasium.Env) else _wrappers(env):
+        if "checked_step" in vars(wrapper):
+            wrapper.checked_step = True

@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-import random
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,14 +12,14 @@ import pyspiel
 from gymnasium import spaces
 from open_spiel.python import observation as observers
 
+from marl_wrappers.adapters.openspiel_chance import CHANCE, Chance
 from marl_wrappers.adapters.openspiel_games import refusal, try_out
 from marl_wrappers.core.adapter import Adapter, JointStep, ParallelAdapter, SequentialAdapter, Turn
-from marl_wrappers.core.errors import BackendError, IllegalActionError
+from marl_wrappers.core.errors import BackendError, IllegalActionError, WarnOnce
 from marl_wrappers.core.kernels import any_true, mask_of
 from marl_wrappers.core.spaces import AnyText, Space
-from marl_wrappers.core.types import Agent
+from marl_wrappers.core.types import Agent, Options
 
-_CHANCE = int(pyspiel.PlayerId.CHANCE)
 _TERMINAL = int(pyspiel.PlayerId.TERMINAL)
 _FEW_ACTIONS = 12
 
@@ -31,6 +31,7 @@ def adapt(backend: Any, observation_type: str | None = None) -> Adapter:
         game = backend.game
         chosen = "observation" if backend.use_observation else "information_state"
         observation_type = observation_type or chosen
+        _warn_of_unused_settings(backend)
     kind = game.get_type()
     if reason := refusal(kind):
         raise ValueError(reason)
@@ -38,6 +39,21 @@ def adapt(backend: Any, observation_type: str | None = None) -> Adapter:
         try_out(kind, game.get_parameters())
     simultaneous = kind.dynamics == pyspiel.GameType.Dynamics.SIMULTANEOUS
     return (_SimultaneousAdapter if simultaneous else _TurnAdapter)(game, observation_type, backend)
+
+
+def _warn_of_unused_settings(env: Any) -> None:
+    if (discount := env._discounts[0]) != 1:
+        warnings.warn(
+            f"The environment's discount of {discount} is not used: a timestep's discount is 1 "
+            "until the agent terminates. Give that number to your learner as its gamma.",
+            stacklevel=1,
+        )
+    if env._include_full_state:
+        warnings.warn(
+            "The environment's include_full_state is not used. infos holds the history, and "
+            "with_state=True gives a global state.",
+            stacklevel=1,
+        )
 
 
 def _written_in_python(game: Any) -> bool:
@@ -81,14 +97,6 @@ def _observer(game: Any, method: str, space: Space) -> Any:
     return observer
 
 
-def _reseeded(parameters: Mapping[str, Any], seed: int) -> dict[str, Any]:
-    """A game's parameters with a new `rng_seed`, also in any game that it is built around."""
-    return {
-        key: _reseeded(value, seed) if isinstance(value, dict) else value
-        for key, value in parameters.items()
-    } | ({"rng_seed": seed} if "rng_seed" in parameters else {})
-
-
 @functools.cache
 def _mask_maker(count: int) -> Callable[[tuple[int, ...]], np.ndarray]:
     """From legal actions to a mask. For few actions, it keeps every mask that it has made."""
@@ -118,43 +126,22 @@ class OpenSpielAdapter(Adapter):
             raise ValueError(f"{game} has no actions. Check its parameters.")
         self._mask_of = _mask_maker(self.num_actions)
         self._masks = [mask_of(0, ())] * len(self._names)
-        self._random = random.Random()
-        parameters = game.get_parameters()
-        self._samples_inside = _reseeded(parameters, 0) != _reseeded(parameters, 1)
-        # Until `reset` is given a seed, one that the user put in the parameters stands.
-        default_seed = game.get_type().parameter_specification.get("rng_seed")
-        self._own_seed = parameters.get("rng_seed") != default_seed
+        self.chance = Chance(game, None if backend is game else backend._chance_event_sampler)
+        self._warn_once = WarnOnce()
         super().__init__(
             dict.fromkeys(self._names, self._space),
             dict.fromkeys(self._names, spaces.Discrete(self.num_actions)),
             backend,
         )
 
-    def begin(self, seed: int | None) -> int:
-        game = self.game
-        if seed is not None:
-            self._random.seed(seed)
-            self._own_seed = False
-        if self._samples_inside and not self._own_seed:
-            # Such games keep their generator on the Game, so seeding means loading again.
-            inner_seed = self._random.getrandbits(30) if seed is None else seed
-            parameters = _reseeded(game.get_parameters(), inner_seed)
-            game = pyspiel.load_game(game.get_type().short_name, parameters)
-        self._current_game = game
-        self.position = game.new_initial_state()
-        return self.resolve_chance()
-
-    def resolve_chance(self) -> int:
-        """Plays chance nodes, and returns the player that follows them."""
-        state = self.position
-        while (player := state.current_player()) == _CHANCE:
-            remaining = self._random.random()
-            for outcome, probability in state.chance_outcomes():  # noqa: B007
-                remaining -= probability
-                if remaining < 0:
-                    break
-            state.apply_action(outcome)
-        return player  # type: ignore[no-any-return]
+    def begin(self, seed: int | None, options: Options) -> int:
+        """Starts a game, and returns its first player."""
+        if options:
+            self._warn_once(
+                "options", f"OpenSpiel takes no reset options, so {options} is ignored."
+            )
+        self.position = self.chance.new_state(seed)
+        return self.chance.resolve(self.position)
 
     def _too_many_actions(self, player: int) -> BackendError:
         return BackendError(
@@ -224,7 +211,7 @@ class _TurnAdapter(OpenSpielAdapter, SequentialAdapter):
         self._mover = _TERMINAL
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Turn:
-        self._mover = self.begin(seed)
+        self._mover = self.begin(seed, options)
         return _turn(self._mover, *self._no_rewards)
 
     def step(self, action: int) -> Turn:
@@ -233,8 +220,8 @@ class _TurnAdapter(OpenSpielAdapter, SequentialAdapter):
             raise self._illegal(self._names[self._mover], action)
         state.apply_action(action)
         player = state.current_player()
-        if player == _CHANCE:
-            player = self.resolve_chance()
+        if player == CHANCE:
+            player = self.chance.resolve(state)
         self._mover = player
         # Once per move and after chance: read at any other time, some games' rewards repeat.
         rewards = state.rewards()
@@ -245,7 +232,7 @@ class _TurnAdapter(OpenSpielAdapter, SequentialAdapter):
 
 class _SimultaneousAdapter(OpenSpielAdapter, ParallelAdapter):
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> JointStep:
-        return self._report(self.begin(seed), {})
+        return self._report(self.begin(seed, options), {})
 
     def step(self, actions: dict[Agent, Any]) -> JointStep:
         for agent, action in actions.items():
@@ -257,7 +244,7 @@ class _SimultaneousAdapter(OpenSpielAdapter, ParallelAdapter):
             state.apply_actions(joint)
         else:
             state.apply_action(joint[state.current_player()])
-        player = self.resolve_chance()
+        player = self.chance.resolve(state)
         return self._report(player, dict(zip(self._names, state.rewards(), strict=True)))
 
     def _report(self, player: int, rewards: Mapping[Agent, float]) -> JointStep:

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_wrappers.core.adapter import Exit, SequentialAdapter, Turn
-from marl_wrappers.core.errors import BackendError, suggest, whole_number
+from marl_wrappers.core.errors import BackendError, WarnOnce, suggest, whole_number
 from marl_wrappers.core.spaces import Space
 from marl_wrappers.core.types import Agent, Nest
 
@@ -117,12 +117,17 @@ class UnityAdapter(SequentialAdapter):
             {agent: behavior.action_space for agent, behavior in seats},
             env,
         )
+        self._warn_once = WarnOnce()
         self._steps = 0
         self._waiting: deque[tuple[Agent, _BehaviorSlots, int]] = deque()
         self._seen: dict[Agent, tuple[Nest, Nest]] = {}
         self._infos: dict[Agent, dict[str, Any]] = {}
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Turn:
+        if seed is not None:
+            self._warn_once("seed", "Unity takes no seed at a reset. Give it to UnityEnvironment.")
+        if options:
+            self._warn_once("options", "Unity takes no reset options. Use a side channel.")
         self._env.reset()
         self._waiting.clear()
         self._infos = {}

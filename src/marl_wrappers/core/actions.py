@@ -130,6 +130,7 @@ class _ArrayChecker(ActionChecker):
         self._low, self._high = bounds(space)
         self._dtype = self._low.dtype
         self._branched = isinstance(space, spaces.MultiDiscrete)
+        self._bits = isinstance(space, spaces.MultiBinary)
 
     def _converted(self, actions: Raw, leading: Shape, idle: Array) -> np.ndarray:
         if actions is None:
@@ -161,6 +162,8 @@ class _ArrayChecker(ActionChecker):
                 chosen = np.take_along_axis(mask, choices[..., branch, None], -1)[..., 0]
                 if not (chosen if idle is None else chosen | idle).all():
                     raise ValueError(f"its branch {branch} is masked")
+        elif self._bits and legal is not None and any_true(array > legal):  # idle ones are all 0
+            raise ValueError("it sets a bit that is masked")
         return array
 
     def for_backends(self, batch: Nest, axes: int) -> list[Any]:
@@ -169,6 +172,8 @@ class _ArrayChecker(ActionChecker):
         return [np.array(row) for row in batch]
 
     def allowed(self, legal: Nest) -> str:
+        if self._bits and legal is not None:
+            return f"a 1 only at {_listed(np.flatnonzero(legal))}"
         if not self._branched or legal is None:
             return str(self.space)
         branches = zip(legal, self._low.flat, strict=True)

@@ -14,7 +14,8 @@ class ArrayEnv(abc.ABC):
     """One or many environments, each of which starts its next episode on the step after LAST.
 
     Where a method takes `rows`, the other rows stand still, and actions and results have an entry
-    for just those rows. A list has an entry for each environment, even if there is only one.
+    for just those rows, of which there is at least one. A list has an entry for each
+    environment, even if there is only one.
 
     Attributes:
         layout: The agents, their groups and their spaces.

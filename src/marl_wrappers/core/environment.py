@@ -1,6 +1,8 @@
 """The environment that users hold."""
 
 import contextlib
+import inspect
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -55,10 +57,14 @@ class Environment(_Base):
             seed: Fixes this episode and all later ones. A vector also takes a seed for each row.
             options: Passed to the backend, now and whenever `step` starts an episode.
         """
-        if seed is not None:
-            self._stack.finish_sent_step()
-            self._stack.seed(row_seeds(seed, self.num_envs))
-        return self._timestep_format.timestep(self._stack.reset(options))
+        try:
+            if seed is not None:
+                self._stack.finish_sent_step()
+                self._stack.seed(row_seeds(seed, self.num_envs))
+            return self._timestep_format.timestep(self._stack.reset(options))
+        except KeyboardInterrupt:
+            self._stack.abandon()
+            raise
 
     def step(self, action: Any) -> TimeStep:
         """Acts, or on a new environment and after LAST starts an episode and ignores `action`.
@@ -71,33 +77,46 @@ class Environment(_Base):
             IllegalActionError: Nothing has moved, and the episode can go on.
         """
         stack = self._stack
-        latest = stack.status.latest if stack.status.driver is stack else stack.awaiting()
-        if latest is None:
-            return self._timestep_format.timestep(stack.restart())
-        actions = self._timestep_format.actions(action, latest)
-        return self._timestep_format.timestep(stack.step(actions))
+        latest = stack.status.latest if stack.status.driver is stack.inner else stack.awaiting()
+        try:
+            if latest is None:
+                return self._timestep_format.timestep(stack.restart())
+            actions = self._timestep_format.actions(action, latest)
+            return self._timestep_format.timestep(stack.step(actions))
+        except KeyboardInterrupt:
+            stack.abandon()
+            raise
 
     def send(self, action: Any) -> None:
         """Checks the actions and lets worker processes begin on them. `recv` gives the result."""
-        if not (overrides(self, "send") or overrides(self, "recv")):
+        if overrides(self, "step") and not _sees_sent_steps(self):
             refuse_overrides(self, ["step"], "send() and recv()")
         latest = self._stack.awaiting()
         self._first_sent = latest is None
-        if latest is not None:
+        if latest is None:
+            self._stack.check_unbroken()
+        else:
             self._stack.send(self._timestep_format.actions(action, latest))
-            self._stack.status.sender = self._stack
+            self._stack.status.sender = self._stack.inner
 
     def recv(self) -> TimeStep:
         """Waits for the step that `send` began."""
         stack = self._stack
-        first_sent = self._first_sent
-        self._first_sent = False
-        if first_sent and stack.awaiting() is None:
-            return self._timestep_format.timestep(stack.restart())
-        if stack.status.sender is not stack:
-            raise RuntimeError("There is nothing to receive. Call send(actions) before recv().")
-        stack.status.sender = None
-        return self._timestep_format.timestep(stack.recv())
+        try:
+            first_sent = self._first_sent
+            self._first_sent = False
+            if first_sent and stack.awaiting() is None:
+                return self._timestep_format.timestep(stack.restart())
+            if stack.status.sender is not stack.inner:
+                raise RuntimeError(
+                    "There is nothing to receive. Call send(actions) before recv(), or reset() if "
+                    "a step failed or was interrupted."
+                )
+            stack.status.sender = None
+            return self._timestep_format.timestep(stack.recv())
+        except KeyboardInterrupt:
+            stack.abandon()
+            raise
 
     def seed(self, seed: int | Sequence[int]) -> None:
         """Seeds the next episode, whether `reset` or `step` starts it, and all later ones."""
@@ -311,6 +330,13 @@ def frozen(env: Environment) -> Iterator[None]:
 
 def overrides(env: Environment, method: str, base: type = Environment) -> bool:
     return getattr(type(env), method) is not getattr(base, method)
+
+
+def _sees_sent_steps(env: Environment) -> bool:
+    """Whether a class that overrides `step` also has a part in this call of `send`."""
+    callers = [frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    steps = [getattr(vars(base).get("step"), "__code__", None) for base in type(env).__mro__]
+    return overrides(env, "send") or overrides(env, "recv") or any(c in steps for c in callers)
 
 
 def refuse_overrides(

@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import pkgutil
+import warnings
 from collections.abc import Iterable
 from numbers import Integral
 from types import ModuleType
@@ -22,6 +23,18 @@ class BackendError(ValueError):
 
 class WorkerError(RuntimeError):
     """A worker process raised an exception, died or did not answer in time."""
+
+
+class WarnOnce:
+    """Gives one warning of each kind, however often it is called."""
+
+    def __init__(self) -> None:
+        self._kinds: set[str] = set()
+
+    def __call__(self, kind: str, message: str) -> None:
+        if kind not in self._kinds:
+            self._kinds.add(kind)
+            warnings.warn(message, stacklevel=2)
 
 
 def suggest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:

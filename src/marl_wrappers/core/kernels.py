@@ -31,6 +31,11 @@ def any_true(flags: Array) -> bool:
     return 1 in flags.tobytes()
 
 
+def any_in_row(flags: np.ndarray) -> np.ndarray:
+    """`flags.any(1)`, as a product of matrices. NumPy reduces a short last axis row by row."""
+    return flags.astype(_FLOAT32) @ np.ones(flags.shape[1], _FLOAT32) != 0  # type: ignore[no-any-return]
+
+
 def all_equal(values: Array, value: int) -> bool:
     """`(values == value).all()` for bool or int8, by a search of the bytes."""
     return bool(values.tobytes().count(value) == values.size)
@@ -55,18 +60,18 @@ def byte_array(values: Sequence[int], dtype: type) -> np.ndarray:
 
 
 def float32_array(values: Sequence[Raw], shape: Shape) -> np.ndarray:
-    """`np.array` for Python numbers. It raises `TypeError` for None, which NumPy makes NaN."""
+    """`np.array` for Python numbers. It raises `TypeError` for None and for an overflow."""
     array: Array = np.empty(shape, _FLOAT32)
     try:
         _float_packer(len(values))(array, 0, *values)
-    except struct.error as error:
+    except (struct.error, OverflowError) as error:
         raise TypeError(error) from None
     return array  # type: ignore[no-any-return]
 
 
 @functools.lru_cache(maxsize=256)
 def _float_packer(count: int) -> Callable[..., None]:
-    return struct.Struct(f"{count}f").pack_into
+    return struct.Struct(f"={count}f").pack_into
 
 
 def gather_into(out: np.ndarray, values: Sequence[Raw], shape: Shape) -> bool:

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from marl_wrappers.core.actions import ActionChecker, checker_for
+from marl_wrappers.core.nests import leaves
 from marl_wrappers.core.reading import MaskReader, Reader, reader_for
 from marl_wrappers.core.spaces import (
     Space,
@@ -239,23 +240,30 @@ def check_partition(names: GroupNames, agents: Sequence[Agent]) -> None:
 
 
 def _default_names(alone: Mapping[Agent, Group]) -> dict[str, list[Agent]]:
-    by_stem: dict[str, list[list[Agent]]] = {}
+    candidates: dict[Hashable, list[list[Agent]]] = {}
     groups: list[list[Agent]] = []
     for agent, own in alone.items():
-        namesakes = by_stem.setdefault(_stem(agent), [])
-        members = next((each for each in namesakes if own.has_spaces_of(alone[each[0]])), [])
+        similar = candidates.setdefault((_stem(agent), _outline(own)), [])
+        members = next((each for each in similar if own.has_spaces_of(alone[each[0]])), [])
         if not members:
-            namesakes.append(members)
+            similar.append(members)
             groups.append(members)
         members.append(agent)
+    namesakes = Counter(_stem(members[0]) for members in groups)
     names: dict[str, list[Agent]] = {}
     for members in groups:
         stem = _stem(members[0])
-        name = stem if len(by_stem[stem]) == 1 else str(members[0])
+        name = stem if namesakes[stem] == 1 else str(members[0])
         while name in names:  # "a_0_1" has the stem "a_0", which may be a name already
             name += "_"
         names[name] = members
     return names
+
+
+def _outline(group: Group) -> Hashable:
+    """Equal for equal spaces, so that an agent need not be compared with every other."""
+    specs = leaves((group.observation_spec, group.action_spec))
+    return tuple((leaf.shape, np.max(getattr(leaf, "maximum", 0), initial=0)) for leaf in specs)
 
 
 def _stem(agent: Agent) -> str:

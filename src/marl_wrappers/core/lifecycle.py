@@ -17,17 +17,17 @@ class Status:
     Attributes:
         name: What messages call the environment.
         latest: The latest step of every row.
-        driver: The top layer through which the episodes are played. Only its layers have seen all
-            of them. There is none while a step runs, so none is left if the step fails.
-        sender: The top layer whose step waits for the caller's `recv`.
-        options: Those of the latest reset.
+        driver: The outermost layer through which the episodes are played. Only its layers have
+            seen all of them. There is none while a step runs, so none is left if the step fails.
+        sender: The outermost layer whose step waits for the caller's `recv`.
+        options: Those of the latest reset of all rows.
         listener: Gets every step.
     """
 
     name: str
     latest: ArrayStep | None = None
-    driver: "Lifecycle | None" = None
-    sender: "Lifecycle | None" = None
+    driver: ArrayEnv | None = None
+    sender: ArrayEnv | None = None
     options: Options = None
     listener: Callable[[ArrayStep], None] | None = None
     closed: bool = False
@@ -43,7 +43,7 @@ class Lifecycle(Layer):
     def awaiting(self) -> ArrayStep | None:
         """The step that the next actions answer, or None if a reset must come first."""
         status = self.status
-        if status.driver is self:
+        if status.driver is self.inner:
             return status.latest
         self.check_idle()
         if status.driver is not None and self.inner in beneath(status.driver):
@@ -55,8 +55,7 @@ class Lifecycle(Layer):
 
     def restart(self) -> ArrayStep:
         """The reset that a step stands for when there is no episode to continue."""
-        if self.status.driver is None and self.status.latest is not None:
-            raise RuntimeError("An earlier step failed, so its episode cannot go on. Call reset().")
+        self.check_unbroken()
         return self.reset(self.status.options)
 
     def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
@@ -64,15 +63,17 @@ class Lifecycle(Layer):
         if status.driver is None:
             self.finish_sent_step()
         status.driver = None
-        status.options = options and copy.copy(options)
-        return self.on_step(self.inner.reset(status.options, rows))
+        options = options and copy.copy(options)
+        if rows is None:
+            status.options = options
+        return self.on_step(self.inner.reset(options, rows))
 
     def send(self, actions: Actions | None, rows: Rows = None) -> None:
         self.status.driver = None
         try:
             self.inner.send(actions, rows)
         except Exception:
-            self.status.driver = self  # no row has moved
+            self.status.driver = self.inner  # no row has moved
             raise
 
     def step(self, actions: Actions | None, rows: Rows = None) -> ArrayStep:
@@ -82,13 +83,13 @@ class Lifecycle(Layer):
         try:
             self.inner.send(actions, rows)
         except Exception:
-            status.driver = self
+            status.driver = self.inner
             raise
         step = self.inner.recv()
         if rows is not None or status.listener is not None:
             return self.on_step(step)
         status.latest = step
-        status.driver = self
+        status.driver = self.inner
         return step
 
     def on_step(self, step: ArrayStep) -> ArrayStep:
@@ -99,7 +100,7 @@ class Lifecycle(Layer):
             status.latest = step
         else:
             status.latest = merge_rows(self.layout, status.latest, step)
-        status.driver = self
+        status.driver = self.inner
         return step
 
     def finish_sent_step(self) -> None:
@@ -109,6 +110,17 @@ class Lifecycle(Layer):
             *_, bottom = beneath(self)
             bottom.recv()
         self.check_idle()
+
+    def abandon(self) -> None:
+        """Demands a reset, since the caller may have missed a step that was taken."""
+        self.status.driver = None
+
+    def check_unbroken(self) -> None:
+        if self.status.driver is None and self.status.latest is not None:
+            raise RuntimeError(
+                "An earlier step failed or was interrupted, so its episode cannot go on. "
+                "Call reset()."
+            )
 
     def check_idle(self) -> None:
         if self.status.closed:

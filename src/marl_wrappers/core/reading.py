@@ -1,18 +1,23 @@
 """Copies a backend's values into fresh arrays of the declared shape and dtype."""
 
 import reprlib
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Number
 from typing import Any, Protocol
 
 import numpy as np
 from dm_env import specs
 from gymnasium import spaces
 
-from marl_wrappers.core.errors import CONVERSION_ERRORS, BackendError
-from marl_wrappers.core.kernels import gather_into
-from marl_wrappers.core.nests import constant, map_leaves
-from marl_wrappers.core.spaces import Space, legal_spec_of
+from marl_wrappers.core.errors import CONVERSION_ERRORS, BackendError, WarnOnce
+from marl_wrappers.core.kernels import any_true, gather_into
+from marl_wrappers.core.nests import constant, leaves, map_leaves
+from marl_wrappers.core.spaces import Space, legal_spec_of, space_parts
 from marl_wrappers.core.types import Agent, Array, Nest, Raw, Shape
+
+_FLOAT64 = np.dtype(np.float64)
+Cast = Callable[[np.ndarray, np.dtype[Any]], np.ndarray]
 
 
 class Reader(Protocol):
@@ -25,23 +30,23 @@ class Reader(Protocol):
         """Gathers a flat list of values under the leading axes, into `out` if it is given."""
 
 
-def reader_for(spec: Nest) -> Reader:
+def reader_for(spec: Nest, convert: Cast | None = None) -> Reader:
+    """`convert` changes a dtype. By default that is `cast`."""
     if isinstance(spec, (dict, tuple)):
-        return _NestReader(spec)
-    return _TextReader() if isinstance(spec, specs.StringArray) else _ArrayReader(spec)
+        return _NestReader(spec, convert)
+    return _TextReader() if isinstance(spec, specs.StringArray) else _ArrayReader(spec, convert)
 
 
 class _ArrayReader:
-    def __init__(self, spec: specs.Array) -> None:
+    def __init__(self, spec: specs.Array, convert: Cast | None) -> None:
+        self._cast = convert or cast
         self._shape = spec.shape
         self._dtype = spec.dtype
-        # Rounding to a float is harmless. Any other cast is checked, as is None, which gives NaN.
-        self._any_cast = spec.dtype if spec.dtype.kind == "f" and spec.shape else None
 
     def one(self, value: Raw) -> Array:
-        array = np.array(value, self._any_cast)
+        array = np.array(value)
         if array.dtype != self._dtype:
-            array = cast(array, self._dtype)
+            array = self._cast(array, self._dtype)
         if array.shape != self._shape:
             raise ValueError(f"expected the shape {self._shape}, found {array.shape}")
         return array if self._shape else array[()]
@@ -49,24 +54,37 @@ class _ArrayReader:
     def many(self, values: Sequence[Raw], leading: Shape, out: Nest = None) -> Array:
         if out is not None and gather_into(out, values, self._shape):
             return out
-        array = np.array(values, self._any_cast)
+        array = np.array(values)
         if array.dtype != self._dtype:
-            array = cast(array, self._dtype)
+            array = self._cast(array, self._dtype)
         if array.shape[1:] != self._shape:
             raise ValueError(f"expected the shape {self._shape}, found {array.shape[1:]}")
         return array if len(leading) == 1 else array.reshape(leading + self._shape)
 
 
 def cast(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
-    """Changes the dtype, unless that would change a value by more than rounding."""
+    """Changes the dtype. A value that would change is an error, or a warning if it is rounded."""
+    if (
+        dtype.kind == "f"
+        and array.dtype.hasobject
+        and all(isinstance(x, Number) for x in array.flat)
+    ):
+        return array.astype(dtype)
     if array.dtype.kind not in "iufb":
         raise TypeError("expected numbers")
-    if dtype.kind == "f" or (dtype.kind == "b" and array.dtype.kind != "f"):
+    if dtype.kind == array.dtype.kind == "f":  # NumPy itself warns of an overflow
         return array.astype(dtype)
     with np.errstate(invalid="ignore"):
         result = array.astype(dtype)
-    if (result != array).any():
-        raise ValueError(f"{dtype} cannot hold {array[result != array][0]}")
+        changed = (result.astype(array.dtype) if dtype.kind == "f" else result) != array
+    if any_true(changed):
+        if dtype.kind != "f":
+            raise ValueError(f"{dtype} cannot hold {array[changed][0]}")
+        warnings.warn(
+            f"Whole numbers are rounded, since they are too large for {dtype}. Declare an integer "
+            "space for them, or scale them down.",
+            stacklevel=1,
+        )
     return result
 
 
@@ -81,10 +99,10 @@ class _TextReader:
 
 
 class _NestReader:
-    def __init__(self, spec: dict[Any, Nest] | tuple[Nest, ...]) -> None:
+    def __init__(self, spec: dict[Any, Nest] | tuple[Nest, ...], convert: Cast | None) -> None:
         self._is_dict = isinstance(spec, dict)
         parts = spec.items() if isinstance(spec, dict) else enumerate(spec)
-        self._readers = {key: reader_for(part) for key, part in parts}
+        self._readers = {key: reader_for(part, convert) for key, part in parts}
 
     def _check_length(self, value: Raw) -> None:
         if not self._is_dict and len(value) != len(self._readers):
@@ -112,9 +130,26 @@ class MaskReader:
         self._space = action_space
         self._spec = legal_spec_of(action_space)
         self._plain = isinstance(self._spec, specs.Array)
-        self._reader = reader_for(self._spec)
+        self._reader = reader_for(self._spec, self._as_flags)
+        self._has_bits = any(
+            isinstance(p, spaces.MultiBinary) for p in leaves(space_parts(action_space))
+        )
+        self._warn_once = WarnOnce()
         self._everything = self.filled((), True)
         self.nothing = self.filled((), False)
+
+    def _as_flags(self, mask: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+        """Any positive whole number allows an action. A negative one is from an additive mask."""
+        if mask.dtype.kind not in "iu" or (mask.dtype.kind == "i" and any_true(mask < 0)):
+            return cast(mask, dtype)
+        if self._has_bits and any_true(mask == 2):
+            self._warn_once(
+                "bits",
+                "An action mask holds a 2, so it is read as Gymnasium's mask of a MultiBinary "
+                "space. Its 0 forbids a 1, but legal_actions cannot show that its 1 demands a 1: "
+                "such a bit may be played as 0.",
+            )
+        return mask.astype(dtype)
 
     def filled(self, leading: Shape, allowed: bool) -> Nest:
         """Read-only masks that allow every action or none."""
@@ -182,11 +217,11 @@ def read_one(reader: Reader, value: Raw, description: str) -> Nest:
 
 
 def reward_amount(agent: Agent, reward: Raw) -> float:
-    if type(reward) is float:
-        return reward
     try:
-        return float(reward if isinstance(reward, (int, float)) else np.asarray(reward).item())
-    except (TypeError, ValueError):
+        if isinstance(reward, (float, int, np.floating)):
+            return float(reward)
+        return float(cast(np.asarray(reward), _FLOAT64).item())
+    except (TypeError, ValueError, OverflowError):
         raise BackendError(
             f"The reward of agent {agent!r} must be one number, but was {reward!r}."
         ) from None

@@ -113,15 +113,17 @@ class _GroupByAgent(TimestepFormat):
         legal = block.legal_actions
         if legal is not self._legal:
             plain = type(legal) is np.ndarray
-            self._legal = legal
+            self._legal = None  # until the rest is done, in case of an interrupt
             self._masks = self._by_slot(legal) if plain else unstack(legal)
             self._unmasked = plain and not legal.flags.writeable and all_equal(legal, True)
+            self._legal = legal
         if block.terminal is not self._terminal or block.discount is not self._discount:
-            self._terminal = block.terminal
+            self._terminal = None
             self._discount = block.discount
             self._ends = self._by_slot(block.terminal)
             self._all_act = not any(self._ends)
             self._discounts = dict(zip(agents, self._by_slot(block.discount)))
+            self._terminal = block.terminal
         fields = zip(self._split_observations(block.observation), self._masks, self._ends)
         seen = dict(zip(agents, map(new_tuple, repeat(OLT), fields)))
         rewards = dict(zip(agents, self._by_slot(block.reward)))

@@ -12,6 +12,7 @@ from marl_wrappers.core.environment import Environment, array_env, refuse_overri
 from marl_wrappers.core.errors import IllegalActionError, suggest
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.nests import leaves
+from marl_wrappers.core.reading import cast
 from marl_wrappers.core.spaces import bounds, space_parts
 from marl_wrappers.core.step import Block, check_actions, present_flags
 from marl_wrappers.core.types import Nest
@@ -23,8 +24,10 @@ from marl_wrappers.exports.behavior_steps import (
     ObservationSpec,
     TerminalSteps,
 )
-from marl_wrappers.exports.driver import check_ours
+from marl_wrappers.exports.driver import check_ours, needs_reset_if_interrupted
 from marl_wrappers.wrappers.splitting import GroupSplitter
+
+_FLOAT32 = np.dtype(np.float32)
 
 
 def to_behaviors(env: Environment) -> "Behaviors":
@@ -80,8 +83,7 @@ class _GroupConverter:
         ids = self._ids[block.index][chosen]
         pairs = zip(leaves(block.observation), self.spec.observation_specs, strict=True)
         obs = [
-            array[chosen].astype(np.float32, copy=False).reshape(len(ids), *spec.shape)
-            for array, spec in pairs
+            cast(array[chosen], _FLOAT32).reshape(len(ids), *spec.shape) for array, spec in pairs
         ]
         return obs, block.reward[chosen], ids
 
@@ -92,7 +94,8 @@ class _GroupConverter:
         by_part = self._structure.flatten_up_to(block.legal_actions)
         for part, legal in zip(self._parts, by_part, strict=True):
             if isinstance(part, spaces.MultiBinary):
-                masks += list(np.zeros((np.prod(part.shape), len(ids), 2), bool))
+                forbidden = ~legal[acting].reshape(len(ids), np.prod(part.shape)).T
+                masks += list(np.stack([np.zeros_like(forbidden), forbidden], -1))
             elif not isinstance(part, spaces.Box):
                 masks += [~branch[acting] for branch in leaves(legal)]
         return DecisionSteps(obs, reward, ids, masks or None)
@@ -135,6 +138,7 @@ class Behaviors:
         self._ended: dict[str, list[tuple[np.ndarray, ...]]] = {}
         self._actions: dict[str, Any] = {}
 
+    @needs_reset_if_interrupted
     def reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
         """Starts an episode everywhere, with the arguments of `Environment.reset`."""
         self._env.reset(seed, options)
@@ -168,6 +172,7 @@ class Behaviors:
             raise IndexError(f"Agent {agent_id} needs no decision. These do: {list(rows)}.")
         self._set(behavior_name, [rows[agent_id]], 1, action)
 
+    @needs_reset_if_interrupted
     def step(self) -> None:
         """Acts, and runs on until some agent needs a decision. An action not set is all zeros.
 

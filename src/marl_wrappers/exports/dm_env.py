@@ -10,7 +10,7 @@ from dm_env import StepType, TimeStep
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.environment_spec import AgentSpec, make_environment_spec
 from marl_wrappers.core.types import Agent
-from marl_wrappers.exports.driver import Driver
+from marl_wrappers.exports.driver import Driver, needs_reset_if_interrupted
 from marl_wrappers.exports.view import AgentView
 
 
@@ -46,6 +46,7 @@ class _Strict(dm_env.Environment):  # type: ignore[misc]
 
     def __init__(self, driver: Driver, agent: Agent | None) -> None:
         self._driver = driver
+        self._env = driver.env
         self._agent = agent
         self._specs = make_environment_spec(driver.env).agents
         self._options: dict[str, Any] | None = None
@@ -68,7 +69,7 @@ class _Strict(dm_env.Environment):  # type: ignore[misc]
         return self._spec(lambda specs: specs.discounts)
 
     def close(self) -> None:
-        self._driver.env.close()
+        self._env.close()
 
 
 class _Everyone(_Strict):
@@ -83,12 +84,14 @@ class _Everyone(_Strict):
 
     @property
     def current_agent(self) -> Agent:
-        return self._driver.env.current_agent  # type: ignore[no-any-return]
+        return self._env.current_agent  # type: ignore[no-any-return]
 
+    @needs_reset_if_interrupted
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> TimeStep:
         self._options = options
         return dm_env.restart(self._driver.reset(seed, options).observation)
 
+    @needs_reset_if_interrupted
     def step(self, action: Any) -> TimeStep:
         if not self._driver.running:
             return self.reset(options=self._options)
@@ -100,10 +103,12 @@ class _OneAgent(_Strict):
         super().__init__(driver, view.agent)
         self._view = view
 
+    @needs_reset_if_interrupted
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> TimeStep:
         self._options = options
         return dm_env.restart(self._view.reset(seed, options))
 
+    @needs_reset_if_interrupted
     def step(self, action: Any) -> TimeStep:
         if not self._view.running:
             return self.reset(options=self._options)

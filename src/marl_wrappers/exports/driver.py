@@ -1,22 +1,38 @@
 """Drives one of our environments for a library that knows nothing of masks."""
 
-import warnings
-from collections.abc import Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from dm_env import TimeStep
 
 from marl_wrappers.core.environment import Environment, array_env
-from marl_wrappers.core.errors import CONVERSION_ERRORS, IllegalActionError
+from marl_wrappers.core.errors import CONVERSION_ERRORS, IllegalActionError, WarnOnce
 from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.core.types import OLT, Agent
 from marl_wrappers.loops.random import random_actions
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def check_ours(env: Any, export: str) -> None:
     if not isinstance(env, Environment):
         raise TypeError(f"{export} takes an environment from make() or wrap(), not {env!r:.100}.")
+
+
+def needs_reset_if_interrupted(method: Method) -> Method:
+    """For an export's `reset` and `step`, whose own records may then lag behind its `_env`."""
+
+    @functools.wraps(method)
+    def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(self, *args, **kwargs)
+        except KeyboardInterrupt:
+            array_env(self._env).abandon()
+            raise
+
+    return cast(Method, guarded)
 
 
 class Driver:
@@ -33,7 +49,7 @@ class Driver:
         self.layout = array_env(env).layout
         self._replace_masked = replace_masked and self.layout.check_masks
         self._rng = np.random.default_rng()
-        self._warned = False
+        self._warn_once = WarnOnce()
         self.timestep: TimeStep = None
 
     @property
@@ -83,12 +99,10 @@ class Driver:
 
         if seen.terminal or fits(seen.legal_actions) or not fits(None):
             return action
-        if not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"The action {action} of agent {agent!r} is masked, so a random legal one is "
-                "played in its place, now and whenever this happens again. Choose from the "
-                "action mask, or pass replace_masked=False to get an error.",
-                stacklevel=2,
-            )
+        self._warn_once(
+            "masked",
+            f"The action {action} of agent {agent!r} is masked, so a random legal one is played in "
+            "its place, now and whenever this happens again. Choose from the action mask, or pass "
+            "replace_masked=False to get an error.",
+        )
         return random_actions(checker.space, seen.legal_actions, self._rng)

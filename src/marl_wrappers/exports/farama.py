@@ -14,6 +14,8 @@ from marl_wrappers.core.spaces import Space, space_parts
 from marl_wrappers.core.types import Nest
 
 _CHOICES = (spaces.Discrete, spaces.MultiDiscrete)
+_FREE_BIT = 2
+"""In Gymnasium's mask of a `MultiBinary` space, 0 and 1 each demand that value."""
 
 
 class Format:
@@ -37,8 +39,9 @@ class Format:
     def info(self, given: Mapping[str, Any], legal_actions: Nest | None) -> dict[str, Any]:
         """The backend's info with this mask. Its own may predate a wrapper, so it is left out."""
         info = {key: value for key, value in given.items() if key != MASK}
-        if self.maskable and legal_actions is not None:
-            info[MASK] = self.mask(legal_actions)
+        mask = None if legal_actions is None else self.mask(legal_actions)
+        if any(part is not None for part in leaves(mask)):
+            info[MASK] = mask
         return info
 
 
@@ -50,6 +53,8 @@ def _member(space: Space, value: Any) -> Any:
 
 
 def _mask(space: Space, legal: Nest) -> Nest:
+    if isinstance(space, spaces.MultiBinary) and not legal.all():
+        return legal.astype(np.int8) * _FREE_BIT
     if not isinstance(space, _CHOICES):
         return None
     return map_leaves(lambda branch: branch.astype(np.int8), legal)

@@ -7,9 +7,10 @@ import numpy as np
 
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.errors import whole_number
-from marl_wrappers.core.nests import leaves
-from marl_wrappers.core.types import OLT, Agent
-from marl_wrappers.exports.driver import Driver
+from marl_wrappers.core.nests import leaves, map_leaves
+from marl_wrappers.core.spaces import Space, space_parts
+from marl_wrappers.core.types import OLT, Agent, Nest
+from marl_wrappers.exports.driver import Driver, needs_reset_if_interrupted
 from marl_wrappers.exports.farama import Format, rendering
 from marl_wrappers.exports.view import AgentView
 
@@ -38,6 +39,13 @@ def to_gymnasium(
     return GymnasiumExport(Driver(env, "to_gymnasium", replace_masked), agent, opponents)
 
 
+def _flat_mask(space: Space, legal: Nest) -> Nest:
+    if isinstance(space, gymnasium.spaces.MultiBinary):
+        # Maskable trainers treat each bit as a choice between 0 and 1.
+        return np.stack([np.full(legal.shape, True), legal], -1).ravel()
+    return map_leaves(np.ravel, legal)
+
+
 class GymnasiumExport(gymnasium.Env[Any, Any]):
     """What `to_gymnasium` returns."""
 
@@ -50,6 +58,7 @@ class GymnasiumExport(gymnasium.Env[Any, Any]):
         self.render_mode, self.metadata = rendering(self._env)
         self._seen: OLT | None = None
 
+    @needs_reset_if_interrupted
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
@@ -57,6 +66,7 @@ class GymnasiumExport(gymnasium.Env[Any, Any]):
         super().reset(seed=None if seed is None else whole_number("seed", seed, 0))
         return self._show(self._view.reset(seed, options))
 
+    @needs_reset_if_interrupted
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         """Acts, and plays the opponents until the agent's next turn or its end."""
         if not self._view.running:
@@ -70,10 +80,8 @@ class GymnasiumExport(gymnasium.Env[Any, Any]):
         """The latest mask as one flat bool array, True for legal, with branches end to end."""
         if self._seen is None:
             raise gymnasium.error.ResetNeeded("There is no mask yet. Call reset() first.")
-        parts = [mask.ravel() for mask in leaves(self._seen.legal_actions)]
-        # Maskable trainers treat each bit as a choice between two.
-        bits = isinstance(self.action_space, gymnasium.spaces.MultiBinary)
-        return np.repeat(parts[0], 2) if bits else np.concatenate(parts)
+        masks = map_leaves(_flat_mask, space_parts(self.action_space), self._seen.legal_actions)
+        return np.concatenate(leaves(masks))
 
     def render(self) -> Any:
         """The backend's picture or text."""

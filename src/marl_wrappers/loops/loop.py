@@ -85,11 +85,12 @@ class EnvironmentLoop:
             nonlocal raw_return
             raw_return += sum(sum(block.raw_reward.ravel().tolist()) for block in step.blocks)
 
+        first = self._env.reset()
         # It listens, since a wrapper that overrides `step` may take several steps for one.
         status = array_env(self._env).status
         status.listener = add_raw_rewards
         try:
-            length, returns = self._play()
+            length, returns = self._play(first)
         finally:
             status.listener = None
         result = {
@@ -122,13 +123,12 @@ class EnvironmentLoop:
                 progress.update(advance)
                 done += advance
 
-    def _play(self) -> tuple[int, dict[Agent, float]]:
+    def _play(self, timestep: TimeStep) -> tuple[int, dict[Agent, float]]:
         """The episode's length, and each agent's return."""
         env = self._env
         sequential = env.env_type is EnvType.SEQUENTIAL
         transitions = Transitions(env, self._executor)
         returns = dict.fromkeys(env.possible_agents, 0.0)
-        timestep = env.reset()
         for observer in self._observers:
             observer.observe_first(env, timestep)
         acting = transitions.deliver(timestep)

@@ -27,7 +27,8 @@ def _draw(space: Any, mask: Any, rng: np.random.Generator) -> Any:
         return (choices.reshape(choices.shape[:-1] + space.shape) + space.start).astype(space.dtype)
     low, high = bounds(space)
     if low.dtype.kind != "f":
-        return rng.integers(low, high, mask.shape, low.dtype, endpoint=True)
+        drawn = rng.integers(low, high, mask.shape, low.dtype, endpoint=True)
+        return drawn * mask if isinstance(space, spaces.MultiBinary) else drawn
     # Uniform between two bounds, half-normal beyond one, and normal without any.
     below = np.isfinite(low)
     above = np.isfinite(high)

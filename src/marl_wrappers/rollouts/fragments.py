@@ -7,6 +7,7 @@ import numpy as np
 from marl_wrappers.core.errors import suggest, whole_number
 from marl_wrappers.rollouts.pairing import BatchedPairing
 from marl_wrappers.rollouts.sample_batch import SampleBatch
+from marl_wrappers.rollouts.savepoint import Savepoint
 
 
 def _is_second(name: str, value: str, choices: tuple[str, str]) -> bool:
@@ -36,6 +37,9 @@ class Fragments:
     @property
     def full(self) -> bool:
         return self._available >= self._length
+
+    def savepoint(self, *others: object) -> Savepoint:
+        return Savepoint(self, *self.pairings.values(), *others)
 
     def count(self, length: int) -> None:
         """Notes steps whose outcomes have been recorded."""

@@ -79,8 +79,8 @@ class BatchedPairing:
                 f"Policy {self._name!r} attached columns with the shapes {form}, but actions that "
                 f"still await their batch have {self._form}. Attach the same columns every time."
             )
-        self._form = form
         self._model = map_leaves(lambda leaf: leaf[:0].copy(), columns)
+        self._form = form
 
     def pair(self) -> tuple[np.ndarray, np.ndarray]:
         """Finds the rows whose outcome is known, and gives the step and the episode of each."""
@@ -125,19 +125,22 @@ class BatchedPairing:
             rows["next_state"] = take(seen.state, after)
         needed = ~seen.terminal
         needed[before] = False
-        self._keep_decisions(decided, needed)
+        self.decisions = [self._kept(decided, needed)]
         needed[self._after[~chosen]] = True
         self.timesteps = [take(seen, np.flatnonzero(needed))]
         return rows | (attached or {})
 
-    def truncate(self) -> None:
-        """Ends every life at its latest timestep, because no outcome will follow."""
+    def truncate(self, before_step: int) -> None:
+        """Forgets later steps, and ends every life at its latest timestep."""
+        seen = concatenate(self.timesteps)
+        self.timesteps = [take(seen, seen.step < before_step)]
         self.pair()
         (seen,) = self.timesteps
         answered = np.zeros_like(seen.terminal)
         answered[self._before] = True
-        self._keep_decisions(self._decided(), answered)
-        self.timesteps = [seen._replace(terminal=~answered)]
+        decisions = self._kept(self._decided(), answered)
+        # In one statement, so that an interrupt cannot part the actions from their timesteps.
+        self.timesteps, self.decisions = [seen._replace(terminal=~answered)], [decisions]
 
     def _decided(self) -> Decisions:
         return concatenate([self._filled(chunk) for chunk in self.decisions])  # type: ignore[no-any-return]
@@ -154,11 +157,9 @@ class BatchedPairing:
 
         return Decisions(chunk.action, map_leaves(unknown, self._model))
 
-    def _keep_decisions(self, decided: Decisions, needed: np.ndarray) -> None:
+    def _kept(self, decided: Decisions, needed: np.ndarray) -> Decisions:
         count = len(leaves(decided.action)[0])
         rows = np.flatnonzero(needed[~self.timesteps[0].terminal][:count])
-        kept = take(decided, rows)
+        kept: Decisions = take(decided, rows)
         # Where no row has columns, the policy is free to attach others from now on.
-        self.decisions = [
-            kept if len(rows) and self._form is not None else Decisions(kept[0], None)
-        ]
+        return kept if len(rows) and self._form is not None else Decisions(kept.action, None)

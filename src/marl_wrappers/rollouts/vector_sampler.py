@@ -1,6 +1,7 @@
 """Steps a vector environment with policies, and records it."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -77,6 +78,8 @@ class VectorSampler:
             self._shares += self._divide(block, self._envs.repeat(len(numbers)), agents)
         self._next_episode = first_episode
         self._next_step = 0
+        """Moves on only once a step is recorded for all policies."""
+        self._interrupted = False
         self._episodes = np.full_like(self._envs, -1)
         self._lengths = np.zeros_like(self._envs)
         self._latest: ArrayStep | None = None
@@ -92,10 +95,18 @@ class VectorSampler:
 
     def advance(self) -> bool:
         """Takes one step. Returns whether more can follow, as they always can here."""
+        try:
+            self._step()
+        except KeyboardInterrupt:
+            self._interrupted = self._latest is None and self._next_step > 0
+            raise
+        return True
+
+    def _step(self) -> None:
         step = self._env.awaiting()
         if step is None or step is not self._latest:
             self._begin(step)
-            return True
+            return
         # In the order of the policies, since several may draw from one random generator.
         names = sorted(self._questions, key=lambda name: self._callers[name].numbers[0])
         decided = {name: self._decide(name) for name in names}
@@ -104,12 +115,19 @@ class VectorSampler:
         for name, decisions in decided.items():
             self._fragments.pairings[name].decisions.append(decisions)
         self._record(self._env.step(actions))
-        return True
 
     def _begin(self, step: ArrayStep | None) -> None:
         """Starts episodes: at first, after a failure, or after the user moved the environment."""
+        self._latest = None
+        if self._interrupted:
+            self._interrupted = False
+            warnings.warn(
+                "The last sample() was interrupted during a step, which is dropped. Its episodes "
+                "end as truncated, and new ones begin.",
+                stacklevel=5,
+            )
         for pairing in self._fragments.pairings.values():
-            pairing.truncate()
+            pairing.truncate(before_step=self._next_step)
         self._end(self._envs)
         if step is None or not all_equal(step.step_type, FIRST):
             step = self._env.reset(self._env.status.options)
@@ -152,8 +170,8 @@ class VectorSampler:
         eventful = not all_equal(step.step_type, MID)
         if eventful:
             (started,) = step.has_type(FIRST).nonzero()
-            self._episodes[started] = self._next_episode + np.arange(len(started))
-            self._next_episode += len(started)
+            self._next_episode += len(started)  # first, so that no id is ever given twice
+            self._episodes[started] = self._next_episode + np.arange(-len(started), 0)
         if self._sequential:
             self._shares = self._divide(0, self._envs, step.agent)
         self._questions = {}

@@ -13,6 +13,7 @@ from marl_wrappers.core.spaces import Space, supported_space
 from marl_wrappers.core.step import Block
 from marl_wrappers.core.types import Nest
 from marl_wrappers.wrappers.layers import ActionLayer, ObservationLayer, RewardLayer
+from marl_wrappers.wrappers.splitting import Hook
 
 
 class NotAdaptedError(TypeError):
@@ -71,6 +72,16 @@ def top_layer(wrapper: Wrapper) -> Layer:
     return cast(Layer, array_env(wrapper).inner)
 
 
+def _hook(wrapper: Wrapper, name: str) -> Hook:
+    """A user's hook is looked up on every call, since it may be replaced on the instance."""
+    hook: Hook = getattr(wrapper, name)
+
+    def latest_hook(value: Nest, block: Block) -> Nest:
+        return getattr(wrapper, name)(value, block)
+
+    return hook if hasattr(hook, "trusted") else latest_hook
+
+
 def declare_memory(wrapper: Wrapper, group: str, spec: Nest) -> Nest:
     """Arrays of `[envs, agents, ...]` that a wrapper keeps between steps, for `block.index`."""
     layer = top_layer(wrapper)
@@ -101,7 +112,7 @@ class ObservationWrapper(Wrapper):
                 ) from error
             spaces[key] = supported_space(space, f"The space from {name}")
         layout = inner.layout.with_spaces("observation_space", spaces)
-        add_layer(self, ObservationLayer(inner, layout, name, self.transform))
+        add_layer(self, ObservationLayer(inner, layout, name, _hook(self, "transform")))
 
     def transform_space(self, space: Space, group: str) -> Space:
         """Returns a group's new Gymnasium observation space. Called once for each group."""
@@ -122,7 +133,9 @@ class RewardWrapper(Wrapper):
     def __init__(self, env: Environment) -> None:
         super().__init__(env)
         inner = array_env(env).inner
-        add_layer(self, RewardLayer(inner, inner.layout, type(self).__name__, self.transform))
+        add_layer(
+            self, RewardLayer(inner, inner.layout, type(self).__name__, _hook(self, "transform"))
+        )
 
     def transform(self, reward: Any, block: Block) -> Any:
         """Returns new rewards of the same shape. `block.rewarded` tells which of them count."""
@@ -154,7 +167,14 @@ class ActionWrapper(Wrapper):
             if group.legal_spec != inner.layout.groups[key].legal_spec
         }
         add_layer(
-            self, ActionLayer(inner, layout, name, self.transform, self.transform_legal_actions)
+            self,
+            ActionLayer(
+                inner,
+                layout,
+                name,
+                _hook(self, "transform"),
+                _hook(self, "transform_legal_actions"),
+            ),
         )
 
     def transform_space(self, space: Space, group: str) -> Space:

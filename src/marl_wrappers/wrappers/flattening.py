@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from marl_wrappers.core.spaces import Space, bounds, box
 from marl_wrappers.core.types import Array, Nest, Shape
+from marl_wrappers.wrappers.layers import UnfitValueError
 
 
 class Flattener:
@@ -36,6 +37,7 @@ class _Part:
     """One plain space, at a path in the nest."""
 
     def __init__(self, space: Space, path: tuple[Any, ...]) -> None:
+        self._space = space
         self._path = path
         self.dtype = space.dtype if isinstance(space, spaces.Box) else None
         self.low, self.high = (bound.ravel() for bound in bounds(space))
@@ -51,7 +53,14 @@ class _Part:
         for key in self._path:
             value = value[key]
         flat = np.asarray(value).reshape(*leading, -1)
-        return flat if self._choices is None else flat.repeat(self._sizes, axis=-1) == self._choices
+        if self._choices is None:
+            return flat
+        one_hot = flat.repeat(self._sizes, axis=-1) == self._choices
+        if np.count_nonzero(one_hot) < flat.size:
+            low, high = (bound.ravel() for bound in bounds(self._space))
+            reason = f"is outside {self._space}, so it has no one-hot form. Correct the space."
+            raise UnfitValueError(flat, (flat < low) | (flat > high), reason)
+        return one_hot
 
 
 def _parts(space: Space, path: tuple[Any, ...]) -> Iterator[_Part]:

@@ -41,8 +41,9 @@ class RunningMoments:
         self.set(Statistic(name, empty, empty, frozen=False))
 
     def get(self) -> Statistic:
-        first = ... if self._ones is None else 0
-        values = map(np.array, (self.count, self.mean[first], self.m2[first]))
+        mean = self.mean if self._ones is None else self.mean[0]
+        m2 = self.m2 if self._ones is None else self.m2[0]
+        values = map(np.array, (self.count, mean, m2))
         return Statistic(self._name, dict(zip(self._keys, values)), self._loaded, self._frozen)
 
     def set(self, statistic: Statistic) -> None:
@@ -52,7 +53,6 @@ class RunningMoments:
         self.mean = np.full(shape, mean)
         self.m2 = np.full(shape, m2)
         self.deviation = np.sqrt(self.m2 / self.count + _EPSILON) if self.count else np.ones(())
-        self._divisor = np.array(self.count)
         self._loaded = statistic.loaded
         self._frozen = statistic.frozen
 
@@ -70,15 +70,18 @@ class RunningMoments:
                 f"NaN or an infinite value reached the running statistics {self._name!r}, which "
                 "are unchanged. Put ValidateSpecs beneath this wrapper to find its source."
             )
-        starting = not self.count
-        self.count = self._divisor[()] = self.count + count
-        shift = total / self._divisor
+        seen = self.count + count
+        divisor = np.array(seen)
+        shift = total / divisor
         after = before - shift
-        self.mean += shift
         # Before any data the mean is not near the values, and `before` would cost precision.
-        squares = after * (after if starting else before)
-        self.m2 += squares if single else sum_rows(squares, counted, self._shape, self._ones)[0]
-        self.deviation = np.sqrt(self.m2 / self._divisor + _EPSILON)
+        squares = after * (before if self.count else after)
+        m2 = self.m2 + (
+            squares if single else sum_rows(squares, counted, self._shape, self._ones)[0]
+        )
+        deviation = np.sqrt(m2 / divisor + _EPSILON)
+        # In one statement, so that an interrupt leaves either the old statistics or the new.
+        self.count, self.mean, self.m2, self.deviation = seen, self.mean + shift, m2, deviation
         return after
 
 

@@ -96,6 +96,7 @@ class StandardizeObservation(ObservationWrapper):
         if clip is not None and not clip > 0:
             raise ValueError(f"clip must be positive or None, not {clip!r}.")
         self._clip = clip
+        self._unscaled: dict[str, Space] = {}
         super().__init__(env)
         layout = array_env(env).layout
         maker = MomentsMaker(top_layer(self), "observation")
@@ -112,9 +113,7 @@ class StandardizeObservation(ObservationWrapper):
             parts = optree.tree_map_with_path(scaler, space_parts(space))
             return leafwise(map_leaves(lambda part: part.scale, parts))
 
-        self._scalers = {
-            name: scalers(group.observation_space, name) for name, group in layout.groups.items()
-        }
+        self._scalers = {name: scalers(space, name) for name, space in self._unscaled.items()}
         if include_state:
             if layout.state_space is None:
                 raise ValueError("include_state needs an environment made with with_state=True.")
@@ -122,6 +121,7 @@ class StandardizeObservation(ObservationWrapper):
             add_layer(self, _StateLayer(top_layer(self), space, scalers(layout.state_space, None)))
 
     def transform_space(self, space: Space, group: str) -> Space:
+        self._unscaled[group] = space
         return map_space(self._scaled_space, space)
 
     def _scaled_space(self, space: Space) -> Space:

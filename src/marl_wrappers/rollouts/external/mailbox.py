@@ -5,8 +5,7 @@ import dataclasses
 import itertools
 import queue
 import threading
-from collections.abc import Hashable, Iterable, Mapping
-from concurrent.futures import Future
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +24,10 @@ class View(NamedTuple):
     legal_actions: Nest
 
 
+Reply = queue.SimpleQueue[dict[Agent, Any] | Exception]
+"""Only its first message is read, so it may be answered twice."""
+
+
 class Call(NamedTuple):
     """One call of the simulator, which waits for `reply`."""
 
@@ -35,7 +38,7 @@ class Call(NamedTuple):
     gained: tuple[int, int]
     """The environment steps and agent steps whose outcomes this call is the first to show."""
     ended: "_OpenEpisode | None"
-    reply: Future[dict[Agent, Any]]
+    reply: Reply
 
 
 @dataclasses.dataclass
@@ -67,7 +70,7 @@ class Mailbox:
         self._lock = threading.Lock()
         self._open: dict[Hashable, _OpenEpisode] = {}
         self._recent: collections.deque[Hashable] = collections.deque(maxlen=_REMEMBERED_IDS)
-        self._replies: set[Future[Any]] = set()
+        self._replies: set[Reply] = set()
         self._episode_numbers = itertools.count()
         self._step_numbers = itertools.count()
 
@@ -120,19 +123,12 @@ class Mailbox:
         with self._lock:
             return list(self._open)
 
-    def answer(self, replies: Iterable[tuple[Call, dict[Agent, Any]]]) -> None:
-        with self._lock:
-            for call, actions in replies:
-                if not call.reply.done():
-                    call.reply.set_result(actions)
-
     def close(self) -> None:
         with self._lock:
             self.closed = True
             self.calls.put(_closed())
             for reply in self._replies:
-                if not reply.done():
-                    reply.set_exception(_closed())
+                reply.put(_closed())
 
     def _post(
         self,
@@ -141,7 +137,7 @@ class Mailbox:
         actions: dict[Agent, Any] | None,
         ending: bool,
         discount: int,
-    ) -> Future[dict[Agent, Any]]:
+    ) -> Reply:
         timesteps = {}
         steps = rows = 0
         for agent, (observation, legal) in views.items():
@@ -167,17 +163,18 @@ class Mailbox:
             )
         episode.rows += rows
         ended = episode if ending else None
-        call = Call(timesteps, actions, episode.training, (steps, rows), ended, Future())
+        call = Call(timesteps, actions, episode.training, (steps, rows), ended, Reply())
         self._replies.add(call.reply)
         self.calls.put(call)
         return call.reply
 
-    def _wait(self, reply: Future[dict[Agent, Any]]) -> dict[Agent, Any]:
-        try:
-            return reply.result()
-        finally:
-            with self._lock:
-                self._replies.discard(reply)
+    def _wait(self, reply: Reply) -> dict[Agent, Any]:
+        answer = reply.get()
+        with self._lock:
+            self._replies.discard(reply)
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
 
     def _episode(self, episode_id: Hashable) -> _OpenEpisode:
         self._check_served()

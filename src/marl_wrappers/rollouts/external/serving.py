@@ -1,8 +1,9 @@
 """Answers an outside simulator with policies, and records it."""
 
+import itertools
 import queue
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from marl_wrappers.core.errors import WorkerError
 from marl_wrappers.core.nests import take
 from marl_wrappers.core.reading import reader_for
 from marl_wrappers.core.types import Agent
-from marl_wrappers.rollouts.external.mailbox import Call
+from marl_wrappers.rollouts.external.mailbox import Call, Reply
 from marl_wrappers.rollouts.external.simulator import ExternalMultiAgentEnv, mailbox_of
 from marl_wrappers.rollouts.fragments import Fragments
 from marl_wrappers.rollouts.pairing import AgentTimesteps, timesteps_spec
@@ -34,11 +35,13 @@ class SimulatorServer:
         self._callers = callers
         self._fragments = fragments
         self._first_episode = first_episode
-        self._timeout = timeout
+        self._timeout = timeout and min(timeout, threading.TIMEOUT_MAX)
         self._names = policy_names(self._mailbox.layout, callers)
         self._readers = {n: reader_for(timesteps_spec(c.group)[:-1]) for n, c in callers.items()}
         self._action_readers = {n: reader_for(c.group.action_spec) for n, c in callers.items()}
         self._thread = threading.Thread(target=self._run, name="simulator", daemon=True)
+        self._inbox: list[Call | BaseException | None] = []
+        self._outbox: dict[Reply, dict[Agent, Any]] = {}
         self._asking: list[Call] = []
         self._questions: dict[str, tuple[_Rows, AgentTimesteps]] = {}
         self._returned = False
@@ -62,45 +65,69 @@ class SimulatorServer:
             raise self._failure
         if self._returned:
             return False
-        self._answer()
-        calls = self._receive()
+        self._send()
+        self._completely(self._answer)
+        self._send()
+        self._receive()
+        self._completely(self._read_inbox)
+        self._send()
+        return True
+
+    def _completely(self, change: Callable[[], None]) -> None:
+        """After an interrupt nothing has changed, so the next `advance` can do it all again."""
+        before = self._fragments.savepoint(self)
+        try:
+            change()
+        except BaseException:
+            before.restore()
+            raise
+
+    def _send(self) -> None:
+        for reply, actions in self._outbox.items():
+            reply.put(actions)
+        self._outbox = {}
+
+    def _read_inbox(self) -> None:
+        for message in self._inbox:
+            if message is None:
+                self._returned = True
+            elif isinstance(message, BaseException):
+                self._failure = self._failure or message
+        calls = [message for message in self._inbox if isinstance(message, Call)]
+        self._inbox = []
         told = [call for call in calls if call.actions is not None]
         for name, (rows, _) in self._record(told).items():
             logged = [(c.actions or {})[agent] for c, agent in rows if c.training and not c.ended]
             if logged:
                 actions = self._action_readers[name].many(logged, (len(logged),))
                 self._fragments.pairings[name].decisions.append(Decisions(actions, None))
-        self._mailbox.answer((call, {}) for call in told)
+        self._outbox = {call.reply: {} for call in told}
         # These are answered by the next call, so after a full batch by the next policies.
         self._asking = [call for call in calls if call.actions is None]
         self._questions = self._record(self._asking)
-        return True
 
     def _start(self) -> None:
         if self._mailbox.thread is None:
             self._mailbox.thread = self._thread
-            self._thread.start()
-        elif self._mailbox.thread is not self._thread:
+        if self._mailbox.thread is not self._thread:
             raise ValueError("Another worker runs this simulator. Let the factory make a new one.")
+        if self._thread.ident is None:
+            self._thread.start()
 
-    def _receive(self) -> list[Call]:
+    def _receive(self) -> None:
         """Waits for one message, and takes all others that have come."""
-        inbox = self._mailbox.calls
+        calls = self._mailbox.calls
+        # With `extend` and `map`, no Python code runs that could be interrupted holding a message.
         try:
-            messages = [inbox.get(timeout=self._timeout)]
+            if not self._inbox:
+                self._inbox.extend(map(calls.get, [True], [self._timeout]))
         except queue.Empty:
             raise WorkerError(
                 f"The simulator has been silent for {self._timeout} seconds: it has not called "
                 "get_action(), log_action() or end_episode(). Call sample() again to wait longer, "
                 "or raise the worker's timeout."
             ) from None
-        messages += [inbox.get() for _ in range(inbox.qsize())]
-        for message in messages:
-            if message is None:
-                self._returned = True
-            elif isinstance(message, BaseException):
-                self._failure = self._failure or message
-        return [message for message in messages if isinstance(message, Call)]
+        self._inbox.extend(map(calls.get, itertools.repeat(False, calls.qsize())))
 
     def _record(self, calls: list[Call]) -> dict[str, tuple[_Rows, AgentTimesteps]]:
         fragments = self._fragments
@@ -136,7 +163,7 @@ class SimulatorServer:
             actions = self._callers[name].group.checker.for_backends(decided[name].action, 1)
             for (call, agent), action in zip(rows, actions, strict=True):
                 replies[call.reply][agent] = action
-        self._mailbox.answer((call, replies[call.reply]) for call in self._asking)
+        self._outbox = replies
         self._asking = []
         self._questions = {}
 

@@ -1,0 +1,82 @@
+"""Chance in OpenSpiel's games, and how a seed reaches it."""
+
+import functools
+import random
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import pyspiel
+
+CHANCE = int(pyspiel.PlayerId.CHANCE)
+
+
+@functools.cache
+def _default_seed(name: str) -> int | None:
+    """The default `rng_seed` of a game that samples chance inside, and None for any other."""
+    kinds = (kind for kind in pyspiel.registered_games() if kind.short_name == name)
+    return next((kind.parameter_specification.get("rng_seed") for kind in kinds), None)
+
+
+def _games_within(parameters: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The parameters of a game, and of any game that it is built around."""
+    yield parameters
+    for value in parameters.values():
+        if isinstance(value, dict):
+            yield from _games_within(value)
+
+
+class Chance:
+    """Samples a game's chance, whether the game lists the outcomes or draws them inside."""
+
+    def __init__(self, game: Any, sampler: Any) -> None:
+        self._game = game
+        self._random = random.Random()
+        self._sampler = sampler
+        self._parameters = game.get_parameters() | {"name": game.get_type().short_name}
+        # A nested game lists only the parameters that were given, so its type must tell.
+        games = [
+            (each, _default_seed(each.get("name"))) for each in _games_within(self._parameters)
+        ]
+        self._seedable = [each for each, default in games if default is not None]
+        # Until `reset` is given a seed, one that the user put in the parameters stands.
+        self._own_seed = any(each.get("rng_seed", default) != default for each, default in games)
+
+    def new_state(self, seed: int | None) -> Any:
+        if seed is not None:
+            self._seed(seed)
+        if self._seedable and not self._own_seed:
+            # Such games keep their generator on the Game, so seeding means loading again.
+            inner_seed = self._random.getrandbits(30) if seed is None else seed
+            for parameters in self._seedable:
+                parameters["rng_seed"] = inner_seed
+            given = dict(self._parameters)
+            self._game = pyspiel.load_game(given.pop("name"), given)
+        return self._game.new_initial_state()
+
+    def _seed(self, seed: int) -> None:
+        self._random.seed(seed)
+        self._own_seed = False
+        if self._sampler is None or type(self._sampler).__module__.startswith("open_spiel."):
+            self._sampler = None  # OpenSpiel's own only stands for a seed, and this one is newer
+        elif hasattr(self._sampler, "seed"):
+            self._sampler.seed(seed)
+        else:
+            warnings.warn(
+                "The chance_event_sampler has no seed() method, so a seed does not fix its draws.",
+                stacklevel=1,
+            )
+
+    def resolve(self, state: Any) -> int:
+        """Plays chance nodes, and returns the player that follows them."""
+        while (player := state.current_player()) == CHANCE:
+            if self._sampler is not None:
+                state.apply_action(self._sampler(state))
+                continue
+            remaining = self._random.random()
+            for outcome, probability in state.chance_outcomes():  # noqa: B007
+                remaining -= probability
+                if remaining < 0:
+                    break
+            state.apply_action(outcome)
+        return player  # type: ignore[no-any-return]
