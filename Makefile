@@ -3,13 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint docs benchmark compare-release
+.PHONY: demo test test-all lint docs benchmark compare-release
 
 demo: $(VENV)/.games
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n auto --dist loadgroup
+
+# JAX and PyTorch are large, so the tests that need them have an environment of their own.
+test-all: test $(VENV)-all/.dev-all
+	$(VENV)-all/bin/python -m pytest -q -n auto --dist loadfile tests/simulators
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -30,4 +34,9 @@ compare-release: $(VENV)/.dev
 $(VENV)/.games $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(INSTALL) '.[$*]'
+	touch $@
+
+$(VENV)-all/.dev-all: pyproject.toml constraints.txt
+	test -x $(VENV)-all/bin/python || $(PYTHON) -m venv $(VENV)-all
+	$(VENV)-all/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev-all]'
 	touch $@

@@ -5,6 +5,10 @@ from .core.adapter import ParallelAdapter as ParallelAdapter
 from .core.adapter import SequentialAdapter as SequentialAdapter
 from .core.adapter import Turn as Turn
 from .core.backend import Backend as Backend
+from .core.batched_adapter import BatchedParallelAdapter as BatchedParallelAdapter
+from .core.batched_adapter import BatchedSequentialAdapter as BatchedSequentialAdapter
+from .core.batched_adapter import BatchedStep as BatchedStep
+from .core.batched_adapter import BatchedTurn as BatchedTurn
 from .core.environment import Environment as Environment
 from .core.environment_spec import AgentSpec as AgentSpec
 from .core.environment_spec import EnvironmentSpec as EnvironmentSpec

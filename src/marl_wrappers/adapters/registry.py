@@ -1,11 +1,13 @@
 """The `Backend` record of each kind of environment. No backend is imported until it is needed."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.metadata
+import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from marl_wrappers.core.adapter import Adapter
@@ -17,12 +19,16 @@ _ENTRY_POINTS = "marl_wrappers.backends"
 _UNITY_METHODS = ("behavior_specs", "get_steps", "set_actions", "reset", "step")
 
 
-def _later(name: str, package: str = "marl-wrappers") -> Callable[..., Any]:
+def _later(
+    name: str, package: str = "marl-wrappers", extra: str | None = None
+) -> Callable[..., Any]:
     """One of our functions. Its module, which needs `package`, is imported when it is called."""
     module, _, function = name.partition(":")
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return getattr(require(f"marl_wrappers.{module}", package), function)(*args, **kwargs)
+        return getattr(require(f"marl_wrappers.{module}", package, extra), function)(
+            *args, **kwargs
+        )
 
     return call
 
@@ -88,7 +94,28 @@ _UNITY = Backend(
     options=["max_agents", "max_steps"],
     revives_agents=True,
 )
-_BUILT_IN = (_ADAPTER, _OPENSPIEL, _CONTINUING_EXPORT, _PETTINGZOO, _GYMNASIUM, _GYM, _UNITY)
+
+
+def _simulator(package: str, base_module: str, base: str, stateless: bool) -> Backend:
+    """A batched simulator. Its package, its extra, its scheme and our module have one name."""
+    ids = _later(f"adapters.{package}:known_ids")
+    return Backend(
+        scheme=package,
+        resolve=_later(f"adapters.{package}:resolve", package, package),
+        ids=lambda: ids() if importlib.util.find_spec(package) else (),
+        recognises=_instance_of(base_module, base),
+        adapt=_later(f"adapters.{package}:adapt"),
+        stateless=stateless,
+    )
+
+
+_FIRST_RELEASE = (_ADAPTER, _OPENSPIEL, _CONTINUING_EXPORT, _PETTINGZOO, _GYMNASIUM, _GYM, _UNITY)
+_BUILT_IN = (
+    *_FIRST_RELEASE,
+    _simulator("jaxmarl", "jaxmarl.environments.multi_agent_env", "MultiAgentEnv", True),
+    _simulator("pgx", "pgx.core", "Env", True),
+    _simulator("vmas", "vmas.simulator.environment.environment", "Environment", False),
+)
 
 
 @functools.cache
@@ -130,6 +157,8 @@ def resolve(target: Raw, env_type: EnvType | None) -> Resolved:
         backend = next((each for each in _BUILT_IN if each.scheme == scheme), None)
         if backend is None and scheme in _plug_ins():
             backend = _load(scheme)
+        if backend not in (None, *_FIRST_RELEASE) and _is_factory(f"{scheme}:{name}"):
+            backend = None  # such an id meant module:factory before the scheme existed
         if backend is not None and backend.resolve is not None and name:
             return Resolved(backend.resolve(name, env_type), set(backend.options))
         target = _import_factory(scheme, name)
@@ -138,15 +167,26 @@ def resolve(target: Raw, env_type: EnvType | None) -> Resolved:
             f"Expected an id or a function that makes an environment, not {target!r:.100}. "
             "Pass its class or a lambda that makes a new one. To adapt just this one, use wrap()."
         )
-    try:
-        own = dict(inspect.signature(target).parameters)
-    except ValueError:  # a function written in C
-        own = {}
+    own = parameters_of(target)
     options = {option for backend in _BUILT_IN for option in backend.options}
     # Many environments have a `max_steps` of their own, which may hide behind **kwargs.
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values()):
         options.difference_update(_UNITY.options)
     return Resolved(target, options - own.keys())
+
+
+def parameters_of(factory: Callable[..., Raw]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(factory).parameters
+    except ValueError:  # a function written in C
+        return {}
+
+
+def _is_factory(text: str) -> bool:
+    # Some simulators print when they are imported.
+    with contextlib.suppress(ImportError, ValueError), contextlib.redirect_stdout(None):
+        return is_import_name(text) and callable(import_name(text))
+    return False
 
 
 def _import_factory(module: str, name: str) -> Raw:
@@ -182,7 +222,7 @@ def backend_of(env: Raw) -> Backend:
     )
     raise TypeError(
         f"Cannot wrap {env!r:.100}: it is no PettingZoo, OpenSpiel, Gym or Unity "
-        f"environment. {way_out}"
+        f"environment, nor one of JaxMARL, Pgx or VMAS. {way_out}"
     )
 
 

@@ -52,3 +52,28 @@ class SeedStream:
         if seed is None and self._later is not None:
             return int(self._later.integers(SEED_LIMIT))
         return seed
+
+
+class RowSeeds:
+    """`SeedStream` for many rows at once. A row's seeds follow from its own first seed alone."""
+
+    def __init__(self, count: int) -> None:
+        self.restart(np.random.default_rng().integers(SEED_LIMIT, size=count).tolist())
+
+    def restart(self, seeds: Sequence[int]) -> None:
+        small = [seed if seed < SEED_LIMIT else derive_seed(seed) for seed in seeds]
+        self._first = np.array(small, np.uint64)
+        self._episodes = np.zeros_like(self._first)
+
+    def next(self, rows: np.ndarray) -> np.ndarray:
+        """A seed for every row, of which those at the indices `rows` are new."""
+        first = self._first[rows]
+        episodes = self._episodes[rows]
+        self._episodes[rows] += np.uint64(1)
+        # The mixing function of SplitMix64, since SeedSequence takes only one seed at a time.
+        mixed = first + (episodes << np.uint64(32))
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+        seeds = np.zeros(len(self._first), np.int64)
+        seeds[rows] = np.where(episodes, mixed >> np.uint64(33), first)
+        return seeds

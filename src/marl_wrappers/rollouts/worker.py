@@ -5,10 +5,11 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from marl_wrappers.core.environment import Environment, array_env, refuse_overrides
+from marl_wrappers.core.environment import array_env, refuse_overrides
 from marl_wrappers.core.errors import WorkerError, check_timeout, whole_number
 from marl_wrappers.core.seeding import derive_seed
-from marl_wrappers.factory import Recipe, WrapperEntry, wrap
+from marl_wrappers.core.types import Raw
+from marl_wrappers.factory import Recipe, WrapperEntry, close_quietly, wrap
 from marl_wrappers.rollouts.external.serving import SimulatorServer
 from marl_wrappers.rollouts.external.simulator import ExternalMultiAgentEnv, mailbox_of
 from marl_wrappers.rollouts.fragments import Fragments
@@ -80,9 +81,7 @@ class RolloutWorker:
             seed = derive_seed(whole_number("seed", seed, 0), 4, index)
         check_timeout("timeout", timeout)
         first_episode = index * _EPISODES_PER_WORKER
-        recipe = id_or_factory
-        if not isinstance(recipe, Recipe):
-            recipe = Recipe.of(id_or_factory, make_options)
+        recipe = Recipe.of(id_or_factory, make_options)
         backend = recipe.backend()
         self.env: Any
         self._sampler: VectorSampler | SimulatorServer
@@ -98,8 +97,9 @@ class RolloutWorker:
                     backend, self._callers, fragments, first_episode, timeout
                 )
             else:
-                first = dataclasses.replace(recipe, factory=lambda **_: backend)()
-                factory = _starting_with(on_failure.enter_context(first), recipe)
+                unused = [backend]
+                on_failure.callback(_close_all, unused)
+                factory = _starting_with(unused, recipe)
                 vector = make_vector(
                     factory, num_envs, num_workers, timeout=timeout, restart=restart
                 )
@@ -125,22 +125,27 @@ class RolloutWorker:
 
         If a policy raises or gives an illegal action, nothing is lost and you can call again. If
         the environment raises, its episodes end as truncated and the next call starts new ones.
+        So does Ctrl-C during a step, with a warning. All complete rows are kept.
         """
         if self._closed:
             raise RuntimeError("This worker is closed. Make a new one.")
         fragments = self._fragments
-        batch = None
-        while batch is None:
+        while True:
             more = True
             while more and not fragments.full:
                 more = self._sampler.advance()
-            batch = fragments.cut(short=not more)
-            if batch is None and not more:
+            uncut = fragments.savepoint()
+            try:
+                if (batch := fragments.cut(short=not more)) is not None:
+                    return batch
+            except BaseException:  # the caller has not got these rows
+                uncut.restore()
+                raise
+            if not more:
                 raise WorkerError(
                     "The simulator's run() has returned, and has left no more rows. Make a new "
                     "worker, or let run() loop for ever."
                 )
-        return batch
 
     def set_policies(self, policies: Policies) -> None:
         """Replaces the policies that are named, from the next action on."""
@@ -162,10 +167,16 @@ class RolloutWorker:
         self.close()
 
 
-def _starting_with(first: Environment, recipe: Recipe) -> Callable[[], Environment]:
-    """A factory that gives an environment that exists already, and then new ones."""
-    unused = [first]
-    return lambda: unused.pop() if unused else recipe()
+def _starting_with(unused: list[Raw], recipe: Recipe) -> Recipe:
+    """A recipe that takes the backends that exist already, and then makes new ones."""
+    return dataclasses.replace(
+        recipe, factory=lambda **_: unused.pop() if unused else recipe.backend()
+    )
+
+
+def _close_all(backends: list[Raw]) -> None:
+    for backend in backends:
+        close_quietly(backend)
 
 
 def _refuse(options: dict[str, Any]) -> None:
