@@ -3,18 +3,20 @@
 An `.npz` file holds numbered arrays and a `header`: the bytes of a JSON object with `format`,
 `version`, `env_steps` and `columns`. That last is a tree of `{"dict": [[key, tree], ...]}`,
 `{"tuple": [tree, ...]}`, `{"array": name}` and `{"text": name}`. An array of text is stored as the
-bytes of a JSON list.
+bytes of a JSON list. If it is empty, its node also has the `shape`.
 """
 
 import json
 import os
 import uuid
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from marl_wrappers.core.archives import json_bytes, read_array
 from marl_wrappers.core.files import replacing
 from marl_wrappers.core.types import Nest
 
@@ -22,8 +24,8 @@ FORMAT = "marl_wrappers.SampleBatch"
 VERSION = 1
 
 
-def _json_bytes(value: Any) -> np.ndarray:
-    return np.frombuffer(json.dumps(value).encode(), np.uint8)
+def _json_array(value: Any) -> np.ndarray:
+    return np.frombuffer(json_bytes(value), np.uint8)
 
 
 def _describe(nest: Nest, place: str, arrays: dict[str, Any]) -> dict[str, Any]:
@@ -44,24 +46,25 @@ def _describe(nest: Nest, place: str, arrays: dict[str, Any]) -> dict[str, Any]:
             f"Cannot save {place} without pickle: it holds objects other than strings. "
             "Turn them into numbers or text, or delete the column."
         )
-    arrays[name] = _json_bytes(array.tolist())
-    return {"text": name}
+    arrays[name] = _json_array(array.tolist())
+    return {"text": name} if array.size else {"text": name, "shape": array.shape}
 
 
-def _build(tree: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Nest:
+def _build(tree: Mapping[str, Any], archive: zipfile.ZipFile) -> Nest:
     if "dict" in tree:
-        return {key: _build(part, arrays) for key, part in tree["dict"]}
+        return {key: _build(part, archive) for key, part in tree["dict"]}
     if "tuple" in tree:
-        return tuple(_build(part, arrays) for part in tree["tuple"])
+        return tuple(_build(part, archive) for part in tree["tuple"])
     if "text" in tree:
-        return np.array(json.loads(arrays[tree["text"]].tobytes()), object)
-    return arrays[tree["array"]]
+        text = np.array(json.loads(read_array(archive, tree["text"]).tobytes()), object)
+        return text.reshape(tree.get("shape", text.shape))
+    return read_array(archive, tree["array"])
 
 
 def write(path: str | os.PathLike[str], columns: Nest, env_steps: int) -> None:
     arrays: dict[str, Any] = {}
     header = {"format": FORMAT, "version": VERSION, "env_steps": env_steps}
-    arrays["header"] = _json_bytes(header | {"columns": _describe(columns, "batch", arrays)})
+    arrays["header"] = _json_array(header | {"columns": _describe(columns, "batch", arrays)})
     target = Path(path).resolve()
     draft = target.with_name(f".{uuid.uuid4().hex}.partial")
     with replacing(target, draft), draft.open("xb") as file:
@@ -71,17 +74,20 @@ def write(path: str | os.PathLike[str], columns: Nest, env_steps: int) -> None:
 def read(path: str | os.PathLike[str]) -> tuple[Nest, int]:
     with open(path, "rb") as file:
         try:
-            arrays = np.lib.npyio.NpzFile(file, allow_pickle=False)
-            header = json.loads(arrays["header"].tobytes()) if "header" in arrays else {}
+            archive = zipfile.ZipFile(file)
+            has_header = "header.npy" in archive.namelist()
+            header = json.loads(read_array(archive, "header").tobytes()) if has_header else {}
             if header.get("format") != FORMAT:
-                problem = "it is an archive of something else. Give a file that save() wrote"
+                problem = (
+                    "it is damaged, or an archive of something else. Give a file that save() wrote"
+                )
             elif header["version"] != VERSION:
                 problem = (
                     f"it has format version {header['version']}, and this release reads version "
                     f"{VERSION}. Upgrade marl-wrappers"
                 )
             else:
-                return _build(header["columns"], arrays), header["env_steps"]
+                return _build(header["columns"], archive), header["env_steps"]
         except MemoryError:
             raise
         except Exception as error:  # damage can surface as nearly anything in zipfile or NumPy

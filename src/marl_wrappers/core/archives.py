@@ -1,0 +1,32 @@
+"""Reads the `.npz` files of batches and checkpoints, so that no damage passes for data."""
+
+import io
+import json
+import math
+import zipfile
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+
+def json_bytes(value: Any) -> bytes:
+    """JSON that gives any text back unchanged. As escapes, two lone surrogates would join."""
+    return json.dumps(value, ensure_ascii=False).encode("utf-8", "surrogatepass")
+
+
+def read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    """The array that `np.savez` stored under this name. Damage raises many kinds of exception.
+
+    `np.load` trusts an array's header: it allocates what that declares, and may stop reading
+    before the end, where the checksum is compared.
+    """
+    data = archive.read(f"{name}.npy")
+    file = io.BytesIO(data)
+    is_version_1 = npy.read_magic(file) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
+    shape, _, dtype = read_header(file, max_header_size=len(data))
+    if math.prod(shape) * dtype.itemsize != len(data) - file.tell():
+        raise ValueError(f"the array {name!r} does not hold the {shape} values that it declares")
+    file.seek(0)
+    return npy.read_array(file, allow_pickle=False, max_header_size=len(data))
