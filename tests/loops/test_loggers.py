@@ -64,6 +64,43 @@ def test_another_table_is_left_alone(tmp_path):
     assert path.read_text() == "a;b\n1;2\n"
 
 
+class Tensor:
+    """Like PyTorch's with a gradient, it refuses to become an array."""
+
+    shape = ()
+
+    def item(self):
+        return 0.123456789
+
+    def __array__(self, dtype=None, copy=None):
+        raise RuntimeError("requires grad")
+
+
+class ArrayLike:
+    shape = ()
+
+    def __array__(self, dtype=None, copy=None):
+        return np.array(0.123456789)
+
+
+@pytest.mark.parametrize("value", [Tensor(), ArrayLike(), np.array(0.123456789)])
+def test_a_0_d_value_is_logged_as_its_number(tmp_path, capsys, value):
+    mw.CSVLogger(tmp_path / "log.csv").write({"loss": value})
+    assert table(tmp_path / "log.csv") == [["loss"], ["0.123456789"]]
+    mw.TerminalLogger().write({"loss": value})
+    assert capsys.readouterr().out == "loss = 0.12346\n"
+
+
+def test_every_name_keeps_a_column_of_its_own(tmp_path):
+    names = ["\ufeffa", "a", "a ", "", 1, "1", "=a", "'=a", "\0", "\ud800", r"\ud800", "é", "\r"]
+    row = {name: number for number, name in enumerate(names)}
+    for _ in range(3):
+        mw.CSVLogger(tmp_path / "log.csv").write(row)
+    header, *rows = table(tmp_path / "log.csv")
+    assert header[1:8] == ["a", "a ", "", "1", "1 (2)", "'=a", "'=a (2)"]
+    assert rows == [[str(number) for number in row.values()]] * 3
+
+
 def test_a_full_disk_leaves_no_half_row(tmp_path):
     command = [sys.executable, "-B", "-c", FILLS_THE_DISK]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)

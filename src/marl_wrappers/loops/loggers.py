@@ -9,9 +9,12 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 from tqdm import tqdm
 
 from marl_wrappers.core.files import replacing
+
+_FORMULA_MARKS = tuple("=+-@\t\r\n")
 
 
 class Logger(Protocol):
@@ -46,8 +49,8 @@ class TerminalLogger:
         now = time.monotonic()
         if now - self._printed >= self._time_delta:
             self._printed = now
-            cells = (f"{name} = {_short(value)}" for name, value in row.items())
-            tqdm.write(self._prefix + " | ".join(cells), file=sys.stdout)
+            cells = (f"{name} = {_short(_scalar(value))}" for name, value in row.items())
+            tqdm.write(_encodable(self._prefix + " | ".join(cells)), file=sys.stdout)
 
 
 def _short(value: Any) -> str:
@@ -58,16 +61,18 @@ class CSVLogger:
     """Appends rows to a CSV file, which is complete after every `write`.
 
     An existing file is continued. A new name adds a column, empty in earlier rows. Text that a
-    spreadsheet would take for a formula gets a leading apostrophe.
+    spreadsheet would take for a formula gets a leading apostrophe. A 0-d array or tensor is
+    written as its number.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path)
         self._columns: list[str] | None = None
+        self._format = RowFormat()
 
     def write(self, row: Mapping[str, Any]) -> None:
         """Appends the row."""
-        cells = {_as_text(str(name)): _as_text(value) for name, value in row.items()}
+        cells = self._format.cells(row)
         if self._columns is None or not cells.keys() <= set(self._columns):
             self._columns = self._rewrite(list(cells))
         size = self._path.stat().st_size
@@ -99,6 +104,57 @@ class CSVLogger:
         return columns
 
 
-def _as_text(value: Any) -> Any:
-    formula = isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n"))
-    return f"'{value}" if formula else value
+class RowFormat:
+    """Turns rows into cells. Names that read alike, such as 1 and "1", get a column each."""
+
+    def __init__(self) -> None:
+        self._columns: dict[Any, str] = {}
+        self._taken: set[str] = set()
+
+    def cells(self, row: Mapping[Any, Any]) -> dict[str, Any]:
+        return {self._column(name): _cell(_scalar(value)) for name, value in row.items()}
+
+    def _column(self, name: Any) -> str:
+        if name not in self._columns:
+            text = _cell(str(name))
+            if text.startswith("\ufeff"):  # which would be read as the file's byte order mark
+                text = rf"\ufeff{text[1:]}"
+            column = text
+            number = 1
+            while column in self._taken:
+                number += 1
+                column = f"{text} ({number})"
+            self._columns[name] = column
+            self._taken.add(column)
+        return self._columns[name]
+
+
+def without_apostrophe(column: str) -> str:
+    """The name that a column stands for."""
+    name = column.removeprefix("'")
+    return name if _is_formula(name) else column
+
+
+def _cell(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return _encodable(f"'{value}" if _is_formula(value) else value)
+
+
+def _is_formula(text: str) -> bool:
+    return text.lstrip(" ").startswith(_FORMULA_MARKS)
+
+
+def _encodable(text: str) -> str:
+    """Spells out lone surrogates, which UTF-8 cannot hold."""
+    return text.encode("utf-8", "backslashreplace").decode("utf-8")
+
+
+def _scalar(value: Any) -> Any:
+    """The number in a 0-d array or tensor of any library. Any other value is left as it is."""
+    if getattr(value, "shape", None) != ():
+        return value
+    # Only `item` reads a tensor that has a gradient or is on a GPU.
+    if hasattr(value, "item") and not isinstance(value, np.ndarray | np.generic):
+        return value.item()
+    return np.asanyarray(value)[()]
