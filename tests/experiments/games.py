@@ -74,6 +74,23 @@ class Cinema(Guess):
         return np.full((300, 400, 3), self.time % 256, np.uint8)
 
 
+class Grey(Guess):
+    def render(self):
+        return np.full((4, 6, self.extra), 50 * self.time, np.uint8)
+
+
+class Named(Guess):
+    def __init__(self, names):
+        super().__init__()
+        self.possible_agents = list(names)
+
+
+class Balanced(Guess):
+    def __init__(self):
+        super().__init__(prize=0)
+        self.metadata = {"constant_sum": 0}
+
+
 class Unseeded(Guess):
     def reset(self, seed=None, options=None):
         print("noise on standard output")
@@ -104,6 +121,18 @@ class Perfect(mw.Executor):
         seen = sum(float(v) for k, v in self.env.state_dict().items() if k.endswith("count"))
         extra = repr(self.env.environment.extra)
         return {**self.calls, "seen": seen, "note": self.note, "extra": extra, "steps": -1}
+
+
+class Tensor:
+    shape = ()
+
+    def item(self):
+        return 0.25
+
+
+class Reporter(Perfect):
+    def get_metrics(self):
+        return {"-loss": Tensor(), "\ud800": 1}
 
 
 class Habit:

@@ -98,13 +98,69 @@ def bomb(line):
         ("a.json", '{"a": 1,\n"b"}', "line 2"),
         ("a.yaml", "a:\n\tb: 1", r"line 2: found character '\\t'"),
         ("a.yaml", "# nothing", "empty"),
+        ("a.yaml", "a: 1\nb: [1:30]", "line 2: 1:30 is no number"),
+        ("a.yaml", "a: 1:30.5", "1:30.5 is no number"),
+        ("a.yaml", "a:\xa01\nb: 2", "no-break spaces"),
+        ("a.yaml", "a: !!bool x", "line 1: 'x' is no bool"),
+        ("a.yaml", "a: !!int ''", "'' is no int"),
+        ("a.yaml", "a: !!float x", "'x' is no float"),
+        ("a.yaml", "a: !!int [1]", "line 1"),
     ],
     ids=lambda value: value[:20],
 )
 def test_unreadable_files_are_refused(tmp_path, name, text, message):
-    (tmp_path / name).write_text(text)
+    (tmp_path / name).write_text(text, encoding="utf-8")
     with pytest.raises(ValueError, match=f"(?s){name}.*{message}"):
         read_config(tmp_path / name)
+
+
+@pytest.mark.filterwarnings("error")
+def test_values_are_read_as_they_are_meant(tmp_path):
+    path = tmp_path / "a.yaml"
+    path.write_text("on: [0_10, 0_9, -010, 0x10, 1_000.5, 2024-13-01, '1:30', 'no']\nflag: yes")
+    expected = {"on": [10, 9, -10, 16, 1000.5, "2024-13-01", "1:30", "no"], "flag": True}
+    assert repr(read_config(path)) == repr(expected)
+
+
+def test_an_argument_that_could_be_text_or_a_boolean_is_warned_of(tmp_path):
+    (tmp_path / "a.yaml").write_text("mode: [low, off]")
+    with pytest.warns(UserWarning, match=r"a\.yaml at line 1, off is read as a boolean"):
+        assert read_config(tmp_path / "a.yaml") == {"mode": ["low", False]}
+
+
+def lessons_file(tmp_path, parameters):
+    path = tmp_path / "lessons.yaml"
+    path.write_text(f"measure: progress\nthresholds: [0.5]\nparameters:\n  {parameters}")
+    return path
+
+
+def test_an_argument_may_be_spelled_with_hyphens(run, tmp_path):
+    path = lessons_file(tmp_path, "max-episode-steps: [2, 3]")
+    folder = run(env="gymnasium:CartPole-v1", episodes=2, curriculum=path)
+    assert column(folder, "episode_length") == column(folder, "env/max_episode_steps") == [2, 3]
+
+
+def test_an_argument_that_the_backend_refuses_is_traced_to_its_file(run, tmp_path):
+    path = lessons_file(tmp_path, "max_episode_steps: [2, 20.0]")
+    with pytest.raises(ValueError, match=r"lessons\.yaml.*'max_episode_steps': 20\.0.*no decimal"):
+        run(env="gymnasium:CartPole-v1", episodes=2, curriculum=path)
+    with pytest.raises(ValueError, match=r"^There is no wrapper"):  # not the file's fault
+        run(env="gymnasium:CartPole-v1", episodes=2, curriculum=path, wrappers=[("No", {})])
+
+
+@pytest.mark.parametrize(
+    ("text", "place"),
+    [
+        ("g: {sampler-type: uniform, min_valu: 1}", "g: unknown key 'min_valu'"),
+        ("g: {sampler-type: unifrom}", "g.sampler-type: 'unifrom'"),
+        ("g: {mean: 1}", "g.sampler_type: Field required"),
+        ("parameters: {g: {sampler-type: gaussian, st-dev: x}}", "parameters.g.st-dev: "),
+    ],
+)
+def test_a_fault_is_placed_by_the_keys_of_the_file(run, tmp_path, text, place):
+    (tmp_path / "a.yaml").write_text(f"resampling-interval: 3\n{text}")
+    with pytest.raises(ValueError, match=rf"a\.yaml, {place}"):
+        run(sampler=tmp_path / "a.yaml")
 
 
 def test_a_few_aliases_work(tmp_path):

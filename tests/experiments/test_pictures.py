@@ -30,6 +30,37 @@ def test_filming_does_not_keep_frames_in_memory(run):
     assert peak < 30 * 300 * 400 * 3
 
 
+def test_frames_may_have_one_channel(run):
+    settings = {"env": "tests.experiments.games:Grey", "episodes": 1, "dump_gifs": True}
+    with Image.open(run(env_args={"extra": 1}, **settings) / "videos/episode-000000001.gif") as gif:
+        greys = [frame.convert("L").getpixel((5, 3)) for frame in ImageSequence.Iterator(gif)]
+    assert greys == [0, 50, 100, 150]
+    with pytest.raises(ValueError, match=r"last axis.*\(4, 6, 7\)"):
+        run("b", env_args={"extra": 7}, **settings)
+
+
+@pytest.mark.parametrize("title", ["", "My run\n\n"])
+@pytest.mark.parametrize(("delimiter", "mark"), [",.", ";.", ";,", "\t.", "\t,"])
+def test_a_table_from_a_spreadsheet_gives_the_same_plot(tmp_path, title, delimiter, mark):
+    text = HEADER + "train,1,10,-1.125\ntrain,2,20,2.5E-01\n"
+    path = tmp_path / "episodes.csv"
+    path.write_text(title + text.translate({ord(","): delimiter, ord("."): mark}))
+    (line,) = plot_runs(path, smooth=1).axes[0].lines
+    assert line.get_xydata().tolist() == [[10, -1.125], [20, 0.25]]
+
+
+def test_a_header_in_capitals_and_with_spaces_is_read(tmp_path):
+    (tmp_path / "episodes.csv").write_text(HEADER.upper().replace(",", ", ") + "train, 1, 10, 2")
+    assert plot_runs(tmp_path).axes[0].lines[0].get_xydata().tolist() == [[10, 2]]
+
+
+@pytest.mark.parametrize("row", ["train;1;1,500;0.5", "train;1;1.500;2", "train;1;5;1.500,5"])
+def test_a_mark_for_thousands_is_not_taken_for_a_decimal_point(tmp_path, row):
+    (tmp_path / "episodes.csv").write_text(HEADER.replace(",", ";") + row)
+    with pytest.raises(ValueError, match="no other marks"):
+        plot_runs(tmp_path)
+
+
 def table(folder, text):
     folder.mkdir(parents=True)
     (folder / "episodes.csv").write_text(HEADER + text)

@@ -66,7 +66,7 @@ def _built_in_wrappers() -> dict[str, Any]:
 
 def _look_up(kind: str, name: str, built_in: Mapping[str, Any]) -> Callable[..., Any]:
     for known, found in built_in.items():
-        if _letters(known) == _letters(name):
+        if plain_name(known) == plain_name(name):
             return found  # type: ignore[no-any-return]
     if not is_import_name(name):
         module = name.partition(":")[0]
@@ -84,7 +84,8 @@ def _look_up(kind: str, name: str, built_in: Mapping[str, Any]) -> Callable[...,
     return found  # type: ignore[no-any-return]
 
 
-def _letters(name: str) -> str:
+def plain_name(name: str) -> str:
+    """The same for `FrameStack`, `frame-stack` and `frame_stack`."""
     return name.lower().replace("-", "").replace("_", "")
 
 

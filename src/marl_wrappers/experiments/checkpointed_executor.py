@@ -19,7 +19,7 @@ from marl_wrappers.loops.random import RandomExecutor
 
 _ARRAYS = "arrays"
 _PICKLED_STATE = "pickled state"
-_PICKLED_EXECUTOR = "pickled executor"
+PICKLED_EXECUTOR = "pickled executor"
 _RETIRED_MODULES = {f"marl_wrappers.core.{name}" for name in ("gate", "actions", "reading")}
 
 
@@ -65,7 +65,7 @@ class CheckpointedExecutor:
                 stacklevel=1,
             )
             return None
-        form = _PICKLED_STATE if self._has_state else _PICKLED_EXECUTOR
+        form = _PICKLED_STATE if self._has_state else PICKLED_EXECUTOR
         return form, {"pickle": np.frombuffer(buffer.getvalue(), np.uint8)}
 
     def load(self, checkpoint: Checkpoint, keep_random: bool) -> None:
@@ -77,7 +77,7 @@ class CheckpointedExecutor:
                 f"The checkpoint comes from the executor {saver}, not {self.name}. "
                 f"Use --executor {saver}."
             )
-        if (built_in and form != _ARRAYS) or self._has_state == (form == _PICKLED_EXECUTOR):
+        if (built_in and form != _ARRAYS) or self._has_state == (form == PICKLED_EXECUTOR):
             raise ValueError(f"The checkpoint holds {form}, which {self.name} does not load.")
         state: Any = checkpoint.executor
         if form != _ARRAYS:

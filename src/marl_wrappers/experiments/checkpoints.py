@@ -1,11 +1,13 @@
 """The checkpoint file, and the folder that keeps the newest few.
 
 A checkpoint is an `.npz` without object arrays. `header` is JSON with the version, the counters
-and the names of the other entries, which are `executor/...` and `statistics/...`.
+and the names of the other entries, which are `executor/...` and `statistics/...`. An entry whose
+name a zip file cannot hold is stored under a number, which the header gives in `renamed`.
 """
 
 import dataclasses
 import json
+import re
 import warnings
 import zipfile
 from pathlib import Path
@@ -13,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from marl_wrappers.core.archives import json_bytes, read_array
 from marl_wrappers.experiments.progress import Progress
 from marl_wrappers.experiments.writing import replacing
 
@@ -20,6 +23,8 @@ VERSION = 1
 CHECKPOINTS = "checkpoints"
 DAMAGED = "damaged"
 _PARTS = ("executor", "statistics")
+# A zip file cuts a name at NUL, turns a backslash into a slash on Windows, and needs valid UTF-8.
+_ZIP_NAME = re.compile(r"[^\x00\\\ud800-\udfff]{1,10000}")
 
 
 class DamagedCheckpointError(ValueError):
@@ -33,6 +38,7 @@ class Checkpoint:
     executor_form: str
     executor: dict[str, np.ndarray]
     statistics: dict[str, np.ndarray]
+    origin: dict[str, Any] | None
 
 
 def save(checkpoint: Checkpoint, folder: Path, keep: int) -> None:
@@ -40,16 +46,20 @@ def save(checkpoint: Checkpoint, folder: Path, keep: int) -> None:
     arrays: dict[str, Any] = {
         f"{part}/{key}": value for part in _PARTS for key, value in vars(checkpoint)[part].items()
     }
+    renamed = {name: str(n) for n, name in enumerate(arrays) if not _ZIP_NAME.fullmatch(name)}
+    stored = {renamed.get(name, name): array for name, array in arrays.items()}
     header = {
         "version": VERSION,
         "progress": checkpoint.progress.model_dump(),
         "executor_name": checkpoint.executor_name,
         "executor_form": checkpoint.executor_form,
         "entries": list(arrays),
+        "renamed": renamed,
+        "origin": checkpoint.origin,
     }
     path = folder / CHECKPOINTS / f"step-{checkpoint.progress.steps:012d}.npz"
     with replacing(path, drafts=folder) as draft:
-        np.savez(draft, allow_pickle=False, header=np.bytes_(json.dumps(header)), **arrays)
+        np.savez(draft, allow_pickle=False, header=np.bytes_(json_bytes(header)), **stored)
     for old in newest_first(folder / CHECKPOINTS)[keep:]:
         old.unlink()
 
@@ -57,21 +67,10 @@ def save(checkpoint: Checkpoint, folder: Path, keep: int) -> None:
 def load(path: Path) -> Checkpoint:
     with path.open("rb") as file:
         try:
-            with zipfile.ZipFile(file) as archive:
-                if (entry := archive.testzip()) is not None:
-                    raise ValueError(f"{entry} fails its checksum")
-            file.seek(0)
-            stored = np.load(file, allow_pickle=False)
-            header = json.loads(stored["header"].item())
+            archive = zipfile.ZipFile(file)
+            header = json.loads(read_array(archive, "header").item())
             if header["version"] <= VERSION:
-                parts: dict[str, dict[str, np.ndarray]] = {part: {} for part in _PARTS}
-                for entry in header["entries"]:
-                    part, _, key = entry.partition("/")
-                    parts[part][key] = stored[entry]
-                progress = Progress.model_validate(header["progress"])
-                return Checkpoint(
-                    progress, header["executor_name"], header["executor_form"], **parts
-                )
+                return _build(header, archive)
         except MemoryError:
             raise
         except Exception as error:  # broken archives raise a dozen kinds
@@ -81,6 +80,21 @@ def load(path: Path) -> Checkpoint:
     raise ValueError(
         f"{path} has format version {header['version']}, and this release reads up to {VERSION}. "
         "Upgrade marl-wrappers."
+    )
+
+
+def _build(header: dict[str, Any], archive: zipfile.ZipFile) -> Checkpoint:
+    renamed = header.get("renamed", {})
+    parts: dict[str, dict[str, np.ndarray]] = {part: {} for part in _PARTS}
+    for entry in header["entries"]:
+        part, _, key = entry.partition("/")
+        parts[part][key] = read_array(archive, renamed.get(entry, entry))
+    return Checkpoint(
+        progress=Progress.model_validate(header["progress"]),
+        executor_name=header["executor_name"],
+        executor_form=header["executor_form"],
+        origin=header.get("origin"),
+        **parts,
     )
 
 

@@ -3,6 +3,7 @@
 import collections
 import json
 import re
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,22 +11,40 @@ from typing import Any
 import yaml
 
 MAX_BYTES = 64_000
+_TAG = "tag:yaml.org,2002:"
+_OLD_BOOLEANS = ("yes", "no", "on", "off")
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads numbers as people mean them. YAML 1.1 takes `1e-3` for text and `010` for eight."""
+    """Reads values as people mean them. YAML 1.1 takes `1e-3` for text and `010` for eight."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (LookupError, ValueError, AttributeError, TypeError):  # as from `!!bool x`
+            kind = node.tag.removeprefix(_TAG)
+            raise _refusal(node, f"{node.value!r:.60} is no {kind}") from None
 
 
-def _decimal(loader: _Loader, node: yaml.ScalarNode) -> int:
-    return int(node.value) if node.value.lstrip("+-").isdigit() else loader.construct_yaml_int(node)
+def _refusal(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", _decimal)
-_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"[-+]?\d+$"), "+-0")
+def _number(loader: _Loader, node: yaml.ScalarNode) -> float:
+    if ":" in node.value:  # YAML 1.1 counts in sixties, and takes 1:30 for 90
+        raise _refusal(node, f"{node.value} is no number. Write one, or put text in quotes")
+    if node.tag == f"{_TAG}float":
+        return loader.construct_yaml_float(node)
+    digits = node.value.replace("_", "")
+    return int(digits) if digits.lstrip("+-").isdigit() else loader.construct_yaml_int(node)
+
+
+_Loader.add_constructor(f"{_TAG}int", _number)
+_Loader.add_constructor(f"{_TAG}float", _number)
+_Loader.add_constructor(f"{_TAG}timestamp", lambda _, node: str(node.value))
+_Loader.add_implicit_resolver(f"{_TAG}int", re.compile(r"[-+]?\d+(_\d+)*$"), "+-0")
 _Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float",
-    re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"),
-    "+-.0123456789",
+    f"{_TAG}float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"), "+-.0123456789"
 )
 
 
@@ -41,7 +60,7 @@ def read_config(path: Path) -> Any:
         root = loader.get_single_node()
         if root is None:
             raise ValueError("it is empty")
-        _check_nodes(root)
+        _check_nodes(root, path)
         return loader.construct_document(root)
     except RecursionError:
         raise ValueError(f"Cannot read {path}: it is nested too deeply.") from None
@@ -49,7 +68,8 @@ def read_config(path: Path) -> Any:
         raise ValueError(f"Cannot read {path}: {error}. Save it as UTF-8 text.") from None
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ValueError(f"Cannot read {path} as YAML{line}: {error.problem}.") from None
+        hint = " Replace its no-break spaces with plain ones." if "\xa0".encode() in data else ""
+        raise ValueError(f"Cannot read {path} as YAML{line}: {error.problem}.{hint}") from None
     except json.JSONDecodeError as error:
         raise ValueError(
             f"Cannot read {path} as JSON, which has no comments or trailing commas: {error}."
@@ -58,20 +78,33 @@ def read_config(path: Path) -> Any:
         raise ValueError(f"Cannot read {path}: {error}") from None
 
 
-def _check_nodes(root: yaml.Node) -> None:
+def _check_nodes(root: yaml.Node, path: Path) -> None:
     """Walks the document as its aliases spell it out, before anything is built from it."""
-    waiting = [root]
+    waiting = [(root, False)]
     size = 0
     while waiting:
-        node = waiting.pop()
+        node, in_list = waiting.pop()
         size += len(node.value)
         if size > 2 * MAX_BYTES:
             raise ValueError("it is too large once its aliases are spelled out. Use fewer.")
         if isinstance(node, yaml.MappingNode):
             _check_unique(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
-            waiting.extend(part for pair in node.value for part in pair)
+            for key, value in node.value:
+                if _is_old_boolean(key) and not in_list:  # the name of an argument
+                    key.tag = f"{_TAG}str"
+                waiting += [(key, in_list), (value, in_list)]
         elif isinstance(node, yaml.SequenceNode):
-            waiting.extend(node.value)
+            waiting.extend((item, True) for item in node.value)
+        elif _is_old_boolean(node) and in_list:  # an argument's value, which could be text
+            warnings.warn(
+                f"In {path} at line {node.start_mark.line + 1}, {node.value} is read as a "
+                "boolean. Write true or false, or put text in quotes.",
+                stacklevel=1,
+            )
+
+
+def _is_old_boolean(node: yaml.Node) -> bool:
+    return node.tag == f"{_TAG}bool" and str(node.value).lower() in _OLD_BOOLEANS
 
 
 def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,55 +1,110 @@
 """Reads `episodes.csv`, and cuts it back to a checkpoint."""
 
+import collections
+import contextlib
 import csv
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 from marl_wrappers.experiments.progress import Progress
 from marl_wrappers.experiments.writing import replacing
 
 EPISODES = "episodes.csv"
 _PHASES = ("heatup", "train", "eval")
+_REQUIRED = {"phase", "episodes", "steps"}
+_MAX_TITLE_LINES = 100
+_DECIMAL = re.compile(r"[-+]?\d+(?P<mark>[.,])\d+([eE][-+]?\d+)?")
 
 
 def read_rows(path: Path) -> Iterator[dict[str, str]]:
-    """Yields the whole rows. The last line may be half written, and is then left out."""
+    """Yields the whole rows of a run's own table."""
+    advice = "as it was written: UTF-8, with commas, one header row and nothing below the episodes"
+    with _opened(path, advice) as file:
+        yield from _rows(file, ",", lines_above=0)
+
+
+def read_resaved_rows(path: Path) -> Iterator[dict[str, str]]:
+    """Also takes a spreadsheet's semicolons, tabs and decimal commas, and a title above."""
+    with _opened(path, "as UTF-8 text, with nothing below the episodes") as file:
+        delimiter, lines_above = _find_header(file)
+        file.seek(0)
+        for row in _rows(file, delimiter, lines_above):
+            yield row if delimiter == "," else _with_decimal_points(row)
+
+
+@contextlib.contextmanager
+def _opened(path: Path, advice: str) -> Iterator[TextIO]:
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            reader = csv.reader(file)
-            lines = (line for line in reader if any(cell.strip() for cell in line))
-            header = [name.strip() for name in next(lines, [])]
-            if header and not {"phase", "episodes", "steps"} <= set(header):
-                raise ValueError(f"it should name phase, episodes and steps, but has {header[:3]}")
-            if len(set(header)) < len(header):
-                raise ValueError("two columns have the same name, or none")
-            for line in lines:
-                if len(line) != len(header):
-                    number = reader.line_num
-                    if len(line) < len(header) and next(lines, None) is None:
-                        return
-                    raise ValueError(f"line {number} has {len(line)} cells, not {len(header)}")
-                row = dict(zip(header, line, strict=True))
-                row["phase"] = row["phase"].strip()
-                if row["phase"] not in _PHASES:
-                    raise ValueError(f"the phase is {row['phase']!r}, not one of {_PHASES}")
-                yield row
+            yield file
     except (ValueError, csv.Error) as error:
         raise ValueError(
-            f"Cannot read {path} as far as line {reader.line_num}: {error}. It must be a run's own "
-            "table, saved as it was written: UTF-8, with commas, one header row and nothing below "
-            "the episodes."
+            f"Cannot read {path}: {error}. It must be a run's own table, saved {advice}."
         ) from None
+
+
+def _find_header(file: TextIO) -> tuple[str, int]:
+    """The delimiter, and the number of lines above the header."""
+    for number, line in enumerate(itertools.islice(file, _MAX_TITLE_LINES)):
+        for delimiter in ",;\t":
+            names = next(csv.reader([line], delimiter=delimiter))
+            if {name.strip().lower() for name in names} >= _REQUIRED:
+                return delimiter, number
+    return ",", 0
+
+
+def _rows(file: TextIO, delimiter: str, lines_above: int) -> Iterator[dict[str, str]]:
+    """The last line may be half written, and is then left out."""
+    reader = csv.reader(itertools.islice(file, lines_above, None), delimiter=delimiter)
+    lines = (line for line in reader if any(cell.strip() for cell in line))
+    header = _header(next(lines, []))
+    for line in lines:
+        number = lines_above + reader.line_num
+        if len(line) != len(header):
+            if len(line) < len(header) and next(lines, None) is None:
+                return
+            raise ValueError(f"line {number} has {len(line)} cells, not {len(header)}")
+        row = dict(zip(header, line, strict=True))
+        row["phase"] = row["phase"].strip()
+        if row["phase"] not in _PHASES:
+            raise ValueError(f"line {number} has the phase {row['phase']!r}, not one of {_PHASES}")
+        yield row
+
+
+def _header(names: list[str]) -> list[str]:
+    # Spaces and case are part of a name, such as an agent's, unless an editor has changed ours.
+    for tidy in (str.strip, str.lower):
+        if not set(names) >= _REQUIRED:
+            names = [tidy(name) for name in names]
+    if names and not set(names) >= _REQUIRED:
+        raise ValueError(f"the header should name phase, episodes and steps, but has {names[:3]}")
+    for name, count in collections.Counter(names).most_common(1):
+        if count > 1:
+            raise ValueError(f"two columns have the same name, {name!r}")
+    return names
+
+
+def _with_decimal_points(row: dict[str, str]) -> dict[str, str]:
+    """In a row that has decimal points already, a comma may mark thousands, so it stays."""
+    marks = {name: _DECIMAL.fullmatch(cell.strip()) for name, cell in row.items()}
+    if any(match and match["mark"] == "." for match in marks.values()):
+        return row
+    return {name: cell.replace(",", ".") if marks[name] else cell for name, cell in row.items()}
 
 
 def number_in(row: dict[str, str], column: str, path: Path) -> float:
-    try:
-        return float(row[column])
-    except ValueError:
-        raise ValueError(
-            f"In {path}, {column} is {row[column]!r} in episode {row['episodes']}. Write numbers "
-            "with a decimal point and no other marks."
-        ) from None
+    with contextlib.suppress(ValueError):
+        number = float(row[column])
+        # A count with a fraction, such as 1.234, has a mark for thousands.
+        if column not in _REQUIRED or number.is_integer():
+            return number
+    raise ValueError(
+        f"In {path}, {column} is {row[column]!r} in episode {row['episodes']}. Write numbers "
+        "with a decimal point and no other marks."
+    )
 
 
 def cut_back(path: Path, progress: Progress) -> None:

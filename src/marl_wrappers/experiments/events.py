@@ -8,6 +8,7 @@ from typing import Any
 
 from marl_wrappers.core.errors import require
 from marl_wrappers.experiments.writing import writing
+from marl_wrappers.loops.loggers import without_apostrophe
 
 TENSORBOARD = "tensorboard"
 
@@ -41,12 +42,11 @@ class EventLog:
 
     def write(self, row: Mapping[str, Any]) -> None:
         event = self._events.Event(wall_time=time.time(), step=int(float(row["steps"])))
-        for name, value in row.items():
+        for column, value in row.items():
+            tag = f"{row['phase']}/{without_apostrophe(column)}"
             with contextlib.suppress(TypeError, ValueError):  # text has no curve
                 # Through text, so that a row gives the same whether it is fresh or read back.
-                event.summary.value.add(
-                    simple_value=float(str(value)), tag=f"{row['phase']}/{name}"
-                )
+                event.summary.value.add(simple_value=float(str(value)), tag=tag)
         with writing(self._folder):
             self._writer.write_event(event)
             self._writer.flush()

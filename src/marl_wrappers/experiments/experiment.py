@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from marl_wrappers.experiments.events import require_tensorboard
 from marl_wrappers.experiments.interrupts import stop_requests
 from marl_wrappers.experiments.progress import RunSummary
 from marl_wrappers.experiments.run import Run
-from marl_wrappers.experiments.scheduled_environment import globals_kept
+from marl_wrappers.experiments.scheduled_environment import ScheduledArgumentsError, globals_kept
 from marl_wrappers.experiments.settings import Settings
 from marl_wrappers.experiments.videos import require_video
 from marl_wrappers.experiments.workers import play_in_workers
@@ -63,7 +63,11 @@ def run_experiment(
     if chosen.dump_gifs or chosen.dump_mp4:
         require_video(chosen.dump_mp4)
     folders = folder.run_folders(home, chosen.num_runs)
-    with globals_kept(), contextlib.closing(Run(chosen, 0, folders[0])) as first:
+    with (
+        _naming_config_files(given),
+        globals_kept(),
+        contextlib.closing(Run(chosen, 0, folders[0])) as first,
+    ):
         first.try_out(restoring=bool(chosen.restore) and not resume)
         with stop_requests() as should_stop, folder.locked(home):
             if folder.read_record(home) != record:
@@ -75,6 +79,18 @@ def run_experiment(
     if should_stop():
         raise KeyboardInterrupt
     return summaries
+
+
+@contextlib.contextmanager
+def _naming_config_files(given: dict[str, Any]) -> Iterator[None]:
+    """The settings hold only the content of these files, so a run cannot name them itself."""
+    try:
+        yield
+    except ScheduledArgumentsError as error:
+        sources = [given.get("sampler"), given.get("curriculum")]
+        paths = [os.fspath(each) for each in sources if isinstance(each, str | os.PathLike)]
+        place = " or ".join(paths) or "the sampler or curriculum"
+        raise ValueError(f"In {place}: {error}") from error
 
 
 def _settle(

@@ -48,19 +48,32 @@ def read_record(folder: Path) -> dict[str, Any] | None:
         return None
     try:
         record = json.loads((folder / SETTINGS).read_bytes())
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, ValueError, RecursionError):
         record = None
     if not isinstance(record, dict) or record.get("format") != _FORMAT:
         raise ValueError(
             f"{folder} has files but no readable {SETTINGS} of a run, so it is left alone, even "
             "with --force. Choose another --run-id."
         )
+    _check_entry(record, "version", int, folder)
     if record["version"] > VERSION:
         raise ValueError(
             f"{folder} has format version {record['version']}, and this release reads up to "
             f"{VERSION}. Upgrade marl-wrappers."
         )
+    record.setdefault("versions", {})  # they only serve a warning
+    _check_entry(record, "versions", dict, folder)
+    _check_entry(record, "settings", dict, folder)
+    _check_entry(record["settings"], "num_runs", int, folder)
     return record
+
+
+def _check_entry(entries: dict[str, Any], key: str, kind: type, folder: Path) -> None:
+    if not isinstance(entries.get(key), kind):
+        raise ValueError(
+            f"In {folder / SETTINGS}, {key!r} is missing or is no {kind.__name__}. Put the file "
+            "back as the run wrote it, or choose another --run-id."
+        )
 
 
 def write_record(folder: Path, settings: Settings, earlier: dict[str, Any] | None) -> None:

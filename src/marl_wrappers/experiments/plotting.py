@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from marl_wrappers.core.errors import require, suggest, whole_number
-from marl_wrappers.experiments.episodes_file import EPISODES, number_in, read_rows
+from marl_wrappers.experiments.episodes_file import EPISODES, number_in, read_resaved_rows
 
 _MAX_POINTS = 1000
 _STYLES = {"train": "-", "eval": "--"}
@@ -73,7 +73,7 @@ def _files(run: Path) -> list[Path]:
 
 def _curves(path: Path, metric: str, smooth: int) -> dict[str, Curve]:
     points: dict[str, list[tuple[float, float]]] = {}
-    for row in read_rows(path):
+    for row in read_resaved_rows(path):
         column = metric if metric in row else f"'{metric}"  # as a spreadsheet gets it
         if column not in row:
             hint = suggest(metric, row) or f" It has {list(row)[:20]}."

@@ -6,11 +6,13 @@ episodes. So a run resumes by cutting its files back to a checkpoint and playing
 
 import contextlib
 import time
+import warnings
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from marl_wrappers.core.environment import frozen
+from marl_wrappers.core.environment import Environment, frozen
 from marl_wrappers.core.files import sync
 from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.experiments import checkpoints
@@ -19,12 +21,14 @@ from marl_wrappers.experiments.curriculum import Lesson
 from marl_wrappers.experiments.episodes_file import EPISODES, cut_back, read_rows
 from marl_wrappers.experiments.events import EventLog
 from marl_wrappers.experiments.folder import locked
+from marl_wrappers.experiments.no_effect import warn_of_no_effect
+from marl_wrappers.experiments.origin import origin_of, warn_of_differences
 from marl_wrappers.experiments.progress import Progress, RunSummary
 from marl_wrappers.experiments.scheduled_environment import ScheduledEnvironment, seed_globals
 from marl_wrappers.experiments.settings import Settings
 from marl_wrappers.experiments.videos import Recorder, remove_later_videos
 from marl_wrappers.experiments.writing import writing
-from marl_wrappers.loops.loggers import CSVLogger
+from marl_wrappers.loops.loggers import CSVLogger, RowFormat
 from marl_wrappers.loops.loop import make_loop
 
 Report = Callable[[RunSummary], None]
@@ -57,9 +61,15 @@ class Run:
         self._scheduled.env.close()
 
     def try_out(self, restoring: bool) -> None:
+        """Raises and warns now, once for all runs and before anything is written."""
         self._scheduled.try_out()
+        warn_of_no_effect(self._settings, self._scheduled.env)
+        _warn_of_alike_agents(self._scheduled.env)
         if restoring:
-            self._restore()
+            path = Path(str(self._settings.restore))
+            checkpoint = checkpoints.load(path)
+            warn_of_differences(self._settings, checkpoint, path)
+            self._restore(checkpoint)
 
     def play(self, report: Report, should_stop: Callable[[], bool]) -> None:
         """Goes on from the folder's newest checkpoint, until the run is over or asked to stop."""
@@ -68,6 +78,7 @@ class Run:
                 stack.enter_context(locked(self._folder))
             self._rewind()
             path = self._folder / EPISODES
+            self._row_format = RowFormat()
             self._table = CSVLogger(path)
             self._events = None
             if self._settings.tensorboard:
@@ -136,10 +147,11 @@ class Run:
         row.update((f"env/{name}", value) for name, value in self._scheduled.arguments.items())
         for name, value in self._executor.metrics().items():
             row[f"executor/{name}" if name in row else name] = value
+        cells = self._row_format.cells(row)  # so that the events mirror the table
         with writing(self._folder / EPISODES):
-            self._table.write(row)
+            self._table.write(cells)
         if self._events:
-            self._events.write(row)
+            self._events.write(cells)
 
     def _save(self) -> None:
         progress = self._progress
@@ -150,7 +162,9 @@ class Run:
         if progress.rows:
             sync(self._folder / EPISODES)  # a checkpoint must never be ahead of the rows
         statistics = self._scheduled.env.state_dict()
-        checkpoint = checkpoints.Checkpoint(progress, self._executor.name, *exported, statistics)
+        checkpoint = checkpoints.Checkpoint(
+            progress, self._executor.name, *exported, statistics, origin_of(self._settings)
+        )
         checkpoints.save(checkpoint, self._folder, self._settings.keep_checkpoints)
         self._saved_rows = progress.rows
 
@@ -161,16 +175,15 @@ class Run:
             self._progress = checkpoint.progress
             self._saved_rows = checkpoint.progress.rows
         elif self._settings.restore:
-            self._restore()
+            self._restore(checkpoints.load(Path(self._settings.restore)))
             self._save()  # from here on the run does not need the other one's file
         else:
             self._executor.export()  # says now, not at the end, if the executor cannot be saved
         cut_back(self._folder / EPISODES, self._progress)
         remove_later_videos(self._folder, self._progress.rows)
 
-    def _restore(self) -> None:
+    def _restore(self, checkpoint: checkpoints.Checkpoint) -> None:
         settings = self._settings
-        checkpoint = checkpoints.load(Path(str(settings.restore)))
         self._load(checkpoint, keep_random=True)
         if settings.curriculum and settings.lesson is None:
             last = settings.curriculum.num_lessons - 1
@@ -179,3 +192,13 @@ class Run:
     def _load(self, checkpoint: checkpoints.Checkpoint, keep_random: bool) -> None:
         self._executor.load(checkpoint, keep_random)
         self._scheduled.env.load_state_dict(checkpoint.statistics)
+
+
+def _warn_of_alike_agents(env: Environment) -> None:
+    counts = Counter(map(str, env.possible_agents))
+    if alike := [agent for agent in env.possible_agents if counts[str(agent)] > 1]:
+        warnings.warn(
+            f"The agents {alike} read alike as text, so they share a return column, and an "
+            "executor that saves its state by name keeps only one of them. Rename them.",
+            stacklevel=1,
+        )

@@ -4,10 +4,17 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from marl_wrappers.core.errors import suggest
-from marl_wrappers.experiments.validation import Config
+from marl_wrappers.experiments.validation import Config, with_underscores
 
 _KEYS = {
     "uniform": {"min_value", "max_value"},
@@ -29,7 +36,7 @@ class Distribution(Config):
     @classmethod
     def _known_type(cls, name: str) -> str:
         if name not in _KEYS:
-            raise ValueError(f"{name!r} is not one of {list(_KEYS)}.{suggest(name, _KEYS)}")
+            raise ValueError(f"{name!r} is not one of {list(_KEYS)}.{suggest(name.lower(), _KEYS)}")
         return name
 
     @model_validator(mode="after")
@@ -64,7 +71,9 @@ class Distribution(Config):
 
 class Sampler(Config):
     resampling_interval: PositiveInt
-    parameters: Annotated[dict[str, Distribution], Field(min_length=1)]
+    parameters: Annotated[
+        dict[str, Distribution], Field(min_length=1), BeforeValidator(with_underscores)
+    ]
 
     @model_validator(mode="before")
     @classmethod

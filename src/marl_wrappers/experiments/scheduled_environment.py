@@ -16,6 +16,7 @@ from marl_wrappers.factory import closed_on_failure, make
 from marl_wrappers.wrappers.base import wrappers_of
 
 _MAKING, _DRAWS = range(2)
+_INTEGER_HINT = " For an integer, write no decimal point, or give the sampler `integer: true`."
 
 
 def seed_globals(seed: int) -> None:
@@ -33,6 +34,10 @@ def globals_kept() -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)  # noqa: NPY002
+
+
+class ScheduledArgumentsError(ValueError):
+    """The environment does not take what a sampler or a curriculum has chosen."""
 
 
 class ScheduledEnvironment:
@@ -100,13 +105,33 @@ class ScheduledEnvironment:
         made = self._make(arguments)
         if difference := array_env(self.env).layout.difference(array_env(made).layout):
             made.close()
-            raise ValueError(
+            raise ScheduledArgumentsError(
                 f"The arguments {arguments} change the environment's specs: {difference}. A "
                 "sampler or curriculum may only vary what leaves agents and specs as they are."
             )
         return made
 
     def _make(self, arguments: dict[str, Any]) -> Environment:
+        try:
+            return self._make_with(arguments)
+        except (TypeError, ValueError, AssertionError) as error:
+            if not arguments or self._fails_anyway(error):
+                raise
+            has_float = any(isinstance(value, float) for value in arguments.values())
+            raise ScheduledArgumentsError(
+                f"{self._settings.env} cannot be made with {arguments}: {str(error).rstrip('.')}."
+                + (_INTEGER_HINT if has_float and not isinstance(error, ValueError) else "")
+            ) from error
+
+    def _fails_anyway(self, error: Exception) -> bool:
+        """Whether the same error comes without the arguments of the sampler and the curriculum."""
+        try:
+            self._make_with({}).close()
+        except Exception as other:
+            return str(other) == str(error)
+        return False
+
+    def _make_with(self, arguments: dict[str, Any]) -> Environment:
         settings = self._settings
 
         def made(**extra: Any) -> Environment:

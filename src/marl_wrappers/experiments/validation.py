@@ -38,6 +38,23 @@ Value = Annotated[Any, pydantic.AfterValidator(_literal), pydantic.PlainSerializ
 """An argument's value, which a resumed run gets back with the same type."""
 
 
+def with_underscores(given: Any) -> Any:
+    """Spells the keys of a mapping as Python's names are spelled."""
+    if not isinstance(given, Mapping):
+        return given
+    spelled = {}
+    for key, value in given.items():
+        name = _underscored(key)
+        if name in spelled:
+            raise ValueError(f"the key {name!r} is given twice")
+        spelled[name] = value
+    return spelled
+
+
+def _underscored(key: Any) -> Any:
+    return key.replace("-", "_") if isinstance(key, str) else key
+
+
 class Config(pydantic.BaseModel):
     """A mapping with known keys, in which `-` and `_` are the same."""
 
@@ -49,16 +66,12 @@ class Config(pydantic.BaseModel):
         if not isinstance(given, Mapping):
             raise ValueError(f"expected keys with values, not {reprlib.repr(given)}")
         known = list(cls.model_fields)
-        spelled = {}
-        for key, value in given.items():
-            name = str(key).replace("-", "_")
+        for key in given:
+            name = _underscored(str(key))
             if name not in known:
                 hint = suggest(name.lower(), known) or f" The keys are {known}."
                 raise ValueError(f"unknown key {key!r}.{hint}")
-            if name in spelled:
-                raise ValueError(f"the key {name!r} is given twice")
-            spelled[name] = value
-        return spelled
+        return with_underscores(given)
 
     @classmethod
     def checked(cls, given: Any, source: str) -> Self:
@@ -66,12 +79,28 @@ class Config(pydantic.BaseModel):
         try:
             return cls.model_validate(given)
         except pydantic.ValidationError as error:
-            faults = [_described(fault) for fault in error.errors()[:3]]
+            faults = [_described(fault, given) for fault in error.errors()[:3]]
             raise ValueError(f"In {source}, {' Also '.join(faults)}") from None
 
 
-def _described(fault: Any) -> str:
-    place = ".".join(map(str, fault["loc"]))
+def _place(fault: Any, given: Any) -> str:
+    """The path to a fault in the user's own keys, without the levels that we have added."""
+    path = []
+    for part in fault["loc"]:
+        if isinstance(given, Mapping):
+            keys = {_underscored(key): key for key in given}
+            if part in keys:
+                path.append(keys[part])
+                given = given[keys[part]]
+        else:
+            path.append(part)
+    if fault["type"] == "missing" and isinstance(given, Mapping):
+        path.append(fault["loc"][-1])
+    return ".".join(map(str, path))
+
+
+def _described(fault: Any, given: Any) -> str:
+    place = _place(fault, given)
     text: str = fault["msg"].removeprefix("Value error, ")
     if fault["type"] not in ("value_error", "missing"):
         text += f", not {reprlib.repr(fault['input'])}"

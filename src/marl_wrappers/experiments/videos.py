@@ -16,6 +16,7 @@ from marl_wrappers.experiments.writing import replacing, writing
 
 VIDEOS = "videos"
 _FRAMES_PER_SECOND = 10
+_MAX_CHANNELS = 4
 _TEXT_MARGIN = 4
 _TEXT_SCALE = 2
 
@@ -46,7 +47,14 @@ def picture_of(env: Environment) -> Any:
             f"A video needs uint8 images or text, but {env} renders {shown!r:.60}. Give it a "
             "render_mode that returns them, or leave out --dump-gifs and --dump-mp4."
         )
-    return Image.fromarray(shown).convert("RGB")
+    channels = np.atleast_3d(shown).shape[2]
+    if not shown.size or channels > _MAX_CHANNELS:
+        raise ValueError(
+            f"A video needs images of shape (height, width), or with 1 to {_MAX_CHANNELS} "
+            f"channels on a last axis, but {env} renders the shape {shown.shape}."
+        )
+    pixels = shown.reshape(shown.shape[:2]) if channels == 1 else shown
+    return Image.fromarray(pixels).convert("RGB")
 
 
 def remove_later_videos(folder: Path, rows: int) -> None:
