@@ -17,10 +17,16 @@ from marl_wrappers.cli import values
         ("rgb_array", "rgb_array"),
         ("a=b", "a=b"),
         ("", ""),
+        ("0_10", 10),
+        ("1:30", "1:30"),
+        ("2024-10-10", "2024-10-10"),
+        ("1#2", "1#2"),
+        ("['#']", ["#"]),
         ("2**8", "2**8"),
         ("print('ran')", "print('ran')"),
     ],
 )
+@pytest.mark.filterwarnings("error")
 def test_values_are_literals_or_text(text, expected):
     assert repr(values.keywords("--set", [f"key={text}"])) == repr({"key": expected})
 
@@ -37,3 +43,17 @@ def test_values_are_literals_or_text(text, expected):
 )
 def test_wrappers_split_into_name_and_arguments(text, expected):
     assert values.wrappers([text]) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("pairs", "expected", "message"),
+    [
+        (["key=no"], "no", "counts as true"),
+        (["key=0,5"], (0, 5), "without commas"),
+        (["key=(true, 1)"], "(true, 1)", "That is text"),
+        (["key=1", "key=2"], 2, "key twice"),
+    ],
+)
+def test_a_value_that_may_be_meant_otherwise_is_warned_of(pairs, expected, message):
+    with pytest.warns(UserWarning, match=message):
+        assert values.keywords("--set", pairs) == {"key": expected}
