@@ -45,6 +45,51 @@ def test_each_adapter_insists_on_its_form():
         compat.PettingZooParallelEnvWrapper(pettingzoo.make("aec", "classic/rps-v2"))
 
 
+def test_return_state_info_gives_the_state():
+    import mpe2  # noqa: F401
+
+    backend = pettingzoo.make("parallel", SPREAD)
+    env = compat.PettingZooParallelEnvWrapper(backend, return_state_info=True)
+    env.reset()
+    assert env.extras["state"].tolist() == backend.state().tolist()
+    assert not compat.PettingZooParallelEnvWrapper(backend, return_state_info=False).extra_spec()
+    with pytest.raises(TypeError, match="Write return_state_info=True"):
+        compat.PettingZooParallelEnvWrapper(backend, True)
+
+
+@pytest.mark.parametrize(
+    "wrapper", [compat.StandardizeObservationSequential, compat.StandardizeRewardSequential]
+)
+def test_alpha_and_load_params_name_their_replacement(wrapper):
+    with pytest.warns(UserWarning, match="alpha has no effect.*use "):
+        wrapper(adapted("openspiel"), load_params=None, alpha=0.9)
+    with pytest.raises(TypeError, match="load_state_dict"):
+        wrapper(adapted("openspiel"), load_params={"player_0": {"return": 0}})
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [lambda env: env, compat.StandardizeObservationSequential, compat.StandardizeRewardSequential],
+)
+def test_an_openspiel_action_may_come_in_a_list(wrapper):
+    env = wrapper(adapted("openspiel"))
+    env.reset()
+    env.step([4])
+    assert env.step(0).observation.legal_actions.nonzero()[0].tolist() == [1, 2, 3, 5, 6, 7, 8]
+    for illegal in ([4], [1, 2]):
+        with pytest.raises(mw.IllegalActionError):
+            env.step(illegal)
+
+
+def test_an_environment_spec_takes_specs_of_ones_own():
+    specs = {"red_0": "small", "red_1": "small", "blue_0": "large"}
+    spec = compat.MAEnvironmentSpec(None, specs=specs, extra_specs={"s_t": "state"})
+    assert spec.get_agent_specs() == specs
+    assert spec.get_agent_type_specs() == {"red": "small", "blue": "large"}
+    assert spec.get_agents_by_type() == {"red": ["red_0", "red_1"], "blue": ["blue_0"]}
+    assert spec.get_extra_specs() == {"s_t": "state"}
+
+
 def test_environment_spec():
     spec = compat.MAEnvironmentSpec(mw.make("pettingzoo:mpe/simple_adversary-v3", with_state=True))
     assert (

@@ -1,18 +1,22 @@
 """The names that code written for Mava 0.1 imports. Behind them, our contract holds."""
 
-from collections.abc import Sequence
+import re
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from dm_env import TimeStep
 
 from marl_wrappers.core.array_env import Layer
-from marl_wrappers.core.environment import Environment, add_layer
-from marl_wrappers.core.environment_spec import AgentSpec, make_environment_spec
+from marl_wrappers.core.environment import Environment, add_layer, array_env
+from marl_wrappers.core.environment_spec import AgentSpec, EnvironmentSpec, make_environment_spec
 from marl_wrappers.core.nests import select
-from marl_wrappers.core.step import FIRST, ArrayStep
-from marl_wrappers.core.types import Agent
+from marl_wrappers.core.step import FIRST, Actions, ArrayStep
+from marl_wrappers.core.timesteps import TimestepFormat, format_for
+from marl_wrappers.core.types import Agent, Raw
 from marl_wrappers.factory import WrapperEntry, wrap
-from marl_wrappers.wrappers.base import Wrapper, top_layer
+from marl_wrappers.wrappers.base import Wrapper, top_layer, wrappers_of
 from marl_wrappers.wrappers.standardize import StandardizeObservation, StandardizeReward
 
 __all__ = [
@@ -36,6 +40,10 @@ class _BackendWrapper(Wrapper):
         env_preprocess_wrappers: Sequence[WrapperEntry] | None = None,
         **options: Any,
     ) -> None:
+        if env_preprocess_wrappers is True:  # type: ignore[comparison-overlap]
+            raise TypeError("The second argument is the wrappers. Write return_state_info=True.")
+        if options.pop("return_state_info", False):
+            options["with_state"] = True
         entries = env_preprocess_wrappers
         env = wrap(environment, env_type=self._form, env_preprocess_wrappers=entries, **options)
         super().__init__(env)
@@ -45,7 +53,7 @@ class _BackendWrapper(Wrapper):
 
 
 class PettingZooParallelEnvWrapper(_BackendWrapper):
-    """`wrap` for a PettingZoo parallel environment."""
+    """`wrap` for a PettingZoo parallel environment. `return_state_info` is `with_state`."""
 
     _form = "parallel"
 
@@ -57,16 +65,70 @@ class PettingZooAECEnvWrapper(_BackendWrapper):
 
 
 class OpenSpielSequentialWrapper(_BackendWrapper):
-    """`wrap` for a turn-based OpenSpiel game or `rl_environment.Environment`."""
+    """`wrap` for a turn-based OpenSpiel game or `rl_environment.Environment`.
+
+    `step` also takes its action in a list, as in `step([4])`.
+    """
 
     _form = "sequential"
 
+    def __init__(
+        self,
+        environment: Any,
+        env_preprocess_wrappers: Sequence[WrapperEntry] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(environment, env_preprocess_wrappers, **options)
+        _take_listed_actions(self)
 
-class StandardizeObservationParallel(StandardizeObservation):
-    """`StandardizeObservation(env, over="features")`."""
+
+class _ListedAction(TimestepFormat):
+    """Takes `[4]` for 4. An override of `step` could do so too, but no wrapper would call it."""
 
     def __init__(self, env: Environment) -> None:
+        super().__init__(array_env(env).layout)
+        self._plain = format_for(self._layout)
+
+    def actions(self, action: Raw, answered: ArrayStep) -> Actions | None:
+        if isinstance(action, list | tuple) and len(action) == 1:
+            (action,) = action
+        return self._plain.actions(action, answered)
+
+    def timestep(self, step: ArrayStep) -> TimeStep:
+        return self._plain.timestep(step)
+
+
+def _take_listed_actions(env: Environment) -> None:
+    over_openspiel = any(isinstance(each, OpenSpielSequentialWrapper) for each in wrappers_of(env))
+    scalar_actions = all(space.shape == () for space in env.action_spaces.values())
+    if over_openspiel and scalar_actions and env.num_envs is None:
+        env._timestep_format = _ListedAction(env)
+
+
+def _check_mava_arguments(load_params: Any, alpha: float | None, replacement: str) -> None:
+    if load_params:
+        raise TypeError(
+            "load_params cannot be used, since our statistics are not Mava's. Save them with "
+            "env.state_dict(), and load them with env.load_state_dict(state)."
+        )
+    if alpha is not None:
+        warnings.warn(f"alpha has no effect. {replacement}", stacklevel=3)
+
+
+class StandardizeObservationParallel(StandardizeObservation):
+    """`StandardizeObservation(env, over="features")`. It warns of `alpha`, which has no effect."""
+
+    def __init__(
+        self, env: Environment, load_params: Any = None, alpha: float | None = None
+    ) -> None:
+        _check_mava_arguments(
+            load_params,
+            alpha,
+            "Each observation is scaled by its own mean and deviation. For running statistics, "
+            "use marl_wrappers.StandardizeObservation.",
+        )
         super().__init__(env, over="features")
+        _take_listed_actions(self)
 
 
 class StandardizeObservationSequential(StandardizeObservationParallel):
@@ -98,20 +160,51 @@ class StandardizeRewardParallel(StandardizeReward):
         upper_bound: float = 10,
         gamma: float = 0.99,
         per_agent: bool = False,
+        *,
+        load_params: Any = None,
+        alpha: float | None = None,
     ) -> None:
+        _check_mava_arguments(
+            load_params,
+            alpha,
+            "Rewards are divided by the deviation of the discounted return, with no alpha added "
+            "to its variance. To limit them, use lower_bound and upper_bound.",
+        )
         super().__init__(env, lower_bound, upper_bound, gamma, per_agent)
         add_layer(self, _ClipOnEntry(top_layer(self), self._low, self._high))
+        _take_listed_actions(self)
 
 
 class StandardizeRewardSequential(StandardizeRewardParallel):
     """`StandardizeReward` whose bounds also hold on an agent's first timestep after FIRST."""
 
 
-class MAEnvironmentSpec:
-    """`make_environment_spec` under Mava's names. An agent type is a group."""
+def _bundled(specs: Mapping[Agent, AgentSpec]) -> EnvironmentSpec:
+    members: dict[str, list[Agent]] = {}
+    for agent in specs:
+        members.setdefault(re.sub(r"_\d+$", "", str(agent)), []).append(agent)
+    groups = {name: specs[agents[0]] for name, agents in members.items()}
+    return EnvironmentSpec(dict(specs), groups, members, extras={})
 
-    def __init__(self, environment: Environment) -> None:
-        self._spec = make_environment_spec(environment)
+
+class MAEnvironmentSpec:
+    """`make_environment_spec` under Mava's names. An agent type is a group.
+
+    Args:
+        environment: One of ours. It is not read if `specs` is given.
+        specs: Your own specs by agent. An agent's type is then its name before a trailing `_N`.
+        extra_specs: Your own specs of `extras`.
+    """
+
+    def __init__(
+        self,
+        environment: Environment,
+        specs: Mapping[Agent, AgentSpec] | None = None,
+        extra_specs: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._spec = _bundled(specs) if specs else make_environment_spec(environment)
+        if extra_specs is not None:
+            self._spec = self._spec._replace(extras=dict(extra_specs))
 
     def get_agent_specs(self) -> dict[Agent, AgentSpec]:
         """The specs by agent."""
