@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from marl_wrappers.experiments import run_experiment
+from marl_wrappers.vector.channel import Channel
 from tests.experiments.reading import GUESS, checkpoints, rows
 
 RUN = "run games:Guess --run-id a --seed 1 --executor q-learning"
@@ -120,6 +121,22 @@ def test_workers_save_on_ctrl_c_and_die_with_a_killed_parent(shell, tmp_path, wh
 def test_a_worker_that_dies_is_reported(shell):
     line = f"{RUN} --num-runs 2 --num-workers 2"
     assert "died with exit code -9" in shell(line, status=1, env={"SIGNAL_AT": "SIGKILL 5"})[1]
+
+
+def test_a_closed_line_that_raises_a_broken_pipe_stops_no_run(tmp_path, whole, monkeypatch):
+    transfer, closings = Channel.transfer, []
+
+    def as_on_windows(channel, seconds):
+        try:
+            return transfer(channel, seconds)
+        except ConnectionError:
+            closings.append(channel)
+            raise BrokenPipeError from None
+
+    monkeypatch.setattr(Channel, "transfer", as_on_windows)
+    settings = {"episodes": 5, "num_runs": 3}
+    assert whole(num_workers=2, **settings) == whole(run_id="alone", **settings)
+    assert len(set(closings)) == 2
 
 
 @pytest.mark.parametrize(("digits", "full"), [(2, "episodes.csv"), (500, ".npz")])

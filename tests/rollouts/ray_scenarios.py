@@ -1,5 +1,6 @@
 """Tests on a real Ray cluster. test_ray.py runs them, cut off from the network."""
 
+import inspect
 import itertools
 import os
 import time
@@ -187,7 +188,9 @@ def test_failures_are_clear(cluster):
 
 
 @pytest.mark.parametrize("call", ["sample", "as_ready"])
-def test_an_interrupt_at_any_line_loses_and_doubles_nothing(cluster, call):
+def test_an_interrupt_at_any_line_loses_and_doubles_nothing(cluster, call, monkeypatch):
+    # What the pool calls changes no state, so only its own lines are counted.
+    monkeypatch.setattr("tests.support.interrupts.SOURCE", inspect.getfile(mw.RayRolloutPool))
     batches = []
 
     def collect():

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -158,7 +159,9 @@ def test_workers_that_share_a_core_do_not_spin(tmp_path):
     try:
         for num_workers, spins in ((2, False), (1, True)):
             with mw.make_vector(factory, 2, num_workers) as vector:
-                history(vector, 20)
+                for _ in range(5):
+                    vector.reset()
+                    time.sleep(0.05)  # so that the workers have to wait
             assert (tmp_path / "spun").exists() == spins
     finally:
         os.sched_setaffinity(0, cores)
