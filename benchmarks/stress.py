@@ -53,10 +53,10 @@ def open_and_close() -> str:
     def held() -> np.ndarray:
         gc.collect()
         me = psutil.Process()
-        shared = sum(each.path.startswith("/dev/shm") for each in me.memory_maps(grouped=False))
+        shared = sum("memfd" in each.path for each in me.memory_maps(grouped=False))
         return np.array([len(me.children()), me.num_fds(), shared + len(os.listdir("/dev/shm"))])
 
-    mw.make_vector(NullEnv, 1, 1).close()  # starts multiprocessing's own helper, which stays
+    mw.make_vector(NullEnv, 1, 1).close()  # so that imports are done
     before = held()
     for _ in range(200):
         with mw.make_vector(NullEnv, 4, 2) as vector:

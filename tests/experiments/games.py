@@ -1,5 +1,6 @@
 """A small game and some executors, as a user would write them. Runs name them by module."""
 
+import functools
 import os
 import random
 import signal
@@ -83,6 +84,10 @@ class Named(Guess):
     def __init__(self, names):
         super().__init__()
         self.possible_agents = list(names)
+
+
+def hyphenated(**config):
+    return Guess(length=config.get("episode-length", 3))
 
 
 class Balanced(Guess):
@@ -176,6 +181,15 @@ class Scaled(mw.RewardWrapper):
 
     def transform(self, reward, block):
         return reward * self.factor + self.bonus
+
+
+class PaidByLength(mw.RewardWrapper):
+    @functools.cached_property
+    def length(self):
+        return self.environment.length
+
+    def transform(self, reward, block):
+        return reward * self.length
 
 
 class Tuner(Perfect):

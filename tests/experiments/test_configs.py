@@ -137,7 +137,13 @@ def lessons_file(tmp_path, parameters):
 def test_an_argument_may_be_spelled_with_hyphens(run, tmp_path):
     path = lessons_file(tmp_path, "max-episode-steps: [2, 3]")
     folder = run(env="gymnasium:CartPole-v1", episodes=2, curriculum=path)
-    assert column(folder, "episode_length") == column(folder, "env/max_episode_steps") == [2, 3]
+    assert column(folder, "episode_length") == column(folder, "env/max-episode-steps") == [2, 3]
+
+
+def test_a_factory_that_reads_hyphens_gets_them(run, tmp_path):
+    path = lessons_file(tmp_path, "episode-length: [2, 4]")
+    folder = run(env="tests.experiments.games:hyphenated", episodes=2, curriculum=path)
+    assert column(folder, "episode_length") == [2, 4]
 
 
 def test_an_argument_that_the_backend_refuses_is_traced_to_its_file(run, tmp_path):

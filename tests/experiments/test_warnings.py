@@ -78,10 +78,5 @@ def test_a_setting_without_effect(run, settings, message):
         assert rows(run(episodes=2, **settings))
 
 
-def test_agents_that_read_alike(run):
-    with pytest.warns(UserWarning, match=r"\[1, '1'\] read alike"):
-        run(env=f"{GAMES}:Named", env_args={"names": [1, "1", "2"]}, episodes=1)
-
-
 def test_stop_at_in_a_game_without_a_constant_sum(run):
     assert len(rows(run(executor=PERFECT, stop_at=3, evaluate=True))) == 10

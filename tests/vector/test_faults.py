@@ -272,3 +272,29 @@ def test_nothing_outlives_the_parent(ending, tmp_path):
         wait_until_gone(children)
         errors = parent.communicate(timeout=60)[1]
     assert errors.count("Traceback") == (ending in ("exception", "ctrl-c"))
+
+
+def test_a_replacement_that_raises_in_its_rows_next_reset_is_replaced_too(tmp_path):
+    def fail_once(name):
+        if not (tmp_path / name).exists():
+            (tmp_path / name).touch()
+            raise OSError(name)
+
+    class Flaky(Fixed):
+        resets = 0
+
+        def reset(self, seed=None, options=None):
+            self.resets += 1
+            if self.resets == 2:
+                fail_once("reset")
+            return super().reset(seed, options)
+
+        def step(self, actions):
+            fail_once("step")
+            return super().step(actions)
+
+    with mw.make_vector(Flaky, 1, 1, restart=True) as vector:
+        with pytest.warns(UserWarning, match="Restarting") as caught:
+            timesteps = history(vector, 3)
+        assert [timestep.step_type[0] for timestep in timesteps] == [0, 2, 0, 1]
+        assert sum("Restarting" in str(each.message) for each in caught) == 2

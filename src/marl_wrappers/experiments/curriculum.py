@@ -3,9 +3,9 @@
 from statistics import fmean
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, model_validator
+from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 
-from marl_wrappers.experiments.validation import Config, Value, with_underscores
+from marl_wrappers.experiments.validation import Config, Value
 
 _KEPT_BY_SMOOTHING = 0.25
 
@@ -22,9 +22,7 @@ class Lesson(BaseModel):
 class Curriculum(Config):
     measure: Literal["return", "reward", "progress"]
     thresholds: list[float]
-    parameters: Annotated[
-        dict[str, list[Value]], Field(min_length=1), BeforeValidator(with_underscores)
-    ]
+    parameters: Annotated[dict[str, list[Value]], Field(min_length=1)]
     min_lesson_length: NonNegativeInt = 1
     signal_smoothing: bool = False
 

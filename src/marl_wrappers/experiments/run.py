@@ -6,13 +6,11 @@ episodes. So a run resumes by cutting its files back to a checkpoint and playing
 
 import contextlib
 import time
-import warnings
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from marl_wrappers.core.environment import Environment, frozen
+from marl_wrappers.core.environment import frozen
 from marl_wrappers.core.files import sync
 from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.experiments import checkpoints
@@ -51,6 +49,7 @@ class Run:
             self._executor = CheckpointedExecutor(
                 settings.executor, settings.executor_args, self._scheduled.env, seed
             )
+            self._scheduled.keep_changed_attributes()
         except BaseException:
             self.close()
             raise
@@ -64,7 +63,6 @@ class Run:
         """Raises and warns now, once for all runs and before anything is written."""
         self._scheduled.try_out()
         warn_of_no_effect(self._settings, self._scheduled.env)
-        _warn_of_alike_agents(self._scheduled.env)
         if restoring:
             path = Path(str(self._settings.restore))
             checkpoint = checkpoints.load(path)
@@ -192,13 +190,3 @@ class Run:
     def _load(self, checkpoint: checkpoints.Checkpoint, keep_random: bool) -> None:
         self._executor.load(checkpoint, keep_random)
         self._scheduled.env.load_state_dict(checkpoint.statistics)
-
-
-def _warn_of_alike_agents(env: Environment) -> None:
-    counts = Counter(map(str, env.possible_agents))
-    if alike := [agent for agent in env.possible_agents if counts[str(agent)] > 1]:
-        warnings.warn(
-            f"The agents {alike} read alike as text, so they share a return column, and an "
-            "executor that saves its state by name keeps only one of them. Rename them.",
-            stacklevel=1,
-        )

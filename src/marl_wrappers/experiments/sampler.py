@@ -4,17 +4,10 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
 from marl_wrappers.core.errors import suggest
-from marl_wrappers.experiments.validation import Config, with_underscores
+from marl_wrappers.experiments.validation import Config
 
 _KEYS = {
     "uniform": {"min_value", "max_value"},
@@ -71,9 +64,7 @@ class Distribution(Config):
 
 class Sampler(Config):
     resampling_interval: PositiveInt
-    parameters: Annotated[
-        dict[str, Distribution], Field(min_length=1), BeforeValidator(with_underscores)
-    ]
+    parameters: Annotated[dict[str, Distribution], Field(min_length=1)]
 
     @model_validator(mode="before")
     @classmethod

@@ -1,6 +1,7 @@
 """A run's environment, which is made again whenever its arguments change."""
 
 import contextlib
+import functools
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from marl_wrappers.core.environment import Environment, array_env
 from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.experiments.building import make_options
 from marl_wrappers.experiments.settings import Settings
+from marl_wrappers.experiments.validation import with_underscores
 from marl_wrappers.experiments.videos import picture_of
 from marl_wrappers.factory import closed_on_failure, make
 from marl_wrappers.wrappers.base import wrappers_of
@@ -36,6 +38,17 @@ def globals_kept() -> Iterator[None]:
         np.random.set_state(numpy_state)  # noqa: NPY002
 
 
+def _changed_attributes(wrapper: Environment, before: dict[str, Any]) -> list[str]:
+    """Cached properties are left out, since they describe the environment that they came from."""
+    return [
+        name
+        for name, value in vars(wrapper).items()
+        if not name.startswith("_")
+        and (name not in before or value is not before[name])
+        and not isinstance(getattr(type(wrapper), name, None), functools.cached_property)
+    ]
+
+
 class ScheduledArgumentsError(ValueError):
     """The environment does not take what a sampler or a curriculum has chosen."""
 
@@ -56,6 +69,14 @@ class ScheduledEnvironment:
         self.arguments = self._arguments_at(*self._place)
         self.env = self._make(self.arguments)
         self._as_made = [dict(vars(each)) for each in wrappers_of(self.env)]
+        self._kept: list[list[str]] = []
+
+    def keep_changed_attributes(self) -> None:
+        """What an executor has set on the wrappers while it was made holds for all arguments."""
+        self._kept = [
+            _changed_attributes(wrapper, before)
+            for wrapper, before in zip(wrappers_of(self.env), self._as_made, strict=True)
+        ]
 
     def try_out(self) -> None:
         """Finds now what would otherwise end the run later."""
@@ -80,20 +101,16 @@ class ScheduledEnvironment:
         self.arguments = arguments
 
     def _change_to(self, made: Environment) -> None:
-        """Turns `env` into another environment, with the public attributes that were set on it."""
+        """Turns `env` into another environment."""
         with closed_on_failure(made):
             made.load_state_dict(self.env.state_dict())
         self.env.close()
-        as_made = [dict(vars(each)) for each in wrappers_of(made)]
-        for old, before, new in zip(
-            wrappers_of(self.env), self._as_made, wrappers_of(made), strict=False
+        for old, names, new in zip(
+            wrappers_of(self.env), self._kept, wrappers_of(made), strict=False
         ):
-            for name, value in vars(old).items():
-                if not name.startswith("_") and (name not in before or value is not before[name]):
-                    vars(new)[name] = value
+            vars(new).update({name: vars(old)[name] for name in names if name in vars(old)})
         # The hooks belong to `made`, so both must see one dict. Python 3.13 shares only a new one.
         self.env.__dict__ = made.__dict__ = dict(vars(made))
-        self._as_made = as_made
 
     def _arguments_at(self, lesson: int, draw: int) -> dict[str, Any]:
         sampler = self._settings.sampler
@@ -117,6 +134,9 @@ class ScheduledEnvironment:
         except (TypeError, ValueError, AssertionError) as error:
             if not arguments or self._fails_anyway(error):
                 raise
+            # Names are tried as written first, since a factory with **kwargs may read hyphens.
+            if (spelled := with_underscores(arguments)) != arguments:
+                return self._make(spelled)
             has_float = any(isinstance(value, float) for value in arguments.values())
             raise ScheduledArgumentsError(
                 f"{self._settings.env} cannot be made with {arguments}: {str(error).rstrip('.')}."

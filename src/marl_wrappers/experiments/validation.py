@@ -88,7 +88,7 @@ def _place(fault: Any, given: Any) -> str:
     path = []
     for part in fault["loc"]:
         if isinstance(given, Mapping):
-            keys = {_underscored(key): key for key in given}
+            keys = {name: key for key in given for name in (_underscored(key), key)}
             if part in keys:
                 path.append(keys[part])
                 given = given[keys[part]]

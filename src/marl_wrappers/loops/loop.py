@@ -13,6 +13,7 @@ from marl_wrappers.core.step import ArrayStep
 from marl_wrappers.core.types import Agent, EnvType
 from marl_wrappers.loops.counter import Counter
 from marl_wrappers.loops.executor import complete
+from marl_wrappers.loops.labels import labels_of
 from marl_wrappers.loops.loggers import Logger
 from marl_wrappers.loops.transitions import Transitions
 
@@ -69,6 +70,7 @@ class EnvironmentLoop:
         self._should_update = should_update
         self._label = label
         self._observers = tuple(observers)
+        self._labels = labels_of(env.possible_agents)
 
     def run_episode(self) -> dict[str, Any]:
         """Plays one episode, logs its result and returns it.
@@ -97,7 +99,7 @@ class EnvironmentLoop:
             "episode_length": length,
             "mean_episode_return": sum(returns.values()) / len(returns),
             "mean_raw_return": raw_return / len(returns),
-            **{f"return/{agent}": total for agent, total in returns.items()},
+            **{f"return/{self._labels[agent]}": total for agent, total in returns.items()},
             "steps_per_second": length / (time.perf_counter() - started),
             **self._counter.increment(episodes=1, steps=length),
         }

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.nests import leaves
 from marl_wrappers.core.types import OLT, Agent, Nest
+from marl_wrappers.loops.labels import labels_of
 from marl_wrappers.loops.random import SeededExecutor
 
 _KEY_BYTES = 16
@@ -108,18 +109,22 @@ class QLearningExecutor(SeededExecutor):
     def state_dict(self) -> dict[str, np.ndarray]:
         """The tables and the random state, as arrays that `np.savez` can store."""
         state = super().state_dict()
+        labels = labels_of(list(self._tables))
         for agent, table in self._tables.items():
             entries = ((row, *tried) for row, known in table.items() for tried in known.items())
-            state[f"table/{agent}"] = np.fromiter(entries, _ENTRY)
+            state[f"table/{labels[agent]}"] = np.fromiter(entries, _ENTRY)
         return state
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
         """Takes on a `state_dict()`, between episodes. The three rates stay as they are."""
         super().load_state_dict(state)
         self._outcomes.clear()
+        labels = labels_of(list(self._tables))
         for agent, table in self._tables.items():
             table.clear()
-            for row, action, value in state[f"table/{agent}"].tolist():
+            # A state may have one table for agents that read alike.
+            entries = state.get(f"table/{labels[agent]}", state[f"table/{agent}"])
+            for row, action, value in entries.tolist():
                 table.setdefault(row, {})[action] = value
 
     def _legal(self, agent: Agent, observation: OLT) -> list[int]:

@@ -95,11 +95,18 @@ class WorkerPool(ArrayEnv):
         self._call([methodcaller("seed", seeds[w.rows.start : w.rows.stop]) for w in self._workers])
 
     def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
+        return self._reset(options, rows, WorkerLostError)
+
+    def reset_in_step(self, options: Options, rows: Rows) -> ArrayStep:
+        """As in any step, a worker that raises is replaced."""
+        return self._reset(options, rows, WorkerError)
+
+    def _reset(self, options: Options, rows: Rows, replaced: type[WorkerError]) -> ArrayStep:
         self._stepping = {}
         self._pickled_options = cloudpickle.dumps(options)
         self._last_moves.difference_update(row_numbers(self.layout, rows).tolist())
         arguments = {n: (self._pickled_options, own) for n, own in self._shares(rows).items()}
-        return self._read(self._request(Share.reset, arguments), rows)
+        return self._read(self._request(Share.reset, arguments, replaced), rows)
 
     def send(self, actions: Actions | None, rows: Rows = None) -> None:
         self._check_running()
@@ -180,12 +187,17 @@ class WorkerPool(ArrayEnv):
         results = self._request(Share.call, dict(enumerate(zip(functions, strict=True))))
         return [pickle.loads(results[position]) for position in sorted(results)]
 
-    def _request(self, method: Callable[..., Any], arguments: _Arguments) -> dict[int, Any]:
+    def _request(
+        self,
+        method: Callable[..., Any],
+        arguments: _Arguments,
+        replaced: type[WorkerError] = WorkerLostError,
+    ) -> dict[int, Any]:
         """Asks and waits. A worker that replaces a lost one is asked again."""
         results: dict[int, Any] = {}
         for _ in range(_MOST_TRIES):
             requests = self._ask(method, arguments)
-            results |= self._wait(requests, WorkerLostError)
+            results |= self._wait(requests, replaced)
             arguments = {n: each for n, each in arguments.items() if n not in results}
             if not arguments:
                 return results

@@ -20,6 +20,7 @@ class Recovery(Layer):
 
     def __init__(self, pool: WorkerPool) -> None:
         super().__init__(pool)
+        self._pool = pool
         self._lost = pool.lost_rows
         self._options: Options = None
         self._asked = row_numbers(self.layout, None)
@@ -40,12 +41,9 @@ class Recovery(Layer):
 
     def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
         self._options = options
-        return self.on_step(self._start(rows))
-
-    def _start(self, rows: Rows) -> ArrayStep:
-        step = self.inner.reset(self._options, rows)
+        step = self.inner.reset(options, rows)
         self._lost[row_numbers(self.layout, rows)] = False
-        return step
+        return self.on_step(step)
 
     def send(self, actions: Actions | None, rows: Rows = None) -> None:
         self._asked = row_numbers(self.layout, rows)
@@ -62,7 +60,8 @@ class Recovery(Layer):
         if not ended.all():
             parts.append(self._closing_step(lost[~ended]))
         if ended.any():
-            parts.append(self._start(lost[ended]))
+            parts.append(self._pool.reset_in_step(self._options, lost[ended]))
+            self._lost[lost[ended]] = False
         return self.on_step(merge_rows(self.layout, *parts) if len(lost) else parts[0])
 
     def on_step(self, step: ArrayStep) -> ArrayStep:
@@ -89,10 +88,9 @@ class Recovery(Layer):
             numbers = [
                 self.layout.seats[each].number for each in self.layout.group_named(name).agents
             ]
+            first_waiting = np.where(waiting, numbers, len(numbers)).min(1)
             # With nobody waiting, the episode still needs its LAST: a padding turn serves.
-            agent = np.where(
-                waiting.any(1), np.take(numbers, waiting.argmax(1)), self.memory["agent"][rows]
-            )
+            agent = np.where(waiting.any(1), first_waiting, self.memory["agent"][rows])
             step_type[waiting.sum(1) > 1] = int(MID)
         blocks = [self._closing_block(name, rows, agent) for name in self.layout.block_groups]
         state = None if self.layout.state_space is None else take(self.memory["state"], rows)
