@@ -17,6 +17,7 @@ from marl_wrappers.core.types import Array, Raw, Shape
 T = TypeVar("T")
 _BOOL = np.dtype(bool)
 _FLOAT32 = np.dtype(np.float32)
+_FEW_COLUMNS = 12
 
 new_tuple = tuple.__new__
 """`new_tuple(OLT, values)` builds a named tuple without the Python call of its constructor."""
@@ -32,8 +33,10 @@ def any_true(flags: Array) -> bool:
 
 
 def any_in_row(flags: np.ndarray) -> np.ndarray:
-    """`flags.any(1)`, as a product of matrices. NumPy reduces a short last axis row by row."""
-    return flags.astype(_FLOAT32) @ np.ones(flags.shape[1], _FLOAT32) != 0  # type: ignore[no-any-return]
+    """`flags.any(1)`, column by column. NumPy reduces a short last axis row by row."""
+    if flags.shape[1] > _FEW_COLUMNS:
+        return flags.any(1)  # type: ignore[return-value]
+    return functools.reduce(np.logical_or, flags.T[1:], flags[:, 0].copy())  # type: ignore[no-any-return]
 
 
 def all_equal(values: Array, value: int) -> bool:

@@ -42,6 +42,11 @@ def take(nest: Nest, index: Any) -> Nest:
     return nest[index]
 
 
+def take_rows(nest: Nest, rows: np.ndarray) -> Nest:
+    """`take` for an array of row numbers, several times as fast on leaves with further axes."""
+    return map_leaves(lambda leaf: leaf.take(rows, 0), nest)
+
+
 def put(nest: Nest, index: Any, values: Nest) -> None:
     """Writes `values` into the leading axes of every leaf."""
     if isinstance(nest, (dict, tuple)):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -77,6 +77,20 @@ class FinishedEpisode(NamedTuple):
 
 
 @dataclasses.dataclass(slots=True, eq=False)
+class FinishedRows:
+    """The episodes that one step has ended, in arrays until someone asks for each of them."""
+
+    rows: np.ndarray
+    lengths: np.ndarray
+    agents: Sequence[Agent]
+    returns: np.ndarray
+
+    def __iter__(self) -> Iterator[FinishedEpisode]:
+        by_agent = [dict(zip(self.agents, returns)) for returns in self.returns.tolist()]
+        return map(FinishedEpisode, self.rows.tolist(), self.lengths.tolist(), by_agent)
+
+
+@dataclasses.dataclass(slots=True, eq=False)
 class ArrayStep:
     """A timestep before it is split by agent.
 
@@ -99,7 +113,7 @@ class ArrayStep:
     agent: Array
     state: Nest
     rows: Rows = None
-    finished: Sequence[FinishedEpisode] = ()
+    finished: Iterable[FinishedEpisode] = ()
 
     def has_type(self, step_type: StepType) -> Array:
         # With a member of an enum, NumPy compares slowly and can swallow a KeyboardInterrupt.

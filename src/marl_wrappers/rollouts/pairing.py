@@ -10,7 +10,7 @@ import numpy as np
 from dm_env import specs
 
 from marl_wrappers.core.layout import Group
-from marl_wrappers.core.nests import concatenate, leaves, map_leaves, take
+from marl_wrappers.core.nests import concatenate, leaves, map_leaves, take, take_rows
 from marl_wrappers.core.spaces import Space, spec_of
 from marl_wrappers.core.types import Array, Nest
 from marl_wrappers.rollouts.policies import Decisions
@@ -107,27 +107,27 @@ class BatchedPairing:
         after = self._after[chosen]
         action, attached = take(decided, np.cumsum(~seen.terminal)[before] - 1)
         rows = {
-            "observation": take(seen.observation, before),
-            "legal_actions": take(seen.legal_actions, before),
+            "observation": take_rows(seen.observation, before),
+            "legal_actions": take_rows(seen.legal_actions, before),
             "action": action,
             "reward": seen.reward[after] + np.where(seen.first[before], seen.reward[before], 0),
             "discount": seen.discount[after],
             "terminal": seen.terminal[after],
-            "next_observation": take(seen.observation, after),
-            "next_legal_actions": take(seen.legal_actions, after),
+            "next_observation": take_rows(seen.observation, after),
+            "next_legal_actions": take_rows(seen.legal_actions, after),
             "agent_index": seen.agent_index[before],
             "episode_id": seen.episode_id[before],
             "t": seen.t[before],
             "next_t": seen.t[after],
         }
         if seen.state is not None:
-            rows["state"] = take(seen.state, before)
-            rows["next_state"] = take(seen.state, after)
+            rows["state"] = take_rows(seen.state, before)
+            rows["next_state"] = take_rows(seen.state, after)
         needed = ~seen.terminal
         needed[before] = False
         self.decisions = [self._kept(decided, needed)]
         needed[self._after[~chosen]] = True
-        self.timesteps = [take(seen, np.flatnonzero(needed))]
+        self.timesteps = [take_rows(seen, np.flatnonzero(needed))]
         return rows | (attached or {})
 
     def truncate(self, before_step: int) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from marl_wrappers.core.kernels import all_equal, any_true
 from marl_wrappers.core.lifecycle import Lifecycle
-from marl_wrappers.core.nests import concatenate, map_leaves, put, take
+from marl_wrappers.core.nests import concatenate, map_leaves, put, take, take_rows
 from marl_wrappers.core.rows import places_by_value
 from marl_wrappers.core.step import (
     FIRST,
@@ -206,7 +206,7 @@ class VectorSampler:
             if block.present is not None:
                 share = share.only(block.present.ravel()[share.places])
         if len(share.places) < block.terminal.size:
-            fields = [take(field, share.places) for field in fields]
+            fields = [take_rows(field, share.places) for field in fields]
         observation, legal, terminal, reward, discount = fields
         first = np.zeros_like(terminal) if block.first is None else block.first.take(share.places)
         timesteps = AgentTimesteps(
@@ -220,12 +220,12 @@ class VectorSampler:
             self._episodes[share.envs],
             step.moves[share.envs],
             share.envs + self._next_step,
-            None if step.state is None else take(step.state, share.envs),
+            None if step.state is None else take_rows(step.state, share.envs),
         )
         self._fragments.pairings[share.policy].timesteps.append(timesteps)
         question = _Question(share, observation, legal)
         if any_true(terminal):
             (acting,) = (~terminal).nonzero()
-            question = _Question(share.only(acting), take(observation, acting), take(legal, acting))
+            question = _Question(share.only(acting), *take_rows((observation, legal), acting))
         if len(question.share.places):
             self._questions.setdefault(share.policy, []).append(question)

@@ -5,7 +5,7 @@ import numpy as np
 from marl_wrappers.core.array_env import ArrayEnv, Layer
 from marl_wrappers.core.kernels import all_equal
 from marl_wrappers.core.rows import row_numbers
-from marl_wrappers.core.step import FIRST, LAST, MID, ArrayStep, FinishedEpisode
+from marl_wrappers.core.step import FIRST, LAST, MID, ArrayStep, FinishedRows
 
 
 class EpisodeTally(Layer):
@@ -31,8 +31,6 @@ class EpisodeTally(Layer):
             returns[started] = 0
         return step
 
-    def _finished(self, rows: np.ndarray, lengths: np.ndarray) -> list[FinishedEpisode]:
+    def _finished(self, rows: np.ndarray, lengths: np.ndarray) -> FinishedRows:
         totals = np.concatenate([returns.take(rows, 0) for returns in self.memory.values()], 1)
-        by_seat = totals.take(self._seat_order, 1).tolist()
-        by_agent = [dict(zip(self.layout.agents, returns)) for returns in by_seat]
-        return list(map(FinishedEpisode, rows.tolist(), lengths.tolist(), by_agent))
+        return FinishedRows(rows, lengths, self.layout.agents, totals.take(self._seat_order, 1))
