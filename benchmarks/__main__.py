@@ -3,7 +3,7 @@
 import argparse
 
 from benchmarks import rollouts, scaling, single, vector
-from benchmarks.timing import Row, in_fresh_process
+from benchmarks.timing import Row, print_table
 
 SECTIONS = {
     "single": single.PARTS,
@@ -12,17 +12,6 @@ SECTIONS = {
     "scaling": scaling.PARTS,
     "ray": [rollouts.ray_rows],
 }
-
-
-def line(row: Row) -> str:
-    def target(value: float | None) -> str:
-        if value is None:
-            return ""
-        met = row.ratio <= value if row.cost else row.ratio >= value
-        return f"{'≤' if row.cost else '≥'} {value:g}{'' if met else ' (not met)'}"
-
-    cells = row.work, f"**{row.ratio:.2f}x**", target(row.must), target(row.aim), row.detail
-    return f"| {' | '.join(cells)} |"
 
 
 def draw(rows: list[Row], path: str) -> None:
@@ -45,13 +34,7 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"no such section: {', '.join(unknown)}")
-    print("| Work | Ratio | Must reach | Aim | Median times |\n|---|---|---|---|---|")
-    rows = []
-    for section in args.sections or SECTIONS:
-        for part in SECTIONS[section]:
-            for row in in_fresh_process(part):
-                print(line(row), flush=True)
-                rows.append(row)
+    rows = print_table(part for name in args.sections or SECTIONS for part in SECTIONS[name])
     if args.chart:
         draw(rows, args.chart)
 

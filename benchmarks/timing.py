@@ -36,9 +36,9 @@ class Race(NamedTuple):
         pairs = zip(self.rounds[numerator], self.rounds[denominator], strict=True)
         return statistics.median(first / second for first, second in pairs)
 
-    def microseconds(self) -> str:
+    def microseconds(self, digits: int = 1) -> str:
         return ", ".join(
-            f"{side} {statistics.median(times) * 1e6:,.1f} µs"
+            f"{side} {statistics.median(times) * 1e6:,.{digits}f} µs"
             for side, times in self.rounds.items()
         )
 
@@ -82,3 +82,25 @@ def _collect(part: Callable[[], Iterable[Row]]) -> list[Row]:
     warnings.simplefilter("ignore")
     multiprocessing.set_start_method("fork", force=True)  # which the peers' workers need
     return list(part())
+
+
+def _line(row: Row) -> str:
+    def target(value: float | None) -> str:
+        if value is None:
+            return ""
+        met = row.ratio <= value if row.cost else row.ratio >= value
+        return f"{'≤' if row.cost else '≥'} {value:g}{'' if met else ' (not met)'}"
+
+    cells = row.work, f"**{row.ratio:.2f}x**", target(row.must), target(row.aim), row.detail
+    return f"| {' | '.join(cells)} |"
+
+
+def print_table(parts: Iterable[Callable[[], Iterable[Row]]]) -> list[Row]:
+    """Runs each part, and prints its rows as Markdown as soon as they are known."""
+    print("| Work | Ratio | Must reach | Aim | Median times |\n|---|---|---|---|---|")
+    rows = []
+    for part in parts:
+        for row in in_fresh_process(part):
+            print(_line(row), flush=True)
+            rows.append(row)
+    return rows

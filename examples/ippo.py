@@ -1,6 +1,6 @@
 """Independent PPO with one network for each group of agents. It needs PyTorch.
 
-python examples/ippo.py [--env ID] [--iterations N] [--workers N] [--log FILE.csv]
+python examples/ippo.py [--env ID] [--envs N] [--iterations N] [--workers N] [--log FILE.csv]
 """
 
 import argparse
@@ -12,7 +12,7 @@ from torch import nn
 
 import marl_wrappers as mw
 
-ENVS, HORIZON, EPOCHS, MINIBATCHES = 64, 25, 6, 4
+HORIZON, EPOCHS, MINIBATCHES = 25, 6, 4
 GAMMA, LAMBDA, CLIP, ENTROPY, LEARNING_RATE = 0.95, 0.9, 0.2, 0.01, 1e-3
 
 
@@ -65,10 +65,10 @@ class Learner(nn.Module):
         self.optimizer.step()
 
 
-def train(env_id, iterations, workers, loggers):
+def train(env_id, num_envs, iterations, workers, loggers):
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    venv = mw.FlattenObservation(mw.make_vector(env_id, ENVS, workers))
+    venv = mw.FlattenObservation(mw.make_vector(env_id, num_envs, workers))
     with mw.StandardizeReward(
         mw.StandardizeObservation(mw.CastObservation(venv, "float32"))
     ) as venv:
@@ -95,7 +95,7 @@ def train(env_id, iterations, workers, loggers):
             for learner in learners.values():
                 learner.learn()
             for logger in loggers if returns else ():
-                steps, seconds = iteration * ENVS * (HORIZON + 1), time.monotonic() - started
+                steps, seconds = iteration * num_envs * (HORIZON + 1), time.monotonic() - started
                 logger.write(
                     {"steps": steps, "seconds": seconds, "mean_raw_return": np.mean(returns)}
                 )
@@ -104,9 +104,10 @@ def train(env_id, iterations, workers, loggers):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--env", default="pettingzoo:mpe/simple_spread-v4")
+    parser.add_argument("--envs", type=int, default=64, help="the number of rows")
     parser.add_argument("--iterations", type=int, default=300)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--log", help="a CSV file for the learning curve")
     args = parser.parse_args()
     loggers = [mw.TerminalLogger(time_delta=5), *([mw.CSVLogger(args.log)] if args.log else [])]
-    train(args.env, args.iterations, args.workers, loggers)
+    train(args.env, args.envs, args.iterations, args.workers, loggers)
