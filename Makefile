@@ -36,7 +36,7 @@ $(VENV)/.games $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt
 	$(INSTALL) '.[$*]'
 	touch $@
 
-$(VENV)-all/.dev-all: pyproject.toml constraints.txt
+$(VENV)-all/.dev-all: pyproject.toml constraints-all.txt
 	test -x $(VENV)-all/bin/python || $(PYTHON) -m venv $(VENV)-all
-	$(VENV)-all/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev-all]'
+	$(VENV)-all/bin/python -m pip install --quiet --constraint constraints-all.txt --editable '.[dev-all]'
 	touch $@
