@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from marl_wrappers.adapters.silence import silenced
 from marl_wrappers.core.adapter import Adapter
 from marl_wrappers.core.backend import Backend
 from marl_wrappers.core.errors import import_name, is_import_name, require, suggest
@@ -183,8 +184,7 @@ def parameters_of(factory: Callable[..., Raw]) -> Mapping[str, inspect.Parameter
 
 
 def _is_factory(text: str) -> bool:
-    # Some simulators print when they are imported.
-    with contextlib.suppress(ImportError, ValueError), contextlib.redirect_stdout(None):
+    with contextlib.suppress(ImportError, ValueError), silenced():
         return is_import_name(text) and callable(import_name(text))
     return False
 

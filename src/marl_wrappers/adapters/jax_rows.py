@@ -1,0 +1,104 @@
+"""The rows of a JAX simulator, which one compiled call moves and resets."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from marl_wrappers.core.types import Nest, Raw
+
+
+def unbounded_box(like: Raw) -> spaces.Box:
+    """All arrays with the shape and the dtype of `like`."""
+    dtype = np.dtype(like.dtype)
+    if dtype.kind == "b":
+        return spaces.Box(0, 1, like.shape, dtype.type)
+    if dtype.kind in "iu":
+        return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, like.shape, dtype.type)
+    return spaces.Box(-np.inf, np.inf, like.shape, dtype.type)
+
+
+def _keys(seeds: Raw, moves: Raw) -> Raw:
+    return jax.vmap(lambda seed, move: jax.random.fold_in(jax.random.PRNGKey(seed), move))(
+        seeds, moves
+    )
+
+
+def _replace_rows(rows: Raw, compute: Callable[[], Nest], frame: Nest) -> Nest:
+    """Takes `rows` from `compute()`, which is not run if there are none."""
+
+    def choose(new: Raw, old: Raw) -> Raw:
+        # A dtype that drifted from call to call would make JAX compile again.
+        fitted = new if new.dtype == old.dtype else new.astype(old.dtype)
+        return jnp.where(rows.reshape(-1, *[1] * (old.ndim - 1)), fitted.reshape(old.shape), old)
+
+    return jax.lax.cond(rows.any(), lambda: jax.tree.map(choose, compute(), frame), lambda: frame)
+
+
+class JaxRows:
+    """Notes the moves and the resets of a step, and carries them out together in `advance`.
+
+    A row's reset gets the key `fold_in(PRNGKey(seed), 0)`, and its nth move `fold_in(..., n)`, so
+    no row depends on another. A frame is any pytree with a first axis of rows.
+
+    Args:
+        start: `keys -> frame`.
+        move: `(keys, frame, actions) -> frame`.
+        show: `frame -> arrays` that are needed on the host after every step.
+        idle_actions: Actions for all rows, in the dtypes that `move` takes.
+    """
+
+    def __init__(
+        self,
+        start: Callable[..., Nest],
+        move: Callable[..., Nest],
+        show: Callable[..., Nest],
+        idle_actions: Nest,
+    ) -> None:
+        self._start = start
+        self._move = move
+        self._show = show
+        self._actions = idle_actions
+        count = len(jax.tree.leaves(idle_actions)[0])
+        self._orders = np.zeros((3, count), np.int32)
+        """Who moves, who starts, and their seeds: one array, since each transfer takes time."""
+        self._seeds = self._moves = jnp.zeros(count, np.int32)
+
+        def after_one_move(seeds: Raw) -> Nest:
+            keys = _keys(seeds, seeds)
+            return move(keys, start(keys), idle_actions)
+
+        shapes = jax.eval_shape(after_one_move, self._seeds)
+        self.frame = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
+        self._compiled = jax.jit(self._advanced)
+
+    def step(self, actions: Nest, rows: np.ndarray) -> None:
+        self._actions = jax.tree.map(
+            lambda like, given: np.array(given, like.dtype), self._actions, actions
+        )
+        self._orders[0] = rows
+
+    def reset(self, rows: np.ndarray, seeds: np.ndarray) -> None:
+        self._orders[1] = rows
+        self._orders[2] = seeds
+
+    def advance(self) -> Any:
+        """Gives what `show` makes of the new frame, as NumPy arrays."""
+        orders, self._orders = self._orders, np.zeros_like(self._orders)
+        self.frame, self._seeds, self._moves, shown = self._compiled(
+            self.frame, self._seeds, self._moves, self._actions, orders
+        )
+        return jax.tree.map(np.asarray, shown)
+
+    def _advanced(self, frame: Nest, seeds: Raw, moves: Raw, actions: Nest, orders: Raw) -> Nest:
+        moving, starting = orders[:2] != 0
+        seeds = jnp.where(starting, orders[2], seeds)
+        moves = jnp.where(starting, 0, moves + moving)
+        moved = _replace_rows(
+            moving, lambda: self._move(_keys(seeds, moves), frame, actions), frame
+        )
+        started = _replace_rows(starting, lambda: self._start(_keys(seeds, moves)), moved)
+        return started, seeds, moves, self._show(started)

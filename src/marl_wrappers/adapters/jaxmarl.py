@@ -1,0 +1,173 @@
+"""JaxMARL's environments."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from marl_wrappers.adapters.jax_rows import JaxRows
+from marl_wrappers.adapters.jaxmarl_spaces import action_space, observation_space
+from marl_wrappers.adapters.silence import silenced
+from marl_wrappers.core.batched_adapter import BatchedParallelAdapter, BatchedStep
+from marl_wrappers.core.errors import suggest
+from marl_wrappers.core.nests import map_leaves
+from marl_wrappers.core.spaces import Space, blank, spec_of
+from marl_wrappers.core.types import Agent, EnvType, Nest, Options, Raw
+
+with silenced():
+    import jaxmarl
+
+_WORLD_STATE = "world_state"
+_EVERYONE = "__all__"
+
+
+def known_ids() -> list[str]:
+    return sorted(jaxmarl.registered_envs)
+
+
+def resolve(name: str, env_type: EnvType | None) -> Callable[..., Any]:
+    if name not in known_ids():
+        raise ValueError(f"JaxMARL has no environment {name!r}.{suggest(name, known_ids())}")
+    return functools.partial(_make, name)
+
+
+def _make(name: str, /, **options: Any) -> Any:
+    """A worker that unpickles this function imports JaxMARL through our module, so quietly."""
+    return jaxmarl.make(name, **options)
+
+
+def adapt(env: Raw) -> "JaxMarlAdapter":
+    return JaxMarlAdapter(env)
+
+
+class _Frame(NamedTuple):
+    state: Nest
+    observations: Nest
+    rewards: Raw
+    terminations: Raw
+    truncations: Raw
+    infos: Nest
+
+
+def _check_by_agent(env: Raw, what: str, given: Raw) -> None:
+    if not (isinstance(given, Mapping) and all(agent in given for agent in env.agents)):
+        raise ValueError(
+            f"{type(env).__name__} is not supported: its {what} are not a dict with an entry for "
+            "each of its agents, as JaxMARL's interface has them. Write a BatchedParallelAdapter "
+            "for it."
+        )
+
+
+def _with_clock_at_zero(state: Nest) -> Nest:
+    def rewind(path: Raw, leaf: Raw) -> Raw:
+        return jnp.zeros_like(leaf) if getattr(path[-1], "name", None) == "step" else leaf
+
+    return jax.tree_util.tree_map_with_path(rewind, state)
+
+
+def _idle_action(space: Space, *rows: int) -> Nest:
+    def for_rows(leaf: Raw) -> Raw:
+        return np.full((*rows, *leaf.shape), leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
+
+    return map_leaves(for_rows, blank(spec_of(space)))
+
+
+class JaxMarlAdapter(BatchedParallelAdapter):
+    """Uses `step_env`, because `step` resets at once and loses the final observation."""
+
+    environment: Raw
+
+    def __init__(self, env: Raw) -> None:
+        if getattr(env, "auto_reset", False):
+            raise ValueError(
+                f"{type(env).__name__} resets itself, which loses the final observation. Make it "
+                "with auto_reset=False."
+            )
+        key = jax.random.PRNGKey(0)
+        seen, state = jax.eval_shape(env.reset, key)
+        _check_by_agent(env, "observations", seen)
+        self._agents = list(env.agents)
+        super().__init__(
+            {a: observation_space(seen[a], env.observation_space(a)) for a in self._agents},
+            {agent: action_space(env.action_space(agent)) for agent in self._agents},
+            env,
+        )
+        actions = {agent: _idle_action(space) for agent, space in self.action_spaces.items()}
+        _, _, rewards, dones, self._info_shapes = jax.eval_shape(env.step_env, key, state, actions)
+        _check_by_agent(env, "rewards", rewards)
+        _check_by_agent(env, "done flags", dones)
+        self._state_space = observation_space(seen[_WORLD_STATE]) if _WORLD_STATE in seen else None
+
+    def allocate(self, num_envs: int) -> None:
+        idle = {agent: _idle_action(space, num_envs) for agent, space in self.action_spaces.items()}
+        self._rows = JaxRows(jax.vmap(self._start), self._move, self._show, idle)
+
+    def reset(self, rows: np.ndarray, seeds: np.ndarray, options: Options) -> None:
+        self._rows.reset(rows, seeds)
+
+    def step(self, actions: dict[Agent, Any], rows: np.ndarray) -> None:
+        self._rows.step(actions, rows)
+
+    def report(self) -> BatchedStep:
+        return BatchedStep(*self._rows.advance())
+
+    def state_space(self) -> Space | None:
+        return self._state_space
+
+    def state(self) -> Any:
+        return jax.device_get(self._rows.frame.observations[_WORLD_STATE])
+
+    def infos(self) -> Mapping[Agent, Mapping[str, Any]]:
+        infos = jax.device_get(self._rows.frame.infos)
+        return {
+            agent: {
+                name: value.get(agent, value) if isinstance(value, Mapping) else value
+                for name, value in infos.items()
+            }
+            for agent in self._agents
+        }
+
+    def _start(self, key: Raw) -> _Frame:
+        seen, state = self.environment.reset(key)
+        nobody = jnp.zeros(len(self._agents), bool)
+        infos = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self._info_shapes)
+        return _Frame(state, seen, jnp.zeros(len(self._agents)), nobody, nobody, infos)
+
+    def _move(self, keys: Raw, frame: _Frame, actions: Nest) -> _Frame:
+        step = jax.vmap(self.environment.step_env)
+        seen, state, rewards, dones, infos = step(keys, frame.state, actions)
+        finished = terminated = self._finished(dones)
+        if getattr(self.environment, "max_steps", None) is not None:
+            # JaxMARL has one flag for both kinds of end. Those who would play on after the same
+            # move at an earlier time are truncated.
+            terminated = finished & jax.lax.cond(
+                dones[_EVERYONE].any(),
+                lambda: self._finished(step(keys, _with_clock_at_zero(frame.state), actions)[3]),
+                lambda: finished,
+            )
+        return _Frame(state, seen, self._table(rewards), terminated, finished & ~terminated, infos)
+
+    def _show(self, frame: _Frame) -> Nest:
+        seen = {agent: frame.observations[agent] for agent in self._agents}
+        masks = jax.vmap(self._masks)(frame.state)
+        return seen, frame.rewards, frame.terminations, frame.truncations, masks
+
+    def _masks(self, state: Nest) -> dict[Agent, Raw]:
+        discrete = [a for a in self._agents if isinstance(self.action_spaces[a], spaces.Discrete)]
+        for method in ("get_avail_actions", "get_legal_moves"):
+            if discrete and hasattr(self.environment, method):
+                with contextlib.suppress(NotImplementedError):
+                    masks = getattr(self.environment, method)(state)
+                    return {agent: masks[agent].astype(bool) for agent in discrete}
+        return {}
+
+    def _table(self, by_agent: Mapping[Agent, Raw]) -> Raw:
+        return jnp.stack([by_agent[agent].reshape(-1) for agent in self._agents], 1)
+
+    def _finished(self, dones: Mapping[Agent, Raw]) -> Raw:
+        return self._table(dones).astype(bool) | dones[_EVERYONE].reshape(-1, 1).astype(bool)

@@ -1,0 +1,128 @@
+"""VMAS's scenarios."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import vmas
+
+from marl_wrappers.core.batched_adapter import BatchedParallelAdapter, BatchedStep
+from marl_wrappers.core.errors import suggest
+from marl_wrappers.core.nests import map_leaves, select
+from marl_wrappers.core.types import Agent, EnvType, Nest, Options, Raw
+
+
+def known_ids() -> list[str]:
+    return sorted([*vmas.scenarios, *vmas.mpe_scenarios, *vmas.debug_scenarios])
+
+
+def resolve(name: str, env_type: EnvType | None) -> Callable[..., Any]:
+    if name not in known_ids():
+        raise ValueError(f"VMAS has no scenario {name!r}.{suggest(name, known_ids())}")
+    return functools.partial(_make, name)
+
+
+def _make(name: str, /, **options: Any) -> Any:
+    if options.get("wrapper") is not None:
+        raise ValueError(
+            "VMAS's wrappers hide the simulator that is to be adapted. Leave `wrapper` out, and "
+            "use an export such as to_gymnasium."
+        )
+    build = functools.partial(vmas.make_env, name, **options)
+    if "num_envs" in options:
+        return build()
+    return VmasAdapter(build(num_envs=1), build)  # one row tells the spaces
+
+
+def adapt(env: Raw) -> "VmasAdapter":
+    return VmasAdapter(env)
+
+
+def _to_numpy(nest: Nest) -> Nest:
+    return map_leaves(lambda leaf: torch.as_tensor(leaf).numpy(force=True), nest)
+
+
+class VmasAdapter(BatchedParallelAdapter):
+    """Drives `env`, or what `build(num_envs=...)` makes once the number of rows is known."""
+
+    environment: Raw
+    holds_rows_still = False
+
+    def __init__(self, env: Raw, build: Callable[..., Raw] | None = None) -> None:
+        self._agents = [agent.name for agent in env.agents]
+        if len(set(self._agents)) < len(self._agents):
+            raise ValueError(f"The scenario's agents need distinct names, not {self._agents}.")
+        super().__init__(
+            self._by_agent(env.observation_space.spaces),
+            self._by_agent(env.action_space.spaces),
+            env,
+        )
+        self._build = build
+        self.num_envs = None if build else env.num_envs
+
+    def allocate(self, num_envs: int) -> None:
+        if self._build and num_envs != self.environment.num_envs:
+            self.environment = self._build(num_envs=num_envs)
+        self.environment.terminated_truncated = True
+        self._random_state = list(self.environment.vmas_random_state)
+        self._infos: dict[Agent, Any] = {}
+        self._stepped = np.zeros(num_envs, bool)
+
+    def reset(self, rows: np.ndarray, seeds: np.ndarray, options: Options) -> None:
+        env = self.environment
+        with self._own_random_state():
+            if rows.all():
+                self._latest = BatchedStep(self._arrays(env.reset(seed=int(seeds[0]))))
+                self._infos = {}
+                return
+            *others, last = np.flatnonzero(rows).tolist()
+            for row in others:
+                env.reset_at(row, return_observations=False)
+            fresh = self._arrays(env.reset_at(last))
+        # The other rows keep what they saw, since a second look may draw new noise.
+        seen = select(rows, fresh, self._latest.observations)
+        self._latest = self._latest._replace(observations=seen)
+        self._stepped = self._stepped & ~rows
+
+    def step(self, actions: dict[Agent, Any], rows: np.ndarray) -> None:
+        # Rows that are about to be reset move too, and their actions have not been checked.
+        tensors = [torch.from_numpy(select(rows, actions[agent], 0)) for agent in self._agents]
+        with self._own_random_state():
+            seen, rewards, terminated, truncated, infos = self.environment.step(tensors)
+        paid = np.stack([reward.reshape(-1) for reward in self._arrays(rewards).values()], 1)
+        self._latest = BatchedStep(self._arrays(seen), paid, *_to_numpy((terminated, truncated)))
+        self._infos = self._by_agent(infos)
+        self._stepped = rows
+
+    def report(self) -> BatchedStep:
+        return self._latest
+
+    def infos(self) -> Mapping[Agent, Mapping[str, Any]]:
+        def of_this_episode(leaf: Raw) -> Raw:
+            return select(self._stepped, leaf, np.zeros_like(leaf))
+
+        return map_leaves(of_this_episode, _to_numpy(self._infos))  # type: ignore[no-any-return]
+
+    def _by_agent(self, given: Raw) -> dict[Agent, Any]:
+        """VMAS gives sequences, or dicts if it was made with `dict_spaces`."""
+        if isinstance(given, Mapping):
+            return {agent: given[agent] for agent in self._agents}
+        return dict(zip(self._agents, given, strict=True))
+
+    def _arrays(self, given: Raw) -> dict[Agent, Nest]:
+        return {agent: _to_numpy(nest) for agent, nest in self._by_agent(given).items()}
+
+    @contextlib.contextmanager
+    def _own_random_state(self) -> Iterator[None]:
+        """All instances of VMAS share one, so another could change what follows from our seed."""
+        shared = self.environment.vmas_random_state
+        theirs = list(shared)
+        shared[:] = self._random_state
+        try:
+            yield
+        finally:
+            self._random_state = list(shared)
+            shared[:] = theirs
