@@ -1,0 +1,129 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import marl_wrappers as mw
+from marl_wrappers.adapters.jaxmarl import jaxmarl
+from marl_wrappers.adapters.registry import known_ids
+from tests.simulators.playing import assert_close, assert_same_future, of_agent, play
+from tests.simulators.raw_jax import compare_with_jaxmarl, counted_compilations
+
+SEEDS = [11, 12, 13, 14, 15, 16]
+SPREAD = "jaxmarl:MPE_simple_spread_v3"
+RIDDLE = "jaxmarl:switch_riddle"
+
+
+@pytest.fixture(scope="module")
+def spread():
+    with mw.make_vector(SPREAD, len(SEEDS), max_steps=5) as made:
+        yield made
+
+
+@pytest.fixture(scope="module")
+def riddle():
+    with mw.make_vector(RIDDLE, len(SEEDS)) as made:
+        yield made
+
+
+def test_a_time_limit_is_a_truncation_with_the_final_observation(spread):
+    raw = jaxmarl.make("MPE_simple_spread_v3", max_steps=5)
+    endings = compare_with_jaxmarl(spread, raw, SEEDS, 8)
+    assert endings == [dict.fromkeys(raw.agents, 1)] * len(SEEDS)
+
+
+def test_a_true_end_on_the_last_step_is_a_termination(riddle):
+    raw = jaxmarl.make("switch_riddle")
+    wait = np.full((len(SEEDS), raw.num_agents), raw.game_actions["NOTHING"])
+    riddle.reset(seed=0)
+    for _ in range(raw.max_steps - 1):
+        assert riddle.step({"agent": wait}).mid().all()
+    wait[:2] = raw.game_actions["TELL"]
+    timestep = riddle.step({"agent": wait})
+    assert timestep.last().all()
+    assert timestep.discount["agent"][:, 0].tolist() == [0, 0, 1, 1, 1, 1]
+
+
+def test_smax_has_masks_and_a_state_and_pays_dead_units():
+    options = {"num_allies": 2, "num_enemies": 3, "max_steps": 14}
+    venv = mw.make_vector(
+        "jaxmarl:HeuristicEnemySMAX", len(SEEDS), keep_all_agents=True, with_state=True, **options
+    )
+    endings = compare_with_jaxmarl(venv, jaxmarl.make("HeuristicEnemySMAX", **options), SEEDS, 17)
+    assert len(endings) == len(SEEDS)
+    assert {max(ending.values()) for ending in endings} == {0, 1}  # defeats and time limits
+    paid_while_dead = [
+        timestep.reward["ally"][~timestep.observation["ally"].observation.any(-1)].sum()
+        for timestep in play(venv, 0, 200)[0]
+    ]
+    assert sum(paid_while_dead) > 0
+
+
+def test_spaces_are_those_of_the_real_arrays():
+    raw = jaxmarl.make("overcooked")
+    space = mw.wrap(raw).observation_spaces["agent_0"]
+    assert (space.shape, space.dtype) == ((4, 5, 26), np.uint8)
+    assert raw.observation_space("agent_0").shape != space.shape
+
+
+def test_a_row_is_what_one_environment_gives_alone(riddle):
+    timesteps, actions = play(riddle, SEEDS, 30)
+    assert sum(timestep.last()[2] for timestep in timesteps) >= 3
+    env = mw.make(RIDDLE)
+    alone = env.reset(seed=SEEDS[2])
+    for timestep, joint in zip(timesteps, actions, strict=False):
+        assert timestep.step_type[2] == alone.step_type
+        for agent in env.possible_agents:
+            seen = of_agent(riddle, timestep.observation, agent).observation[2]
+            assert_close(seen, alone.observation[agent].observation, 0)
+            assert of_agent(riddle, timestep.reward, agent)[2] == alone.reward[agent]
+        own = {agent: of_agent(riddle, joint, agent)[2] for agent in env.possible_agents}
+        alone = env.reset() if alone.last() else env.step(own)
+
+
+def test_a_vector_compiles_once():
+    venv = mw.make_vector(RIDDLE, 3)
+    with counted_compilations() as compilations:
+        timesteps, _ = play(venv, 0, 30)
+        play(venv, 1, 30)
+    assert len(compilations) == 1
+    assert type(timesteps[-1].observation["agent"].observation) is np.ndarray
+
+
+def test_an_illegal_action_is_refused_before_any_row_moves(spread):
+    def refused_step(good):
+        bad = good["agent"].copy()
+        bad[-1, -1] = 5
+        with pytest.raises(mw.IllegalActionError):
+            spread.step({"agent": bad})
+
+    assert_same_future(spread, 0, refused_step)
+
+
+def test_a_worker_plays_as_this_process_does(riddle):
+    with mw.make_vector(RIDDLE, len(SEEDS), num_workers=2) as split:
+        assert_close(play(split, 3, 20), play(riddle, 3, 20), 0)
+
+
+def test_a_rollout_worker_samples():
+    with mw.RolloutWorker(RIDDLE, None, None, 200, num_envs=8, seed=0) as worker:
+        rows = worker.sample()["default"]
+    assert rows["reward"][rows["terminal"]].any()
+    assert not rows["reward"][~rows["terminal"]].any()
+
+
+def test_importing_prints_nothing_and_keeps_the_streams():
+    code = (
+        "import io, sys, marl_wrappers as mw; own = sys.stderr = io.StringIO(); "
+        f"mw.make({RIDDLE!r}); print(sys.stderr is own)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True\n"
+
+
+def test_ids_and_their_errors():
+    assert SPREAD in known_ids()
+    with pytest.raises(ValueError, match="Did you mean 'MPE_simple_spread_v3'"):
+        mw.make("jaxmarl:simple_spread_v3")
+    with pytest.raises(ValueError, match="not a dict with an entry for each of its agents"):
+        mw.make("jaxmarl:storm_2p")

@@ -1,0 +1,97 @@
+import numpy as np
+import pgx
+import pytest
+from pgx.tic_tac_toe import TicTacToe
+
+import marl_wrappers as mw
+from marl_wrappers.adapters.registry import known_ids
+from tests.simulators.playing import assert_close, assert_same_future, of_row, play
+from tests.simulators.raw_jax import compare_with_pgx, counted_compilations
+
+SEEDS = list(range(20, 32))
+
+
+@pytest.fixture(scope="module")
+def venv():
+    with mw.make_vector("pgx:tic_tac_toe", len(SEEDS)) as made:
+        yield made
+
+
+class ThreeMoves(TicTacToe):
+    def _step(self, state, action, key):
+        return super()._step(state, action, key).replace(truncated=state._step_count >= 3)
+
+
+def test_a_board_game_equals_the_raw_one(venv):
+    assert compare_with_pgx(venv, pgx.make("tic_tac_toe"), SEEDS, 12) == len(SEEDS)
+
+
+def test_a_card_game_equals_the_raw_one():
+    venv = mw.make_vector("pgx:kuhn_poker", len(SEEDS))
+    assert compare_with_pgx(venv, pgx.make("kuhn_poker"), SEEDS, 8) == len(SEEDS)
+
+
+def test_a_truncated_game_can_be_bootstrapped():
+    venv = mw.make_vector(ThreeMoves, 2)
+    assert compare_with_pgx(venv, ThreeMoves(), SEEDS[:2], 6) == 2
+    for closing in play(venv, 0, 4)[0][3:]:
+        assert closing.observation.terminal.all() and closing.discount.all()
+        assert closing.observation.legal_actions.any(1).all()
+
+
+def test_a_row_is_what_a_wrapped_game_gives_alone(venv):
+    timesteps, actions = play(venv, SEEDS, 40)
+    env = mw.wrap(pgx.make("tic_tac_toe"))
+    assert sum(timestep.last()[5] for timestep in timesteps) >= 3
+    alone = env.reset(seed=SEEDS[5])
+    for timestep, action in zip(timesteps, actions, strict=False):
+        assert_close(of_row(timestep, 5), alone, 0)
+        alone = env.reset() if alone.last() else env.step(action[5])
+
+
+def test_nothing_is_compiled_after_the_first_closing_turn():
+    venv = mw.make_vector("pgx:kuhn_poker", 5)
+    with counted_compilations() as first:
+        play(venv, 0, 6)
+    with counted_compilations() as later:
+        play(venv, 1, 50)
+    assert len(first) == 2  # the step, and the view of a player out of turn
+    assert not later
+
+
+def test_an_illegal_move_is_refused_before_any_row_moves(venv):
+    venv.reset(seed=0)
+    venv.step(np.full(len(SEEDS), 4))
+    with pytest.raises(mw.IllegalActionError):
+        venv.step(np.array([0] * (len(SEEDS) - 1) + [4]))
+    legal = venv.step(np.full(len(SEEDS), 8)).observation.legal_actions
+    assert (legal == ~np.isin(np.arange(9), [4, 8])).all()
+
+
+def test_an_action_out_of_range_changes_nothing(venv):
+    def refused_step(good):
+        with pytest.raises(mw.IllegalActionError):
+            venv.step(good + 9)
+
+    assert_same_future(venv, 0, refused_step)
+
+
+def test_workers_split_the_rows(venv):
+    with mw.make_vector("pgx:tic_tac_toe", len(SEEDS), num_workers=2) as split:
+        assert_close(play(split, 3, 25), play(venv, 3, 25), 0)
+
+
+def test_a_rollout_worker_samples_whole_games():
+    with mw.RolloutWorker("pgx:kuhn_poker", None, None, 100, "complete_episodes", num_envs=8) as w:
+        rewards = w.sample()["default"]["reward"]
+    assert rewards.any() and rewards.sum() == 0
+
+
+def test_ids_and_their_errors():
+    assert "pgx:connect_four" in known_ids()
+    with pytest.raises(ValueError, match="Did you mean 'connect_four'"):
+        mw.make("pgx:conect_four")
+    with pytest.raises(ValueError, match="data of its own"):
+        mw.make("pgx:bridge_bidding")
+    with pytest.raises(TypeError, match="takes no arguments"):
+        mw.make("pgx:go_9x9", size=5)
