@@ -36,7 +36,7 @@ def any_in_row(flags: np.ndarray) -> np.ndarray:
     """`flags.any(1)`, column by column. NumPy reduces a short last axis row by row."""
     if flags.shape[1] > _FEW_COLUMNS:
         return flags.any(1)  # type: ignore[return-value]
-    return functools.reduce(np.logical_or, flags.T[1:], flags[:, 0].copy())  # type: ignore[no-any-return]
+    return functools.reduce(np.logical_or, flags.T[1:], flags[:, 0].copy())
 
 
 def all_equal(values: Array, value: int) -> bool:
