@@ -29,6 +29,7 @@ nav:
   - wrappers.md
   - loops.md
   - vector.md
+  - batched.md
   - rollouts.md
   - ray.md
   - exports.md
