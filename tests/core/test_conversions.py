@@ -134,5 +134,5 @@ def test_exports_show_the_mask_of_bits():
     forbidden = [mask[0].tolist() for mask in behaviors.get_steps("agent")[0].action_mask]
     assert forbidden == [[False, False], [False, True], [False, False]]
     back = mw.wrap(mw.to_pettingzoo(mw.wrap(bits([1, 0, 1]))))
-    with pytest.warns(UserWarning, match="holds a 2"):
+    with warnings.catch_warnings(action="error"):  # 0 and 2 alone lose nothing
         assert back.reset().observation["agent_0"].legal_actions.tolist() == [True, False, True]

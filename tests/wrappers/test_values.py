@@ -297,3 +297,17 @@ def test_joined_action_bounds_are_not_taken_for_an_agents_own():
         received(lambda env: mw.RescaleAction(mw.PadActions(env)), unequal, None)
     actions, _ = received(lambda env: mw.PadActions(mw.RescaleAction(env)), unequal, [[1, 1]] * 2)
     assert [action.tolist() for action in actions] == [[2], [5, 5]]
+
+
+def test_padded_bits_are_ignored_and_masked_ones_are_refused():
+    class Bits(Fixed):
+        def _report(self):
+            return super()._report()[0], {"agent_0": {"action_mask": np.array([0, 1], np.int8)}}
+
+    backend = Bits(action_space=[spaces.MultiBinary(2), spaces.MultiBinary(3)])
+    env = mw.PadActions(mw.wrap(backend))
+    assert env.reset().observation["agent_0"].legal_actions.tolist() == [False, True, False]
+    with pytest.raises(mw.IllegalActionError, match="agent_0"):
+        env.step({"agent_0": [1, 1, 0], "agent_1": [1, 1, 1]})
+    env.step({"agent_0": [0, 1, 1], "agent_1": [1, 1, 1]})
+    assert [each["agent_0"].tolist() for each in backend.received] == [[0, 1]]

@@ -134,6 +134,7 @@ class MaskReader:
         self._has_bits = any(
             isinstance(p, spaces.MultiBinary) for p in leaves(space_parts(action_space))
         )
+        self._has_seen_free_bit = False
         self._warn_once = WarnOnce()
         self._everything = self.filled((), True)
         self.nothing = self.filled((), False)
@@ -143,6 +144,8 @@ class MaskReader:
         if mask.dtype.kind not in "iu" or (mask.dtype.kind == "i" and any_true(mask < 0)):
             return cast(mask, dtype)
         if self._has_bits and any_true(mask == 2):
+            self._has_seen_free_bit = True
+        if self._has_seen_free_bit and any_true(mask == 1):
             self._warn_once(
                 "bits",
                 "An action mask holds a 2, so it is read as Gymnasium's mask of a MultiBinary "

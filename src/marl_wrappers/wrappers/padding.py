@@ -59,8 +59,8 @@ class PadObservations(ObservationWrapper):
 class PadActions(ActionWrapper):
     """Widens all agents' actions to one space. The masks mark the padding as illegal.
 
-    The padding of a continuous action is ignored, and unequal bounds are joined. An added
-    `MultiDiscrete` branch allows only 0.
+    The padding of a continuous or `MultiBinary` action is ignored, and unequal bounds are joined.
+    An added `MultiDiscrete` branch allows only 0.
 
     Args:
         env: The environment.
@@ -79,6 +79,10 @@ class PadActions(ActionWrapper):
         if any(leaves(map_leaves(_widens_bounds, self._parts, padded))):
             widened = dataclasses.replace(top_layer(self).layout, widened_bounds=True)
             add_layer(self, Layer(top_layer(self), widened))
+        if any(leaves(map_leaves(_adds_bits, self._parts, padded))):
+            # A mask cannot tell padding from a forbidden bit, so only the cropped action meets one.
+            unmasked = dataclasses.replace(top_layer(self).layout, check_masks=False)
+            add_layer(self, Layer(top_layer(self), unmasked))
         if groups is not None:
             add_layer(self, Regrouping(top_layer(self), groups))
 
@@ -105,6 +109,10 @@ class PadActions(ActionWrapper):
         return map_leaves(
             pad, self._parts[block.group], self._mask_specs[block.group], legal_actions
         )
+
+
+def _adds_bits(own: Space, padded: Space) -> bool:
+    return isinstance(own, spaces.MultiBinary) and own.shape != padded.shape
 
 
 def _widens_bounds(own: Space, padded: spaces.Box) -> bool:
