@@ -311,3 +311,7 @@ def test_padded_bits_are_ignored_and_masked_ones_are_refused():
         env.step({"agent_0": [1, 1, 0], "agent_1": [1, 1, 1]})
     env.step({"agent_0": [0, 1, 1], "agent_1": [1, 1, 1]})
     assert [each["agent_0"].tolist() for each in backend.received] == [[0, 1]]
+    back = mw.wrap(mw.to_pettingzoo(env))
+    back.reset()
+    back.step({"agent_0": [0, 0, 1], "agent_1": [1, 1, 1]})
+    assert backend.received[-1]["agent_0"].tolist() == [0, 0]

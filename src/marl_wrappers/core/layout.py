@@ -92,6 +92,8 @@ class Layout:
     check_masks: bool = True
     widened_bounds: bool = False
     """Whether padding has made some agent's continuous action bounds wider than its own."""
+    padded_bits: bool = False
+    """Whether padding has added `MultiBinary` bits, which are masked but may be set."""
 
     def __post_init__(self) -> None:
         if self.sequential and self.num_envs is not None and (unequal := self.unequal_spaces()):

@@ -9,9 +9,10 @@ from gymnasium import spaces
 
 from marl_wrappers.adapters.conventions import MASK
 from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.nests import leaves, map_leaves
 from marl_wrappers.core.spaces import Space, space_parts
-from marl_wrappers.core.types import Nest
+from marl_wrappers.core.types import Agent, Nest
 
 _CHOICES = (spaces.Discrete, spaces.MultiDiscrete)
 _FREE_BIT = 2
@@ -21,7 +22,10 @@ _FREE_BIT = 2
 class Format:
     """Converts one agent's values. Its action space is a copy, which users seed and sample."""
 
-    def __init__(self, observation_space: Space, action_space: Space) -> None:
+    def __init__(self, layout: Layout, agent: Agent) -> None:
+        observation_space = layout.group_of(agent).observation_space
+        action_space = layout.group_of(agent).action_space
+        self._padded_bits = layout.padded_bits
         self.observation_space = observation_space
         self.action_space = copy.deepcopy(action_space)
         self.action_space.seed()  # or all copies would draw alike
@@ -34,7 +38,15 @@ class Format:
 
     def mask(self, legal_actions: Nest) -> Nest:
         """What `action_space.sample` takes: int8, and None for a part that has no choices."""
-        return map_leaves(_mask, self._choices, legal_actions)
+        return map_leaves(self._mask, self._choices, legal_actions)
+
+    def _mask(self, space: Space, legal: Nest) -> Nest:
+        if isinstance(space, _CHOICES):
+            return map_leaves(lambda branch: branch.astype(np.int8), legal)
+        # Gymnasium's 0 would forbid padded bits, which are only ignored.
+        if isinstance(space, spaces.MultiBinary) and not (self._padded_bits or legal.all()):
+            return legal.astype(np.int8) * _FREE_BIT
+        return None
 
     def info(self, given: Mapping[str, Any], legal_actions: Nest | None) -> dict[str, Any]:
         """The backend's info with this mask. Its own may predate a wrapper, so it is left out."""
@@ -50,14 +62,6 @@ def _member(space: Space, value: Any) -> Any:
         return value
     array = np.asarray(value)  # a Box holds arrays, even of no dimensions
     return array if array.flags.writeable else array.copy()
-
-
-def _mask(space: Space, legal: Nest) -> Nest:
-    if isinstance(space, spaces.MultiBinary) and not legal.all():
-        return legal.astype(np.int8) * _FREE_BIT
-    if not isinstance(space, _CHOICES):
-        return None
-    return map_leaves(lambda branch: branch.astype(np.int8), legal)
 
 
 def rendering(env: Environment) -> tuple[str | None, dict[str, Any]]:

@@ -52,7 +52,7 @@ class GymnasiumExport(gymnasium.Env[Any, Any]):
     def __init__(self, driver: Driver, agent: Agent | None, opponents: Any) -> None:
         self._env = driver.env
         self._view = AgentView(driver, agent, opponents)
-        self._format = Format(self._view.group.observation_space, self._view.group.action_space)
+        self._format = Format(driver.layout, self._view.agent)
         self.observation_space = self._format.observation_space
         self.action_space = self._format.action_space
         self.render_mode, self.metadata = rendering(self._env)

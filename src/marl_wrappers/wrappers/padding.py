@@ -81,7 +81,9 @@ class PadActions(ActionWrapper):
             add_layer(self, Layer(top_layer(self), widened))
         if any(leaves(map_leaves(_adds_bits, self._parts, padded))):
             # A mask cannot tell padding from a forbidden bit, so only the cropped action meets one.
-            unmasked = dataclasses.replace(top_layer(self).layout, check_masks=False)
+            unmasked = dataclasses.replace(
+                top_layer(self).layout, check_masks=False, padded_bits=True
+            )
             add_layer(self, Layer(top_layer(self), unmasked))
         if groups is not None:
             add_layer(self, Regrouping(top_layer(self), groups))
