@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterator
 
 import numpy as np
+import psutil
 
 import marl_wrappers as mw
 from benchmarks.timing import Row, Work, print_table, race
@@ -151,5 +152,17 @@ def vmas_rows() -> Iterator[Row]:
     yield from compare("vmas:balance", step, 0.7, 0.9)
 
 
+def memory_rows() -> Iterator[Row]:
+    step = turns(mw.make_vector("pgx:connect_four", ROWS))
+    resident = []
+    for steps in (1_000, 9_000):
+        for _ in range(steps):
+            step()
+        resident.append(psutil.Process().memory_info().rss)
+    work = "pgx:connect_four: memory after 10,000 steps of all rows, against 1,000"
+    detail = f"resident memory grew by {(resident[1] - resident[0]) // 1024:,} KiB"
+    yield Row(work, resident[1] / resident[0], 1.01, None, detail, cost=True)
+
+
 if __name__ == "__main__":
-    print_table([pgx_rows, jaxmarl_rows, vmas_rows])
+    print_table([pgx_rows, jaxmarl_rows, vmas_rows, memory_rows])
