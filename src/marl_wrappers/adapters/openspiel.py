@@ -16,7 +16,7 @@ from marl_wrappers.adapters.openspiel_chance import CHANCE, Chance
 from marl_wrappers.adapters.openspiel_games import refusal, try_out
 from marl_wrappers.core.adapter import Adapter, JointStep, ParallelAdapter, SequentialAdapter, Turn
 from marl_wrappers.core.errors import BackendError, IllegalActionError, WarnOnce
-from marl_wrappers.core.kernels import any_true, mask_of
+from marl_wrappers.core.kernels import any_true, mask_filler, mask_of
 from marl_wrappers.core.spaces import AnyText, Space
 from marl_wrappers.core.types import Agent, Options
 
@@ -98,10 +98,9 @@ def _observer(game: Any, method: str, space: Space) -> Any:
 
 
 @functools.cache
-def _mask_maker(count: int) -> Callable[[tuple[int, ...]], np.ndarray]:
-    """From legal actions to a mask. For few actions, it keeps every mask that it has made."""
-    make = functools.partial(mask_of, count)
-    return functools.cache(make) if count <= _FEW_ACTIONS else make
+def _remembered_masks(count: int) -> Callable[[tuple[int, ...]], np.ndarray]:
+    """From legal actions to a mask, for games with so few that all masks can be kept."""
+    return functools.cache(functools.partial(mask_of, count))
 
 
 @functools.cache
@@ -124,7 +123,8 @@ class OpenSpielAdapter(Adapter):
         self.num_actions = game.num_distinct_actions()
         if self.num_actions < 1:
             raise ValueError(f"{game} has no actions. Check its parameters.")
-        self._mask_of = _mask_maker(self.num_actions)
+        make_masks = _remembered_masks if self.num_actions <= _FEW_ACTIONS else mask_filler
+        self._mask_makers = [make_masks(self.num_actions) for _ in self._names]
         self._masks = [mask_of(0, ())] * len(self._names)
         self.chance = Chance(game, None if backend is game else backend._chance_event_sampler)
         self._warn_once = WarnOnce()
@@ -152,8 +152,9 @@ class OpenSpielAdapter(Adapter):
     def observe(self, agent: Agent) -> tuple[Any, Any]:
         player = self._players[agent]
         # Not `legal_actions_mask()`, which corrupts the heap if a game miscounts its actions.
+        legal = tuple(self.position.legal_actions(player))
         try:
-            mask = self._masks[player] = self._mask_of(tuple(self.position.legal_actions(player)))
+            mask = self._masks[player] = self._mask_makers[player](legal)
         except IndexError:
             raise self._too_many_actions(player) from None
         if self._fill is None:

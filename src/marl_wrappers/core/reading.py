@@ -11,7 +11,7 @@ from dm_env import specs
 from gymnasium import spaces
 
 from marl_wrappers.core.errors import CONVERSION_ERRORS, BackendError, WarnOnce
-from marl_wrappers.core.kernels import any_true, gather_into
+from marl_wrappers.core.kernels import any_true, gather_into, stack_vectors
 from marl_wrappers.core.nests import constant, leaves, map_leaves
 from marl_wrappers.core.spaces import Space, legal_spec_of, space_parts
 from marl_wrappers.core.types import Agent, Array, Nest, Raw, Shape
@@ -54,7 +54,7 @@ class _ArrayReader:
     def many(self, values: Sequence[Raw], leading: Shape, out: Nest = None) -> Array:
         if out is not None and gather_into(out, values, self._shape):
             return out
-        array = np.array(values)
+        array = stack_vectors(values, self._shape, self._dtype)
         if array.dtype != self._dtype:
             array = self._cast(array, self._dtype)
         if array.shape[1:] != self._shape:
