@@ -299,6 +299,28 @@ def test_joined_action_bounds_are_not_taken_for_an_agents_own():
     assert [action.tolist() for action in actions] == [[2], [5, 5]]
 
 
+@pytest.mark.parametrize("groups", [None, {"all": ["agent_0", "agent_1"]}])
+def test_padded_bits_leave_the_masks_of_other_parts_in_force(groups):
+    def action_space(bits, choices, branches):
+        parts = spaces.MultiBinary(bits), spaces.Discrete(choices), spaces.MultiDiscrete(branches)
+        return spaces.Tuple(parts)
+
+    backend = Fixed(action_space=[action_space(2, 1, [2]), action_space(3, 2, [2, 2])])
+    env = mw.PadActions(mw.wrap(backend), groups)
+    widest = ([1, 1, 1], 1, [1, 1])
+    env.reset()
+    with pytest.raises(mw.IllegalActionError, match="branch 1 is masked"):
+        env.step({"agent_0": ([1, 1, 1], 0, [1, 1]), "agent_1": widest})
+    env.step({"agent_0": ([1, 1, 1], 0, [1, 0]), "agent_1": widest})
+    assert backend.received[-1]["agent_0"][0].tolist() == [1, 1]
+
+    exported = mw.to_pettingzoo(env)
+    exported.reset()
+    with pytest.warns(UserWarning, match="a random legal one"):
+        exported.step({"agent_0": ([1, 1, 1], 1, [1, 0]), "agent_1": widest})
+    assert backend.received[-1]["agent_0"][1] == 0
+
+
 def test_padded_bits_are_ignored_and_masked_ones_are_refused():
     class Bits(Fixed):
         def _report(self):

@@ -97,12 +97,13 @@ class ActionChecker(abc.ABC):
         return str(self.space)
 
 
-def checker_for(space: Space) -> ActionChecker:
+def checker_for(space: Space, padded_bits: bool = False) -> ActionChecker:
+    """With `padded_bits`, the masks of `MultiBinary` parts are not enforced."""
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        return _NestChecker(space)
+        return _NestChecker(space, padded_bits)
     if isinstance(space, spaces.Discrete):
         return _DiscreteChecker(space)
-    return _ArrayChecker(space)
+    return _ArrayChecker(space, padded_bits)
 
 
 def _parts(batch: Raw, length: int, nested: bool) -> list[Raw]:
@@ -125,12 +126,12 @@ def _listed(choices: np.ndarray) -> str:
 class _ArrayChecker(ActionChecker):
     """Box, MultiBinary and MultiDiscrete."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, padded_bits: bool = False) -> None:
         super().__init__(space)
         self._low, self._high = bounds(space)
         self._dtype = self._low.dtype
         self._branched = isinstance(space, spaces.MultiDiscrete)
-        self._bits = isinstance(space, spaces.MultiBinary)
+        self._bits = isinstance(space, spaces.MultiBinary) and not padded_bits
 
     def _converted(self, actions: Raw, leading: Shape, idle: Array) -> np.ndarray:
         if actions is None:
@@ -227,11 +228,13 @@ class _DiscreteChecker(_ArrayChecker):
 
 
 class _NestChecker(ActionChecker):
-    def __init__(self, space: spaces.Dict | spaces.Tuple[Any]) -> None:
+    def __init__(self, space: spaces.Dict | spaces.Tuple[Any], padded_bits: bool) -> None:
         super().__init__(space)
         self._is_dict = isinstance(space, spaces.Dict)
         parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-        self._checkers: dict[Any, ActionChecker] = {key: checker_for(part) for key, part in parts}
+        self._checkers: dict[Any, ActionChecker] = {
+            key: checker_for(part, padded_bits) for key, part in parts
+        }
 
     def _each(self, action: Raw, check: Callable[[ActionChecker, Any], Nest]) -> Nest:
         if self._is_dict:

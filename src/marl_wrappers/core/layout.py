@@ -33,6 +33,8 @@ class Group:
     agents: tuple[Agent, ...]
     observation_space: Space
     action_space: Space
+    padded_bits: bool = False
+    """Whether padding has added `MultiBinary` bits, which are masked but may be set."""
 
     @cached_property
     def observation_spec(self) -> Nest:
@@ -60,7 +62,7 @@ class Group:
 
     @cached_property
     def checker(self) -> ActionChecker:
-        return checker_for(self.action_space)
+        return checker_for(self.action_space, self.padded_bits)
 
     def __getstate__(self) -> dict[str, object]:
         # A checkpoint may hold a group, and must not depend on the private classes above.
@@ -92,8 +94,6 @@ class Layout:
     check_masks: bool = True
     widened_bounds: bool = False
     """Whether padding has made some agent's continuous action bounds wider than its own."""
-    padded_bits: bool = False
-    """Whether padding has added `MultiBinary` bits, which are masked but may be set."""
 
     def __post_init__(self) -> None:
         if self.sequential and self.num_envs is not None and (unequal := self.unequal_spaces()):
@@ -173,6 +173,11 @@ class Layout:
             for name, group in self.groups.items()
         }
         return dataclasses.replace(self, groups=groups)
+
+    def with_padded_bits(self) -> "Layout":
+        groups = self.groups.items()
+        padded = {name: dataclasses.replace(group, padded_bits=True) for name, group in groups}
+        return dataclasses.replace(self, groups=padded)
 
     def difference(self, other: "Layout") -> str | None:
         """Says how another environment's specs differ from these, or None if they do not."""

@@ -25,7 +25,7 @@ class Format:
     def __init__(self, layout: Layout, agent: Agent) -> None:
         observation_space = layout.group_of(agent).observation_space
         action_space = layout.group_of(agent).action_space
-        self._padded_bits = layout.padded_bits
+        self._padded_bits = layout.group_of(agent).padded_bits
         self.observation_space = observation_space
         self.action_space = copy.deepcopy(action_space)
         self.action_space.seed()  # or all copies would draw alike

@@ -76,15 +76,13 @@ class PadActions(ActionWrapper):
         self._parts = {name: space_parts(each.action_space) for name, each in layout.groups.items()}
         super().__init__(env)
         padded = {name: space_parts(space) for name, space in self._targets.items()}
+        layout = top_layer(self).layout
         if any(leaves(map_leaves(_widens_bounds, self._parts, padded))):
-            widened = dataclasses.replace(top_layer(self).layout, widened_bounds=True)
-            add_layer(self, Layer(top_layer(self), widened))
+            layout = dataclasses.replace(layout, widened_bounds=True)
         if any(leaves(map_leaves(_adds_bits, self._parts, padded))):
             # A mask cannot tell padding from a forbidden bit, so only the cropped action meets one.
-            unmasked = dataclasses.replace(
-                top_layer(self).layout, check_masks=False, padded_bits=True
-            )
-            add_layer(self, Layer(top_layer(self), unmasked))
+            layout = layout.with_padded_bits()
+        add_layer(self, Layer(top_layer(self), layout))
         if groups is not None:
             add_layer(self, Regrouping(top_layer(self), groups))
 

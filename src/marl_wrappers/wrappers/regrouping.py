@@ -42,6 +42,8 @@ class Regrouping(Layer):
         observation_spaces = {agent: old.group_of(agent).observation_space for agent in old.agents}
         action_spaces = {agent: old.group_of(agent).action_space for agent in old.agents}
         new = dataclasses.replace(old, groups=make_groups(observation_spaces, action_spaces, names))
+        if any(group.padded_bits for group in old.groups.values()):
+            new = new.with_padded_bits()
         super().__init__(inner, new)
         self._up = {name: _Gatherer(old, group.agents) for name, group in new.groups.items()}
         self._down = [_Gatherer(new, group.agents) for group in old.groups.values()]
