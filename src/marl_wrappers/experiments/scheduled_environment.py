@@ -77,6 +77,7 @@ class ScheduledEnvironment:
             _changed_attributes(wrapper, before)
             for wrapper, before in zip(wrappers_of(self.env), self._as_made, strict=True)
         ]
+        self._as_made.clear()  # which would keep the first environment alive
 
     def try_out(self) -> None:
         """Finds now what would otherwise end the run later."""

@@ -13,6 +13,7 @@ import numpy as np
 from tqdm import tqdm
 
 from marl_wrappers.core.files import replacing
+from marl_wrappers.loops.labels import unused_label
 
 _FORMULA_MARKS = tuple("=+-@\t\r\n")
 
@@ -119,11 +120,7 @@ class RowFormat:
             text = _cell(str(name))
             if text.startswith("\ufeff"):  # which would be read as the file's byte order mark
                 text = rf"\ufeff{text[1:]}"
-            column = text
-            number = 1
-            while column in self._taken:
-                number += 1
-                column = f"{text} ({number})"
+            column = unused_label(text, self._taken)
             self._columns[name] = column
             self._taken.add(column)
         return self._columns[name]
