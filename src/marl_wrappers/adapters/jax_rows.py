@@ -27,15 +27,13 @@ def _keys(seeds: Raw, moves: Raw) -> Raw:
     )
 
 
-def _replace_rows(rows: Raw, compute: Callable[[], Nest], frame: Nest) -> Nest:
-    """Takes `rows` from `compute()`, which is not run if there are none."""
-
+def _replace_rows(rows: Raw, changed: Nest, frame: Nest) -> Nest:
     def choose(new: Raw, old: Raw) -> Raw:
         # A dtype that drifted from call to call would make JAX compile again.
         fitted = new if new.dtype == old.dtype else new.astype(old.dtype)
         return jnp.where(rows.reshape(-1, *[1] * (old.ndim - 1)), fitted.reshape(old.shape), old)
 
-    return jax.lax.cond(rows.any(), lambda: jax.tree.map(choose, compute(), frame), lambda: frame)
+    return jax.tree.map(choose, changed, frame)
 
 
 class JaxRows:
@@ -47,8 +45,11 @@ class JaxRows:
     Args:
         start: `keys -> frame`.
         move: `(keys, frame, actions) -> frame`.
-        show: `frame -> arrays` that are needed on the host after every step.
+        show: `(frame, rests) -> arrays` that are needed on the host after every step. `rests`
+            tells for how many calls each row has stood still.
         idle_actions: Actions for all rows, in the dtypes that `move` takes.
+        rare_starts: Whether to skip `start` on steps that need none. Deciding that takes longer
+            than starting a board game, and less time than starting a simulated world.
     """
 
     def __init__(
@@ -57,23 +58,37 @@ class JaxRows:
         move: Callable[..., Nest],
         show: Callable[..., Nest],
         idle_actions: Nest,
+        rare_starts: bool,
     ) -> None:
         self._start = start
         self._move = move
         self._show = show
+        self._rare_starts = rare_starts
         self._actions = idle_actions
         count = len(jax.tree.leaves(idle_actions)[0])
         self._orders = np.zeros((3, count), np.int32)
         """Who moves, who starts, and their seeds: one array, since each transfer takes time."""
-        self._seeds = self._moves = jnp.zeros(count, np.int32)
+        self._counts = jnp.zeros((3, count), np.int32)
+        """Each row's seed, its number of moves, and its rests."""
 
         def after_one_move(seeds: Raw) -> Nest:
             keys = _keys(seeds, seeds)
             return move(keys, start(keys), idle_actions)
 
-        shapes = jax.eval_shape(after_one_move, self._seeds)
-        self.frame = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
+        shapes = jax.eval_shape(after_one_move, self._orders[2])
+        likes, self._structure = jax.tree.flatten(shapes)
+        self._leaves = [jnp.zeros(like.shape, like.dtype) for like in likes]
+        """The frame, kept flat, since taking a backend's classes apart on each call is slow."""
         self._compiled = jax.jit(self._advanced)
+
+    @property
+    def frame(self) -> Any:
+        return self._structure.unflatten(self._leaves)
+
+    def query(self, function: Callable[[Nest, Raw], Nest]) -> Callable[[np.ndarray], Any]:
+        """Compiles `(frame, argument) -> arrays` into a function of the latest frame."""
+        compiled = jax.jit(lambda leaves, given: function(self._structure.unflatten(leaves), given))
+        return lambda given: compiled(self._leaves, given)
 
     def step(self, actions: Nest, rows: np.ndarray) -> None:
         self._actions = jax.tree.map(
@@ -88,17 +103,22 @@ class JaxRows:
     def advance(self) -> Any:
         """Gives what `show` makes of the new frame, as NumPy arrays."""
         orders, self._orders = self._orders, np.zeros_like(self._orders)
-        self.frame, self._seeds, self._moves, shown = self._compiled(
-            self.frame, self._seeds, self._moves, self._actions, orders
+        self._leaves, self._counts, shown = self._compiled(
+            self._leaves, self._counts, self._actions, orders
         )
         return jax.tree.map(np.asarray, shown)
 
-    def _advanced(self, frame: Nest, seeds: Raw, moves: Raw, actions: Nest, orders: Raw) -> Nest:
+    def _advanced(self, leaves: Nest, counts: Raw, actions: Nest, orders: Raw) -> Nest:
+        frame = self._structure.unflatten(leaves)
         moving, starting = orders[:2] != 0
-        seeds = jnp.where(starting, orders[2], seeds)
-        moves = jnp.where(starting, 0, moves + moving)
-        moved = _replace_rows(
-            moving, lambda: self._move(_keys(seeds, moves), frame, actions), frame
-        )
-        started = _replace_rows(starting, lambda: self._start(_keys(seeds, moves)), moved)
-        return started, seeds, moves, self._show(started)
+        seeds = jnp.where(starting, orders[2], counts[0])
+        moves = jnp.where(starting, 0, counts[1] + moving)
+        rests = jnp.where(starting | moving, 0, counts[2] + 1)
+
+        def start() -> Nest:
+            return _replace_rows(starting, self._start(_keys(seeds, moves)), frame)
+
+        # Every row is moved, whether the result is kept or not, so it must have started first.
+        begun = jax.lax.cond(starting.any(), start, lambda: frame) if self._rare_starts else start()
+        moved = _replace_rows(moving, self._move(_keys(seeds, moves), begun, actions), begun)
+        return jax.tree.leaves(moved), jnp.stack([seeds, moves, rests]), self._show(moved, rests)

@@ -105,7 +105,7 @@ class JaxMarlAdapter(BatchedParallelAdapter):
 
     def allocate(self, num_envs: int) -> None:
         idle = {agent: _idle_action(space, num_envs) for agent, space in self.action_spaces.items()}
-        self._rows = JaxRows(jax.vmap(self._start), self._move, self._show, idle)
+        self._rows = JaxRows(jax.vmap(self._start), self._move, self._show, idle, rare_starts=True)
 
     def reset(self, rows: np.ndarray, seeds: np.ndarray, options: Options) -> None:
         self._rows.reset(rows, seeds)
@@ -152,7 +152,7 @@ class JaxMarlAdapter(BatchedParallelAdapter):
             )
         return _Frame(state, seen, self._table(rewards), terminated, finished & ~terminated, infos)
 
-    def _show(self, frame: _Frame) -> Nest:
+    def _show(self, frame: _Frame, rests: Raw) -> Nest:
         seen = {agent: frame.observations[agent] for agent in self._agents}
         masks = jax.vmap(self._masks)(frame.state)
         return seen, frame.rewards, frame.terminations, frame.truncations, masks

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pgx
 from gymnasium import spaces
@@ -15,7 +16,7 @@ from marl_wrappers.core.batched_adapter import BatchedSequentialAdapter, Batched
 from marl_wrappers.core.errors import suggest
 from marl_wrappers.core.types import EnvType, Options, Raw
 
-_ROWS_PER_CLOSING_VIEW = 8
+_ROWS_PER_EXTRA_VIEW = 8
 
 
 def known_ids() -> list[str]:
@@ -46,11 +47,6 @@ def adapt(env: Raw) -> "PgxAdapter":
     return PgxAdapter(env)
 
 
-def _show(state: Raw) -> Raw:
-    turn = (state.current_player, state.rewards, state.terminated, state.truncated)
-    return turn, state.observation, state.legal_action_mask
-
-
 class PgxAdapter(BatchedSequentialAdapter):
     environment: Raw
 
@@ -64,18 +60,29 @@ class PgxAdapter(BatchedSequentialAdapter):
         )
 
     def allocate(self, num_envs: int) -> None:
-        env = self.environment
+        idle = np.zeros(num_envs, np.int32)
+        start = jax.vmap(self.environment.init)
+        self._rows = JaxRows(start, self._move, self._show, idle, rare_starts=False)
+        self._views_now = self._rows.query(self._views)
+        self._views_per_call = -(-num_envs // _ROWS_PER_EXTRA_VIEW)
 
-        def move(keys: Raw, states: Raw, actions: Raw) -> Raw:
-            return jax.vmap(env.step)(states, actions, keys)
+    def _move(self, keys: Raw, states: Raw, actions: Raw) -> Raw:
+        return jax.vmap(self.environment.step)(states, actions, keys)
 
-        def views(states: Raw, rows: Raw, players: Raw) -> Raw:
-            # Every game implements `_observe`, while `observe` is about to lose its player.
-            return jax.vmap(env._observe)(jax.tree.map(lambda leaf: leaf[rows], states), players)
+    def _show(self, states: Raw, rests: Raw) -> Raw:
+        """A finished game shows its players' views in turn, as its closing turns will want them."""
+        ended = states.terminated | states.truncated
+        viewers = jnp.where(ended, rests % self.environment.num_players, states.current_player)
+        # Every game implements `_observe`, while `observe` is about to lose its player.
+        views = jax.vmap(self.environment._observe)(states, viewers)
+        observations = jax.vmap(jnp.where)(ended, views, states.observation)
+        turn = (states.current_player, states.rewards, states.terminated, states.truncated)
+        return turn, viewers, observations, states.legal_action_mask
 
-        self._rows = JaxRows(jax.vmap(env.init), move, _show, np.zeros(num_envs, np.int32))
-        self._views = jax.jit(views)
-        self._views_per_call = -(-num_envs // _ROWS_PER_CLOSING_VIEW)
+    def _views(self, states: Raw, wanted: Raw) -> Raw:
+        rows, players = wanted
+        chosen = jax.tree.map(lambda leaf: leaf[rows], states)
+        return jax.vmap(self.environment._observe)(chosen, players)
 
     def reset(self, rows: np.ndarray, seeds: np.ndarray, options: Options) -> None:
         self._rows.reset(rows, seeds)
@@ -84,19 +91,19 @@ class PgxAdapter(BatchedSequentialAdapter):
         self._rows.step(actions, rows)
 
     def report(self) -> BatchedTurn:
-        turn, self._observations, self._masks = self._rows.advance()
+        turn, self._viewers, self._observations, self._masks = self._rows.advance()
         self._movers = turn[0]
         return BatchedTurn(*turn)
 
     def observe(self, agents: np.ndarray) -> tuple[Any, Any]:
-        (waiting,) = (agents != self._movers).nonzero()
-        if not len(waiting):
-            return self._observations, self._masks
-        observations = self._observations.copy()
-        # Few rows are in a closing turn. They go in parts of one size, which compile only once.
-        for first in range(0, len(waiting), self._views_per_call):
-            rows = np.resize(waiting[first:], self._views_per_call).astype(np.int32)
-            observations[rows] = self._views(self._rows.frame, rows, agents[rows].astype(np.int32))
         masks = self._masks.copy()
-        masks[waiting] = True  # Pgx knows only the mover's, which may give away its cards
+        masks[agents != self._movers] = True  # Pgx knows only the mover's, which may show its cards
+        (unseen,) = (agents != self._viewers).nonzero()
+        observations = self._observations.copy() if len(unseen) else self._observations
+        # These are few, as under a time limit. They go in parts of one size, which compile once.
+        for first in range(0, len(unseen), self._views_per_call):
+            rows = unseen[first : first + self._views_per_call]
+            wanted = np.zeros((2, self._views_per_call), np.int32)
+            wanted[:, : len(rows)] = rows, agents[rows]
+            observations[rows] = np.asarray(self._views_now(wanted))[: len(rows)]
         return observations, masks

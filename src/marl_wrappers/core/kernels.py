@@ -41,6 +41,16 @@ def any_in_row(flags: np.ndarray) -> np.ndarray:
     return functools.reduce(np.logical_or, flags.T[1:], flags[:, 0].copy())
 
 
+def for_agents(values: np.ndarray, count: int) -> np.ndarray:
+    """`[rows]` as `[rows, agents]`. NumPy broadcasts and repeats slowly along a short last axis."""
+    if count > _FEW_COLUMNS:
+        return values.repeat(count).reshape(len(values), count)
+    table = np.empty((len(values), count), values.dtype)
+    for column in range(count):
+        table[:, column] = values
+    return table
+
+
 def all_equal(values: Array, value: int) -> bool:
     """`(values == value).all()` for bool or int8, by a search of the bytes."""
     return bool(values.tobytes().count(value) == values.size)

@@ -9,6 +9,7 @@ from marl_wrappers.core.errors import whole_number
 
 SEED_LIMIT = 2**31
 """Backends refuse larger seeds, some of them because they keep a seed in a C int."""
+_MIXING_ROUNDS = ((30, np.uint64(0xBF58476D1CE4E5B9)), (27, np.uint64(0x94D049BB133111EB)))
 
 
 def derive_seed(seed: int, *path: int) -> int:
@@ -69,11 +70,11 @@ class RowSeeds:
         """A seed for every row, of which those at the indices `rows` are new."""
         first = self._first[rows]
         episodes = self._episodes[rows]
-        self._episodes[rows] += np.uint64(1)
+        self._episodes[rows] += 1
         # The mixing function of SplitMix64, since SeedSequence takes only one seed at a time.
-        mixed = first + (episodes << np.uint64(32))
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-            mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+        mixed = first + (episodes << 32)
+        for shift, factor in _MIXING_ROUNDS:
+            mixed = (mixed ^ (mixed >> shift)) * factor
         seeds = np.zeros(len(self._first), np.int64)
-        seeds[rows] = np.where(episodes, mixed >> np.uint64(33), first)
+        seeds[rows] = np.where(episodes, mixed >> 33, first)
         return seeds

@@ -6,6 +6,7 @@ import numpy as np
 
 from marl_wrappers.core.batched_adapter import BatchedStep, BatchedTurn
 from marl_wrappers.core.errors import CONVERSION_ERRORS, BackendError
+from marl_wrappers.core.kernels import any_true, for_agents
 from marl_wrappers.core.reading import cast
 from marl_wrappers.core.types import Raw
 
@@ -43,11 +44,6 @@ def read_outcome(
     return Outcome(rewards, terminated, truncated, listed)
 
 
-def for_agents(values: np.ndarray, count: int) -> np.ndarray:
-    """`[rows]` as `[rows, agents]`. NumPy broadcasts slowly along a short last axis."""
-    return values.repeat(count).reshape(len(values), count)
-
-
 def _table(name: str, given: Raw, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     try:
         array = np.asarray(given)
@@ -74,7 +70,7 @@ def read_movers(turn: BatchedTurn, staying: np.ndarray, asked: np.ndarray) -> np
     count = staying.shape[1]
     places = np.arange(0, staying.size, count) + movers
     wrong = asked & ((movers < 0) | (movers >= count) | ~staying.take(places, mode="clip"))
-    if wrong.any():
+    if any_true(wrong):
         row = wrong.argmax()
         raise BackendError(
             f"In row {row}, the simulator gives the turn to agent number {movers[row]}, which is "
