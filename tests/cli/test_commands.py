@@ -42,6 +42,13 @@ def test_check_reports_and_sets_the_exit_status(shell):
     ]
 
 
+def test_check_passes_on_the_backends_own_max_steps_and_keeps_the_id(shell):
+    line = "check gymnasium:CartPole-v1 --json --max-steps 5 --env-args max_steps=3"
+    out, _ = shell(line, status=1)
+    assert "unexpected keyword argument 'max_steps'" in out
+    assert "gymnasium:CartPole-v1" in json.loads(out).values()
+
+
 def test_collect_writes_the_same_batch_at_any_worker_count(shell, tmp_path):
     line = "collect games:Guess --steps 50 --num-envs 4 --seed 1 --num-workers {0} -o new/{0}.npz"
     for workers in (0, 2):

@@ -121,6 +121,13 @@ def test_importing_prints_nothing_and_keeps_the_streams():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True\n"
 
 
+def test_an_environment_that_resets_itself_is_refused():
+    raw = jaxmarl.make("switch_riddle")
+    raw.auto_reset = True  # as in MABrax, which needs Brax
+    with pytest.raises(ValueError, match="auto_reset=False"):
+        mw.wrap(raw)
+
+
 def test_ids_and_their_errors():
     assert SPREAD in known_ids()
     with pytest.raises(ValueError, match="Did you mean 'MPE_simple_spread_v3'"):

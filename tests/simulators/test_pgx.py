@@ -39,6 +39,13 @@ def test_a_truncated_game_can_be_bootstrapped():
         assert closing.observation.legal_actions.any(1).all()
 
 
+def test_a_time_limit_shows_each_player_its_own_view():
+    timesteps, _ = play(mw.TimeLimit(mw.make_vector("pgx:tic_tac_toe", 20), 3), 0, 4)
+    first, second = (timestep.observation.observation for timestep in timesteps[3:])
+    assert (first.sum((1, 2, 3)) == 3).all()
+    assert (first == second[..., ::-1]).all()  # the planes are one's own and the other's
+
+
 def test_a_row_is_what_a_wrapped_game_gives_alone(venv):
     timesteps, actions = play(venv, SEEDS, 40)
     env = mw.wrap(pgx.make("tic_tac_toe"))

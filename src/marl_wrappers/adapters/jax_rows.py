@@ -102,7 +102,8 @@ class JaxRows:
 
     def advance(self) -> Any:
         """Gives what `show` makes of the new frame, as NumPy arrays."""
-        orders, self._orders = self._orders, np.zeros_like(self._orders)
+        orders = self._orders
+        self._orders = np.zeros(orders.shape, np.int32)
         self._leaves, self._counts, shown = self._compiled(
             self._leaves, self._counts, self._actions, orders
         )

@@ -76,8 +76,9 @@ class PgxAdapter(BatchedSequentialAdapter):
         # Every game implements `_observe`, while `observe` is about to lose its player.
         views = jax.vmap(self.environment._observe)(states, viewers)
         observations = jax.vmap(jnp.where)(ended, views, states.observation)
-        turn = (states.current_player, states.rewards, states.terminated, states.truncated)
-        return turn, viewers, observations, states.legal_action_mask
+        # One array, since each result of a compiled call takes time.
+        turn = jnp.stack([viewers, states.current_player, states.terminated, states.truncated])
+        return turn, states.rewards, observations, states.legal_action_mask
 
     def _views(self, states: Raw, wanted: Raw) -> Raw:
         rows, players = wanted
@@ -91,9 +92,10 @@ class PgxAdapter(BatchedSequentialAdapter):
         self._rows.step(actions, rows)
 
     def report(self) -> BatchedTurn:
-        turn, self._viewers, self._observations, self._masks = self._rows.advance()
-        self._movers = turn[0]
-        return BatchedTurn(*turn)
+        turn, rewards, self._observations, self._masks = self._rows.advance()
+        self._viewers, self._movers = turn[:2]
+        terminated, truncated = turn[2:] != 0
+        return BatchedTurn(self._movers, rewards, terminated, truncated)
 
     def observe(self, agents: np.ndarray) -> tuple[Any, Any]:
         masks = self._masks.copy()

@@ -5,7 +5,6 @@ Each command imports what it needs when it runs, so that `--help` answers at onc
 
 import contextlib
 import fnmatch
-import functools
 import json
 import os
 import sys
@@ -111,18 +110,15 @@ def check(
     env_args: EnvArgs = None,
 ) -> None:
     """Run the conformance checks. Exits with 1 if any fails."""
-    from marl_wrappers.factory import make
+    from marl_wrappers.factory import Recipe
     from marl_wrappers.testing import check_environment
 
     with contextlib.redirect_stdout(sys.stderr):  # an environment's prints are not the report
-        subject: Any = env
-        options = _make_options(env, env_args, wrapper)
-        if options.keys() & {"seed", "max_steps"}:  # which the checks would take for their own
-            subject = functools.partial(make, env, **options)
-            options = {}
+        # A recipe, since the checks would take a backend's seed or max_steps for their own.
+        recipe = Recipe.of(env, _make_options(env, env_args, wrapper))
         own = {"seed": seed, "max_steps": max_steps}
-        options |= {name: value for name, value in own.items() if value is not None}
-        report = check_environment(subject, **options)
+        options: dict[str, Any] = {name: value for name, value in own.items() if value is not None}
+        report = check_environment(recipe, **options)
     typer.echo(json.dumps(report.to_dict(), indent=2) if as_json else str(report))
     raise typer.Exit(0 if report.passed else 1)
 

@@ -99,6 +99,8 @@ def _subject(factory: Factory, seed: int, max_steps: int, options: Mapping[str, 
 def _name(factory: Any) -> str:
     if isinstance(factory, functools.partial):
         return _name(factory.func)
+    if isinstance(factory, Recipe):
+        return _name(factory.name or factory.factory)
     if isinstance(factory, str):
         return factory
     return getattr(factory, "__name__", type(factory).__name__)
