@@ -29,7 +29,9 @@ from .exports.behavior_steps import TerminalSteps as TerminalSteps
 from .exports.behaviors import to_behaviors as to_behaviors
 from .exports.dm_env import to_dm_env as to_dm_env
 from .exports.gymnasium import to_gymnasium as to_gymnasium
+from .exports.gymnasium_vector import to_gymnasium_vector as to_gymnasium_vector
 from .exports.pettingzoo import to_pettingzoo as to_pettingzoo
+from .exports.sb3 import to_sb3 as to_sb3
 from .factory import make as make
 from .factory import wrap as wrap
 from .loops.counter import Counter as Counter
@@ -51,6 +53,7 @@ from .rollouts.ray_pool import RayRolloutPool as RayRolloutPool
 from .rollouts.sample_batch import SampleBatch as SampleBatch
 from .rollouts.worker import RolloutWorker as RolloutWorker
 from .vector.factory import make_vector as make_vector
+from .wrappers.actions import ActionLambda as ActionLambda
 from .wrappers.actions import ClipAction as ClipAction
 from .wrappers.actions import RescaleAction as RescaleAction
 from .wrappers.base import ActionWrapper as ActionWrapper
@@ -62,6 +65,8 @@ from .wrappers.context import AppendPreviousAction as AppendPreviousAction
 from .wrappers.context import FrameStack as FrameStack
 from .wrappers.episodes import TimeLimit as TimeLimit
 from .wrappers.episodes import ValidateSpecs as ValidateSpecs
+from .wrappers.images import GrayscaleObservation as GrayscaleObservation
+from .wrappers.images import ResizeObservation as ResizeObservation
 from .wrappers.observations import CastObservation as CastObservation
 from .wrappers.observations import FlattenObservation as FlattenObservation
 from .wrappers.observations import NormalizeObservation as NormalizeObservation
@@ -71,5 +76,8 @@ from .wrappers.padding import PadObservations as PadObservations
 from .wrappers.rewards import ClipReward as ClipReward
 from .wrappers.rewards import RewardLambda as RewardLambda
 from .wrappers.rewards import TeamReward as TeamReward
+from .wrappers.skipping import FrameSkip as FrameSkip
 from .wrappers.standardize import StandardizeObservation as StandardizeObservation
 from .wrappers.standardize import StandardizeReward as StandardizeReward
+from .wrappers.timing import DelayObservation as DelayObservation
+from .wrappers.timing import StickyActions as StickyActions

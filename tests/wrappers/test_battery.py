@@ -25,6 +25,21 @@ class Continuous:
         return super().advance({agent: int(action[0]) for agent, action in actions.items()})
 
 
+class Pictures:
+    """Turns a scripted environment's vectors into images."""
+
+    def observation_space(self, agent):
+        space = super().observation_space(agent)
+        image = spaces.Box(1, 9, (self.width(agent), 4, 3), np.uint8)
+        space["observation"] = spaces.Dict(image=image, rest=space["observation"])
+        return space
+
+    def observe(self, agent):
+        seen, vector = super().observe(agent), self.buffers[agent]
+        image = np.resize(vector[1:], (len(vector), 4, 3)).astype(np.uint8)
+        return seen | {"observation": {"image": image, "rest": seen["observation"]}}
+
+
 def doubled(observation):
     return map_leaves(lambda leaf: 2.0 * leaf, observation)
 
@@ -60,18 +75,38 @@ WRAPPERS = {
     "StandardizeReward-agent": lambda env: mw.StandardizeReward(env, per_agent=True),
     "TimeLimit": lambda env: mw.TimeLimit(env, 4),
     "ValidateSpecs": mw.ValidateSpecs,
+    "FrameSkip": lambda env: mw.FrameSkip(env, 3),
+    "FrameSkip-pooled": lambda env: mw.FrameSkip(env, 2, max_pool=True),
+    "FrameSkip-limited": lambda env: mw.TimeLimit(mw.FrameSkip(env, 3), 2),
+    "StickyActions": lambda env: mw.StickyActions(env, 0.5),
+    "DelayObservation": lambda env: mw.DelayObservation(env, 2),
+    "ResizeObservation": lambda env: mw.ResizeObservation(env, 3, 2),
+    "GrayscaleObservation": mw.GrayscaleObservation,
+    "ActionLambda": lambda env: mw.ActionLambda(env, lambda action: action),
+    "FrameStack-concatenated": lambda env: mw.FrameStack(env, 3, concatenate=True),
+    "AppendAgentId-scaled": lambda env: mw.AppendAgentId(env, scale_to_bounds=True),
+    "StandardizeObservation-keys": lambda env: mw.StandardizeObservation(env, keys=["image"]),
 }
+UNBOUNDED = {
+    "NormalizeObservation": "unbounded.*StandardizeObservation",
+    "AppendAgentId-scaled": "finite upper bound",
+}
+PARALLEL_ONLY = ("TeamReward", "FrameSkip")
+CONTINUOUS = ("ClipAction", "RescaleAction")
+PICTURES = ("ResizeObservation", "GrayscaleObservation", "StandardizeObservation-keys")
 CASES = [
     (name, form)
     for name in WRAPPERS
     for form in FORMS
-    if (name, form) != ("TeamReward", "sequential")
+    if form == "parallel" or not name.startswith(PARALLEL_ONLY)
 ]
 battery = pytest.mark.parametrize(("name", "form"), CASES)
 
 
 def backend(name, form, **options):
-    if name in ("ClipAction", "RescaleAction"):
+    if name in PICTURES:
+        return type("Scripted", (Pictures, FORMS[form]), {})(**options)
+    if name in CONTINUOUS:
         return type("Scripted", (Continuous, FORMS[form]), {})(masks=None, **options)
     return FORMS[form](**options)
 
@@ -91,13 +126,16 @@ def test_the_battery_holds_every_wrapper():
 def test_specs_spaces_masks_and_absent_agents(name, form, nested):
     env = WRAPPERS[name](base(name, form, nested=nested, unequal=True))
     raw, specs, kept = env.environment, env.observation_spec(), []
+    earlier = 0
     for timestep, _ in play(env, 70):
         assert_fits_specs(env, timestep)
         kept.append((timestep, copy.deepcopy(timestep)))
         for agent, (seen, reward, discount) in by_agent(env, timestep).items():
             assert env.observation_spaces[agent].contains(map_leaves(np.asarray, seen.observation))
             birth, end, _ = raw.lives[agent]
-            if not birth <= raw.time <= end:
+            if name.startswith("FrameSkip") and earlier <= end < raw.time:  # it left on the way
+                assert seen.terminal
+            elif not birth <= raw.time <= end:
                 assert_same(seen.observation, blank(specs[agent].observation))
                 assert (seen.terminal, reward, discount) == (True, 0, 0)
             if discount == 0:
@@ -105,6 +143,7 @@ def test_specs_spaces_masks_and_absent_agents(name, form, nested):
             elif raw.masks:
                 assert_same(seen.legal_actions.nonzero(), raw.legal[agent].nonzero())
             assert reward == 0 or not timestep.first()
+        earlier = 0 if timestep.last() else raw.time + 1
     assert sum(timestep.first() for timestep, _ in kept) > 2
     for timestep, snapshot in kept:
         assert_same(timestep, snapshot)
@@ -136,7 +175,7 @@ def test_around_a_vector_each_row_is_as_if_alone(name, form):
 
 
 @pytest.mark.parametrize(
-    "name", [n for n in WRAPPERS if n not in ("TeamReward", "ClipAction", "RescaleAction")]
+    "name", [n for n in WRAPPERS if not n.startswith(PARALLEL_ONLY + CONTINUOUS + PICTURES)]
 )
 @pytest.mark.parametrize(
     "game",
@@ -153,11 +192,11 @@ def test_on_real_backends(name, game):
     plain, env = mw.make(game), mw.make(game)
     if name.endswith(("-groups", "-state")):
         name = name.partition("-")[0]
-    if name == "NormalizeObservation" and game.startswith("openspiel"):
-        with pytest.raises(ValueError, match=r"'player_0'.*unbounded.*StandardizeObservation"):
+    if name in UNBOUNDED and game.startswith("openspiel"):
+        with pytest.raises(ValueError, match=f"'player_0'.*{UNBOUNDED[name]}"):
             WRAPPERS[name](env)
         return
-    env = WRAPPERS[name](env)
+    env = mw.StickyActions(env, 0) if name == "StickyActions" else WRAPPERS[name](env)
     for (ours, _), (theirs, _) in zip(play(env, 3), play(plain, 3), strict=True):
         assert_fits_specs(env, ours)
         for agent, (seen, _, _) in by_agent(env, ours).items():

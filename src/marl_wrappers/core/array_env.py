@@ -2,8 +2,9 @@
 
 import abc
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
+from marl_wrappers.core.attributes import Visit, visit_rows
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.statistics import Statistic, StatisticsTree
 from marl_wrappers.core.step import Actions, ArrayStep
@@ -45,6 +46,10 @@ class ArrayEnv(abc.ABC):
         self.send(actions, rows)
         return self.recv()
 
+    def discard(self) -> None:
+        """In place of `recv`, before a reset. No layer sees the step."""
+        self.recv()
+
     @abc.abstractmethod
     def truncate_after_move(self, rows: Sequence[int]) -> None:
         """Makes the next move the last of the current episode in these environments."""
@@ -62,6 +67,10 @@ class ArrayEnv(abc.ABC):
     @abc.abstractmethod
     def backends(self) -> list[Raw]:
         """The backends' own objects."""
+
+    def visit(self, visit: Visit, rows: Sequence[int]) -> list[Any]:
+        """Applies a function to the backends of some rows, in whichever process they are."""
+        return visit_rows(visit, self.backends(), rows)
 
     def get_statistics(self) -> StatisticsTree:
         return ()
@@ -115,6 +124,9 @@ class Layer(ArrayEnv):
     def recv(self) -> ArrayStep:
         return self.on_step(self.inner.recv())
 
+    def discard(self) -> None:
+        self.inner.discard()
+
     def truncate_after_move(self, rows: Sequence[int]) -> None:
         self.inner.truncate_after_move(rows)
 
@@ -129,6 +141,9 @@ class Layer(ArrayEnv):
 
     def backends(self) -> list[Raw]:
         return self.inner.backends()
+
+    def visit(self, visit: Visit, rows: Sequence[int]) -> list[Any]:
+        return self.inner.visit(visit, rows)
 
     def get_statistics(self) -> StatisticsTree:
         return self.inner.get_statistics(), *(each.get() for each in self.statistics.values())

@@ -12,8 +12,10 @@ import numpy as np
 from dm_env import TimeStep, specs
 
 from marl_wrappers.core.array_env import Layer
+from marl_wrappers.core.attributes import Assign, Call, Has, Read
 from marl_wrappers.core.layout import Group, Layout
 from marl_wrappers.core.lifecycle import Lifecycle
+from marl_wrappers.core.rows import chosen_rows
 from marl_wrappers.core.seeding import row_seeds
 from marl_wrappers.core.spaces import Space, batched_spec, spec_of
 from marl_wrappers.core.statistics import merged_state, with_frozen, with_state
@@ -127,6 +129,34 @@ class Environment(_Base):
         """The backend's picture or text, according to its `render_mode`."""
         self._stack.check_idle()
         return _by_row(self, self._stack.render())
+
+    def call(
+        self,
+        name: str,
+        *args: Any,
+        rows: Sequence[int] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """Calls a method of each backend, or reads an attribute. A vector gives a list by row.
+
+        Args:
+            name: It is taken from the outermost of the backend's own wrappers that has it.
+            *args: The method's arguments.
+            rows: Only these rows of a vector, in this order. A batched simulator refuses them: it
+                is called once in each process, and its result stands for all its rows.
+            kwargs: The method's keyword arguments.
+
+        Raises:
+            AttributeError: A backend lacks the name. None was called, and the episodes can go on.
+        """
+        return _by_row(self, visit_backends(self, Call(name, args, kwargs or {}), rows))
+
+    def set_attr(self, name: str, value: Any, rows: Sequence[int] | None = None) -> None:
+        """Sets an attribute that each backend has already. `name` and `rows` are as in `call`.
+
+        With `restart=True`, it is set again on the rows of a worker that is replaced.
+        """
+        visit_backends(self, Assign(name, value), rows)
 
     def close(self) -> None:
         """Releases the backend and any workers. Closing again does nothing."""
@@ -306,6 +336,24 @@ class Environment(_Base):
 
 def _by_row(env: Environment, values: list[Any]) -> Any:
     return values if env.num_envs else values[0]
+
+
+def visit_backends(
+    env: Environment, visit: Assign | Call | Read, rows: Sequence[int] | None = None
+) -> list[Any]:
+    """Visits the backends of some rows, if all of them have the attribute."""
+    stack = env._stack
+    stack.check_idle()
+    rows = chosen_rows(stack.layout, rows)
+    try:
+        for row, found in zip(rows, stack.visit(Has(visit.name), rows)):
+            if not found:
+                place = f" of row {row}" if env.num_envs else ""
+                raise AttributeError(f"The backend{place} has no attribute {visit.name!r}.")
+        return stack.visit(visit, rows)
+    except KeyboardInterrupt:  # which may have stopped a backend in the middle of a change
+        stack.abandon()
+        raise
 
 
 def array_env(env: Environment) -> Lifecycle:

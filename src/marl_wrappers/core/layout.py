@@ -94,6 +94,12 @@ class Layout:
     check_masks: bool = True
     widened_bounds: bool = False
     """Whether padding has made some agent's continuous action bounds wider than its own."""
+    batched: bool = False
+    """Whether one backend object steps many rows."""
+    holds_rows_still: bool = True
+    """Whether some rows can step while the others wait."""
+    random_layers: int = 0
+    """How many layers draw random numbers, those inside a vector's rows included."""
 
     def __post_init__(self) -> None:
         if self.sequential and self.num_envs is not None and (unequal := self.unequal_spaces()):

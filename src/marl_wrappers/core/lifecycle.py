@@ -2,10 +2,13 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from marl_wrappers.core.array_env import ArrayEnv, Layer, beneath
 from marl_wrappers.core.rows import merge_rows
+from marl_wrappers.core.seeding import wrapper_generator
 from marl_wrappers.core.step import Actions, ArrayStep
 from marl_wrappers.core.types import Options, Rows
 
@@ -22,6 +25,8 @@ class Status:
         sender: The outermost layer whose step waits for the caller's `recv`.
         options: Those of the latest reset of all rows.
         listener: Gets every step.
+        seeds: The latest that were given, one for each row.
+        generators: The `rng` of each wrapper that has asked for one, by the wrapper's depth.
     """
 
     name: str
@@ -31,6 +36,8 @@ class Status:
     options: Options = None
     listener: Callable[[ArrayStep], None] | None = None
     closed: bool = False
+    seeds: Sequence[int] | None = None
+    generators: dict[int, np.random.Generator] = dataclasses.field(default_factory=dict)
 
 
 class Lifecycle(Layer):
@@ -52,6 +59,12 @@ class Lifecycle(Layer):
                 "Step that wrapper, or call reset() here."
             )
         return None
+
+    def seed(self, seeds: Sequence[int]) -> None:
+        self.status.seeds = seeds
+        for depth, generator in self.status.generators.items():  # in place: a wrapper may hold it
+            generator.bit_generator.state = wrapper_generator(seeds, depth).bit_generator.state
+        self.inner.seed(seeds)
 
     def restart(self) -> ArrayStep:
         """The reset that a step stands for when there is no episode to continue."""
@@ -105,10 +118,9 @@ class Lifecycle(Layer):
 
     def finish_sent_step(self) -> None:
         """Takes a step that was sent and never received. Workers have, so all vectors must."""
-        if self.status.sender is not None:
+        if (sender := self.status.sender) is not None:
             self.status.sender = None
-            *_, bottom = beneath(self)
-            bottom.recv()
+            sender.discard()
         self.check_idle()
 
     def abandon(self) -> None:

@@ -78,6 +78,11 @@ def select(rows: Array, chosen: Nest, otherwise: Nest) -> Nest:
     return map_leaves(where, chosen, otherwise)
 
 
+def zeros(spec: Nest, leading: Shape) -> Nest:
+    """An array of zeros for each spec of a nest, with leading axes."""
+    return map_leaves(lambda leaf: np.zeros(leading + leaf.shape, leaf.dtype), spec)
+
+
 def constant(shape: Shape, value: Any, dtype: Any) -> np.ndarray:
     """Builds a read-only array, which is safe to hand out on every step."""
     array = np.full(shape, value, dtype)

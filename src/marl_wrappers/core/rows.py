@@ -1,16 +1,18 @@
 """Builds a vector's steps, takes rows out of them and joins them again."""
 
+import reprlib
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
+from marl_wrappers.core.errors import whole_number
 from marl_wrappers.core.kernels import all_equal, any_true
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.nests import map_leaves
 from marl_wrappers.core.step import ArrayStep, Block, first_flags, present_flags
-from marl_wrappers.core.types import Array, Rows
+from marl_wrappers.core.types import Array, Raw, Rows
 
 _fields = attrgetter("observation", "legal_actions", "terminal", "reward", "raw_reward", "discount")
 
@@ -18,6 +20,23 @@ _fields = attrgetter("observation", "legal_actions", "terminal", "reward", "raw_
 def row_numbers(layout: Layout, rows: Rows) -> np.ndarray:
     """The rows as an array, even where None abbreviates it."""
     return np.arange(layout.num_envs or 1) if rows is None else rows
+
+
+def chosen_rows(layout: Layout, rows: Raw) -> list[int]:
+    """Checks a caller's choice of rows, and keeps its order. None means all of them."""
+    count = layout.num_envs or 1
+    if rows is None:
+        return list(range(count))
+    if layout.num_envs is None:
+        raise ValueError("A single environment has no rows. Leave `rows` out.")
+    if layout.batched:
+        raise ValueError("A batched simulator is one object for all its rows. Leave `rows` out.")
+    if not np.iterable(rows):
+        raise ValueError(f"rows must be a list of row numbers, not {rows!r}.")
+    numbers = [whole_number("Each of rows", row, 0) for row in rows]
+    if max(numbers, default=0) >= count or len(set(numbers)) < len(numbers):
+        raise ValueError(f"rows must be distinct and below {count}, not {reprlib.repr(numbers)}.")
+    return numbers
 
 
 def block_index(layout: Layout, rows: Rows, agent: Array) -> Any:

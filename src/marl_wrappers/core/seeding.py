@@ -10,6 +10,7 @@ from marl_wrappers.core.errors import whole_number
 SEED_LIMIT = 2**31
 """Backends refuse larger seeds, some of them because they keep a seed in a C int."""
 _MIXING_ROUNDS = ((30, np.uint64(0xBF58476D1CE4E5B9)), (27, np.uint64(0x94D049BB133111EB)))
+_GOLDEN_STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
 def derive_seed(seed: int, *path: int) -> int:
@@ -28,6 +29,23 @@ def row_seeds(seed: Any, num_envs: int | None) -> list[int]:
     if len(seed) != num_envs:
         raise ValueError(f"Got {len(seed)} seeds for {num_envs} rows. Give one, or one per row.")
     return [whole_number("seed", each, 0) for each in seed]
+
+
+def wrapper_generator(seeds: Sequence[int] | None, depth: int) -> np.random.Generator:
+    """A generator that is independent of the backend's, and of those at other depths."""
+    entropy = None if seeds is None else list(seeds)
+    return np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=(4, depth)))
+
+
+def _mixed(values: np.ndarray) -> np.ndarray:
+    """The mixing function of SplitMix64, since SeedSequence takes only one seed at a time."""
+    for shift, factor in _MIXING_ROUNDS:
+        values = (values ^ (values >> shift)) * factor
+    return values
+
+
+def _small_seeds(seeds: Sequence[int]) -> np.ndarray:
+    return np.array([seed if seed < SEED_LIMIT else derive_seed(seed) for seed in seeds], np.uint64)
 
 
 class SeedStream:
@@ -62,8 +80,7 @@ class RowSeeds:
         self.restart(np.random.default_rng().integers(SEED_LIMIT, size=count).tolist())
 
     def restart(self, seeds: Sequence[int]) -> None:
-        small = [seed if seed < SEED_LIMIT else derive_seed(seed) for seed in seeds]
-        self._first = np.array(small, np.uint64)
+        self._first = _small_seeds(seeds)
         self._episodes = np.zeros_like(self._first)
 
     def next(self, rows: np.ndarray) -> np.ndarray:
@@ -71,10 +88,32 @@ class RowSeeds:
         first = self._first[rows]
         episodes = self._episodes[rows]
         self._episodes[rows] += 1
-        # The mixing function of SplitMix64, since SeedSequence takes only one seed at a time.
-        mixed = first + (episodes << 32)
-        for shift, factor in _MIXING_ROUNDS:
-            mixed = (mixed ^ (mixed >> shift)) * factor
+        mixed = _mixed(first + (episodes << 32))
         seeds = np.zeros(len(self._first), np.int64)
         seeds[rows] = np.where(episodes, mixed >> 33, first)
         return seeds
+
+
+class RowStreams:
+    """Random numbers for each row, which follow from its seed, its episode and a counter.
+
+    Attributes:
+        keys: All its state: for each row, the key of this episode and that of the next.
+    """
+
+    def __init__(self, count: int, stream: int) -> None:
+        self._stream = np.uint64((stream + 1) << 32)
+        self.keys = np.random.default_rng().integers(2**64, size=(count, 2), dtype=np.uint64)
+
+    def restart(self, seeds: Sequence[int]) -> None:
+        self.keys[:] = _mixed(_small_seeds(seeds) + self._stream)[:, None]
+
+    def start_episodes(self, rows: np.ndarray) -> None:
+        if len(rows):
+            self.keys[rows, 0] = self.keys[rows, 1]
+            self.keys[rows, 1] = _mixed(~self.keys[rows, 1])
+
+    def uniform(self, rows: np.ndarray, counters: np.ndarray) -> np.ndarray:
+        """A number in [0, 1) for each of `counters`, which is `[rows, any]`."""
+        bits = _mixed(self.keys[rows, :1] + counters.astype(np.uint64) * _GOLDEN_STEP)
+        return np.asarray((bits >> 11) / 2**53)

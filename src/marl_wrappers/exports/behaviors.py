@@ -24,21 +24,29 @@ from marl_wrappers.exports.behavior_steps import (
     ObservationSpec,
     TerminalSteps,
 )
-from marl_wrappers.exports.driver import check_ours, needs_reset_if_interrupted
+from marl_wrappers.exports.driver import needs_reset_if_interrupted
+from marl_wrappers.exports.opening import VectorExportable, opened
+from marl_wrappers.factory import make
+from marl_wrappers.vector.factory import make_vector
 from marl_wrappers.wrappers.splitting import GroupSplitter
 
 _FLOAT32 = np.dtype(np.float32)
 
 
-def to_behaviors(env: Environment) -> "Behaviors":
+def to_behaviors(env: VectorExportable, **options: Any) -> "Behaviors":
     """Steps a single or vector environment in ML-Agents' way, with a behaviour for each group.
 
     The id of `possible_agents[i]` in row `r` is `r * len(possible_agents) + i`. Episodes follow
     one another without a reset.
+
+    Args:
+        env: An environment, or its id or factory.
+        **options: For `make`, or with `num_envs` or a list of factories for `make_vector`.
     """
-    check_ours(env, "to_behaviors")
-    refuse_overrides(env, ["step"], "to_behaviors")
-    return Behaviors(env)
+    maker = make_vector if "num_envs" in options or isinstance(env, (list, tuple)) else make
+    with opened(env, "to_behaviors", options, maker) as ours:
+        refuse_overrides(ours, ["step"], "to_behaviors")
+        return Behaviors(ours)
 
 
 class _GroupConverter:
@@ -125,10 +133,11 @@ class Behaviors:
 
     Attributes:
         behavior_specs: A `BehaviorSpec` for each group.
+        environment: Our environment.
     """
 
     def __init__(self, env: Environment) -> None:
-        self._env = env
+        self.environment = env
         self._arrays = array_env(env)
         layout = self._arrays.layout
         self._splitter = GroupSplitter(layout)
@@ -141,7 +150,7 @@ class Behaviors:
     @needs_reset_if_interrupted
     def reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
         """Starts an episode everywhere, with the arguments of `Environment.reset`."""
-        self._env.reset(seed, options)
+        self.environment.reset(seed, options)
         self._gather()
 
     def get_steps(self, behavior_name: str) -> tuple[DecisionSteps, TerminalSteps]:
@@ -194,7 +203,7 @@ class Behaviors:
 
     def close(self) -> None:
         """Closes the environment beneath."""
-        self._env.close()
+        self.environment.close()
 
     def __enter__(self) -> Self:
         return self
@@ -228,7 +237,7 @@ class Behaviors:
                     self._ended.setdefault(block.group, []).append(endings)
             if not all(block.terminal.all() for block in blocks):
                 break
-            self._env.step(None)
+            self.environment.step(None)
             step = self._arrays.awaiting()
         for block in blocks:
             asking = self._asking[block.group] = self._behaviors[block.group].decisions(block)

@@ -7,38 +7,41 @@ import dm_env
 import numpy as np
 from dm_env import StepType, TimeStep
 
-from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.environment_spec import AgentSpec, make_environment_spec
 from marl_wrappers.core.types import Agent
 from marl_wrappers.exports.driver import Driver, needs_reset_if_interrupted
+from marl_wrappers.exports.opening import Exportable, opened
 from marl_wrappers.exports.view import AgentView
 
 
 def to_dm_env(
-    env: Environment,
+    env: Exportable,
     agent: Agent | None = None,
     opponents: Any = None,
     *,
     replace_masked: bool = True,
+    **options: Any,
 ) -> dm_env.Environment:
     """Gives the strict form of dm_env: FIRST has no reward or discount, and specs fit timesteps.
 
     Without `agent`, the caller plays everyone: with dicts by agent in a parallel environment, and
     turn by turn, as `current_agent` says, in a sequential one whose agents have equal specs.
-    Observations are `OLT`s, and `reset` takes a seed and options.
+    Observations are `OLT`s, and `reset` takes a seed and options. `.environment` is ours.
 
     Args:
-        env: A single environment.
+        env: A single environment, or its id or factory.
         agent: Shows only this agent's side, as `to_gymnasium` does.
         opponents: With `agent`, the executor that plays the others, as in `to_gymnasium`.
         replace_masked: Plays a random legal action in place of a masked one, with one warning,
             since dm_env lets a caller pick any action of the spec. False raises
             `IllegalActionError`.
+        **options: For `make`, with an id or a factory.
     """
-    driver = Driver(env, "to_dm_env", replace_masked)
-    if agent is None and opponents is None:
-        return _Everyone(driver)
-    return _OneAgent(driver, AgentView(driver, agent, opponents))
+    with opened(env, "to_dm_env", options) as ours:
+        driver = Driver(ours, "to_dm_env", replace_masked)
+        if agent is None and opponents is None:
+            return _Everyone(driver)
+        return _OneAgent(driver, AgentView(driver, agent, opponents))
 
 
 class _Strict(dm_env.Environment):  # type: ignore[misc]
@@ -46,7 +49,7 @@ class _Strict(dm_env.Environment):  # type: ignore[misc]
 
     def __init__(self, driver: Driver, agent: Agent | None) -> None:
         self._driver = driver
-        self._env = driver.env
+        self.environment = driver.env
         self._agent = agent
         self._specs = make_environment_spec(driver.env).agents
         self._options: dict[str, Any] | None = None
@@ -69,7 +72,7 @@ class _Strict(dm_env.Environment):  # type: ignore[misc]
         return self._spec(lambda specs: specs.discounts)
 
     def close(self) -> None:
-        self._env.close()
+        self.environment.close()
 
 
 class _Everyone(_Strict):
@@ -84,7 +87,7 @@ class _Everyone(_Strict):
 
     @property
     def current_agent(self) -> Agent:
-        return self._env.current_agent  # type: ignore[no-any-return]
+        return self.environment.current_agent  # type: ignore[no-any-return]
 
     @needs_reset_if_interrupted
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> TimeStep:

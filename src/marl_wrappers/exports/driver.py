@@ -14,22 +14,22 @@ from marl_wrappers.core.types import OLT, Agent
 from marl_wrappers.loops.random import random_actions
 
 Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-def check_ours(env: Any, export: str) -> None:
-    if not isinstance(env, Environment):
-        raise TypeError(f"{export} takes an environment from make() or wrap(), not {env!r:.100}.")
+MASKED_ACTION = (
+    "The action {action} of {owner} is masked, so a random legal one is played in its place, now "
+    "and whenever this happens again. Choose from the action mask, or pass replace_masked=False to "
+    "get an error."
+)
 
 
 def needs_reset_if_interrupted(method: Method) -> Method:
-    """For an export's `reset` and `step`, whose own records may then lag behind its `_env`."""
+    """For an export's `reset` and `step`, whose own records may then lag behind its environment."""
 
     @functools.wraps(method)
     def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             return method(self, *args, **kwargs)
         except KeyboardInterrupt:
-            array_env(self._env).abandon()
+            array_env(self.environment).abandon()
             raise
 
     return cast(Method, guarded)
@@ -39,11 +39,11 @@ class Driver:
     """Resets and steps a single environment, and can stand in legal actions for masked ones."""
 
     def __init__(self, env: Environment, export: str, replace_masked: bool) -> None:
-        check_ours(env, export)
         if env.num_envs is not None:
             raise ValueError(
                 f"{export} takes a single environment, since that interface has no batch axis. "
-                "Export each environment alone, or use to_behaviors, which takes a vector."
+                "Export each environment alone. to_gymnasium_vector, to_sb3 and to_behaviors take "
+                "a vector."
             )
         self.env = env
         self.layout = array_env(env).layout
@@ -99,10 +99,5 @@ class Driver:
 
         if seen.terminal or fits(seen.legal_actions) or not fits(None):
             return action
-        self._warn_once(
-            "masked",
-            f"The action {action} of agent {agent!r} is masked, so a random legal one is played in "
-            "its place, now and whenever this happens again. Choose from the action mask, or pass "
-            "replace_masked=False to get an error.",
-        )
+        self._warn_once("masked", MASKED_ACTION.format(action=action, owner=f"agent {agent!r}"))
         return random_actions(checker.space, seen.legal_actions, self._rng)

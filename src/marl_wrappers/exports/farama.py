@@ -1,8 +1,8 @@
 """Observations, masks and rendering in the form that Gymnasium and PettingZoo share."""
 
 import copy
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
@@ -12,8 +12,10 @@ from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.nests import leaves, map_leaves
 from marl_wrappers.core.spaces import Space, space_parts
-from marl_wrappers.core.types import Agent, Nest
+from marl_wrappers.core.types import Agent, Nest, Shape
 
+InfoKeys: TypeAlias = Iterable[str] | None
+"""The entries of a backend's info that an export passes on. None means all of them."""
 _CHOICES = (spaces.Discrete, spaces.MultiDiscrete)
 _FREE_BIT = 2
 """In Gymnasium's mask of a `MultiBinary` space, 0 and 1 each demand that value."""
@@ -22,7 +24,8 @@ _FREE_BIT = 2
 class Format:
     """Converts one agent's values. Its action space is a copy, which users seed and sample."""
 
-    def __init__(self, layout: Layout, agent: Agent) -> None:
+    def __init__(self, layout: Layout, agent: Agent, info_keys: InfoKeys) -> None:
+        self.info_keys = checked_keys(info_keys)
         observation_space = layout.group_of(agent).observation_space
         action_space = layout.group_of(agent).action_space
         self._padded_bits = layout.group_of(agent).padded_bits
@@ -41,8 +44,10 @@ class Format:
         return map_leaves(self._mask, self._choices, legal_actions)
 
     def _mask(self, space: Space, legal: Nest) -> Nest:
-        if isinstance(space, _CHOICES):
-            return map_leaves(lambda branch: branch.astype(np.int8), legal)
+        if isinstance(space, spaces.Discrete):
+            return legal.astype(np.int8)
+        if isinstance(space, spaces.MultiDiscrete):
+            return nested_like([branch.astype(np.int8) for branch in legal], space.nvec.shape)
         # Gymnasium's 0 would forbid padded bits, which are only ignored.
         if isinstance(space, spaces.MultiBinary) and not (self._padded_bits or legal.all()):
             return legal.astype(np.int8) * _FREE_BIT
@@ -50,11 +55,37 @@ class Format:
 
     def info(self, given: Mapping[str, Any], legal_actions: Nest | None) -> dict[str, Any]:
         """The backend's info with this mask. Its own may predate a wrapper, so it is left out."""
-        info = {key: value for key, value in given.items() if key != MASK}
+        keys = given if self.info_keys is None else self.info_keys
+        info = {key: given[key] for key in keys if key != MASK and key in given}
         mask = None if legal_actions is None else self.mask(legal_actions)
         if any(part is not None for part in leaves(mask)):
             info[MASK] = mask
         return info
+
+
+def checked_keys(info_keys: InfoKeys) -> tuple[str, ...] | None:
+    if isinstance(info_keys, str) or not isinstance(info_keys, Iterable | None):
+        raise ValueError(f"info_keys must be a list of keys, or None for all, not {info_keys!r}.")
+    return None if info_keys is None else tuple(info_keys)
+
+
+def nested_like(branches: Sequence[Any], shape: Shape) -> tuple[Any, ...]:
+    """Nests the branches of a `MultiDiscrete` like its `nvec`."""
+    for size in reversed(shape[1:]):
+        branches = [tuple(branches[n : n + size]) for n in range(0, len(branches), size)]
+    return tuple(branches)
+
+
+def flat_masks(space: Space, legal_actions: Nest, leading: Shape = ()) -> np.ndarray:
+    """The form of maskable trainers: one bool vector for each agent, with branches end to end."""
+
+    def choices(part: Space, legal: Nest) -> Nest:
+        if isinstance(part, spaces.MultiBinary):  # each bit is a choice between 0 and 1
+            return np.stack([np.full(legal.shape, True), legal], -1)
+        return legal
+
+    masks = leaves(map_leaves(choices, space_parts(space), legal_actions))
+    return np.concatenate([mask.reshape(*leading, -1) for mask in masks], -1)
 
 
 def _member(space: Space, value: Any) -> Any:

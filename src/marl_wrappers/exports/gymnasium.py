@@ -5,57 +5,57 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.errors import whole_number
-from marl_wrappers.core.nests import leaves, map_leaves
-from marl_wrappers.core.spaces import Space, space_parts
-from marl_wrappers.core.types import OLT, Agent, Nest
+from marl_wrappers.core.types import OLT, Agent
 from marl_wrappers.exports.driver import Driver, needs_reset_if_interrupted
-from marl_wrappers.exports.farama import Format, rendering
+from marl_wrappers.exports.farama import Format, InfoKeys, flat_masks, rendering
+from marl_wrappers.exports.opening import Exportable, opened
 from marl_wrappers.exports.view import AgentView
 
 
 def to_gymnasium(
-    env: Environment,
+    env: Exportable,
     agent: Agent | None = None,
     opponents: Any = None,
     *,
     replace_masked: bool = True,
+    info_keys: InfoKeys = None,
+    **options: Any,
 ) -> "GymnasiumExport":
     """Shows one agent's side of a single environment as a `gymnasium.Env`.
 
     A step's reward is all that the agent earned until its next turn, and the first step's includes
     what it earned before. The mask is in `info["action_mask"]` and in `action_masks()`.
+    `.environment` is our environment.
 
     Args:
-        env: A single environment, parallel or sequential.
+        env: A single environment, parallel or sequential, or its id or factory.
         agent: Whose side to show. It may be left out if there is only one.
         opponents: An executor that plays all other agents; by default, at random among the legal
             actions. If it has a `seed` method, a seeded reset calls it.
         replace_masked: Plays a random legal action in place of a masked one, with one warning,
             since Gymnasium lets a caller pick any action of the space. False raises
             `IllegalActionError`.
+        info_keys: The backend's entries to pass on in `info`; by default all. The mask stays.
+        **options: For `make`, with an id or a factory.
     """
-    return GymnasiumExport(Driver(env, "to_gymnasium", replace_masked), agent, opponents)
-
-
-def _flat_mask(space: Space, legal: Nest) -> Nest:
-    if isinstance(space, gymnasium.spaces.MultiBinary):
-        # Maskable trainers treat each bit as a choice between 0 and 1.
-        return np.stack([np.full(legal.shape, True), legal], -1).ravel()
-    return map_leaves(np.ravel, legal)
+    with opened(env, "to_gymnasium", options) as ours:
+        driver = Driver(ours, "to_gymnasium", replace_masked)
+        return GymnasiumExport(driver, agent, opponents, info_keys)
 
 
 class GymnasiumExport(gymnasium.Env[Any, Any]):
     """What `to_gymnasium` returns."""
 
-    def __init__(self, driver: Driver, agent: Agent | None, opponents: Any) -> None:
-        self._env = driver.env
+    def __init__(
+        self, driver: Driver, agent: Agent | None, opponents: Any, info_keys: InfoKeys
+    ) -> None:
+        self.environment = driver.env
         self._view = AgentView(driver, agent, opponents)
-        self._format = Format(driver.layout, self._view.agent)
+        self._format = Format(driver.layout, self._view.agent, info_keys)
         self.observation_space = self._format.observation_space
         self.action_space = self._format.action_space
-        self.render_mode, self.metadata = rendering(self._env)
+        self.render_mode, self.metadata = rendering(self.environment)
         self._seen: OLT | None = None
 
     @needs_reset_if_interrupted
@@ -80,18 +80,19 @@ class GymnasiumExport(gymnasium.Env[Any, Any]):
         """The latest mask as one flat bool array, True for legal, with branches end to end."""
         if self._seen is None:
             raise gymnasium.error.ResetNeeded("There is no mask yet. Call reset() first.")
-        masks = map_leaves(_flat_mask, space_parts(self.action_space), self._seen.legal_actions)
-        return np.concatenate(leaves(masks))
+        return flat_masks(self.action_space, self._seen.legal_actions)
 
     def render(self) -> Any:
         """The backend's picture or text."""
-        return self._env.render()
+        return self.environment.render()
 
     def close(self) -> None:
         """Closes the environment beneath."""
-        self._env.close()
+        self.environment.close()
 
     def _show(self, seen: OLT) -> tuple[Any, dict[str, Any]]:
         self._seen = seen
-        info = self._format.info(self._env.infos.get(self._view.agent, {}), seen.legal_actions)
+        info = self._format.info(
+            self.environment.infos.get(self._view.agent, {}), seen.legal_actions
+        )
         return self._format.observation(seen.observation), info

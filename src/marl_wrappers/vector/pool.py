@@ -7,13 +7,13 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from operator import methodcaller
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
 from marl_wrappers.core.array_env import ArrayEnv
-from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.attributes import Assign, Visit
 from marl_wrappers.core.errors import WorkerError
 from marl_wrappers.core.kernels import joined
 from marl_wrappers.core.layout import Layout
@@ -24,6 +24,7 @@ from marl_wrappers.core.statistics import StatisticsTree
 from marl_wrappers.core.step import Actions, ArrayStep
 from marl_wrappers.core.types import Agent, Infos, Nest, Options, Raw, Rows
 from marl_wrappers.vector.buffer import StepBuffer, bytes_per_step
+from marl_wrappers.vector.joined import RowRecipe
 from marl_wrappers.vector.memory import SharedMemory
 from marl_wrappers.vector.processes import Request, Worker, WorkerLostError, stop, wait
 from marl_wrappers.vector.worker import Share
@@ -36,6 +37,14 @@ _Arguments = dict[int, tuple[Any, ...]]
 """By the position of a worker, the arguments of its request."""
 
 
+class _Assignment(NamedTuple):
+    """A `set_attr`, and the rows on which no later one has replaced it."""
+
+    name: str
+    pickled: bytes
+    rows: set[int]
+
+
 def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -45,7 +54,7 @@ class WorkerPool(ArrayEnv):
 
     def __init__(
         self,
-        recipe: Callable[[], Environment],
+        recipes: Sequence[RowRecipe],
         layout: Layout,
         num_workers: int,
         copy: bool,
@@ -53,7 +62,7 @@ class WorkerPool(ArrayEnv):
         restart: bool,
     ) -> None:
         try:
-            self._pickled = cloudpickle.dumps((recipe, layout))
+            self._pickled = cloudpickle.dumps((recipes, layout))
         except Exception as error:
             raise ValueError(
                 f"The factory cannot be sent to workers ({error}). Let it create all that it "
@@ -72,6 +81,7 @@ class WorkerPool(ArrayEnv):
         self._sent_rows: Rows = None
         self._seeds: Sequence[int] | None = None
         self._pickled_options = pickle.dumps(None)
+        self._assignments: list[_Assignment] = []
         self._restarts = itertools.count()
         self._to_replace: set[int] = set()
         """A position stays here until its new worker is ready, so Ctrl-C leaves none half made."""
@@ -146,6 +156,25 @@ class WorkerPool(ArrayEnv):
     def backends(self) -> list[Raw]:
         raise AttributeError("The backends live in worker processes. Use num_workers=0.")
 
+    def visit(self, visit: Visit, rows: Sequence[int]) -> list[Any]:
+        try:
+            pickled = cloudpickle.dumps(visit)
+        except Exception as error:
+            raise ValueError(
+                f"That value cannot be sent to workers ({error}). Pass plain data, and let the "
+                "backend create what it needs."
+            ) from error
+        wanted = set(rows)
+        own = [sorted(wanted.intersection(worker.rows)) for worker in self._workers]
+        arguments = {n: (pickled, share) for n, share in enumerate(own) if share}
+        answers = self._request(Share.visit, arguments)
+        if self._restart and isinstance(visit, Assign):
+            self._remember(_Assignment(visit.name, pickled, wanted))
+        results: dict[int, Any] = {}
+        for position, answer in answers.items():
+            results.update(zip(own[position], pickle.loads(answer)))
+        return [results[row] for row in rows]
+
     def get_statistics(self) -> StatisticsTree:
         if leaves(self._statistics):
             self._statistics = tuple(self._call_all(methodcaller("get_statistics")))
@@ -160,6 +189,13 @@ class WorkerPool(ArrayEnv):
         self._failure = RuntimeError("This environment is closed. Make a new one.")
         self._stop()
         del self._memory, self._buffer
+
+    def _remember(self, new: _Assignment) -> None:
+        earlier = [
+            old._replace(rows=old.rows - new.rows) if old.name == new.name else old
+            for old in self._assignments
+        ]
+        self._assignments = [each for each in [*earlier, new] if each.rows]
 
     def _shares(self, rows: Rows) -> dict[int, Rows]:
         """The workers that have some of these rows, each with those counted from its first."""
@@ -283,7 +319,7 @@ class WorkerPool(ArrayEnv):
                 failures = 0
 
     def _replace(self, position: int) -> None:
-        """Starts a worker for the same rows, with fresh seeds, and resets it."""
+        """Starts a worker for the same rows and attributes, with fresh seeds, and resets it."""
         old = self._workers[position]
         if not old.process.is_ours():  # two workers would write the same rows
             raise RuntimeError("A forked process cannot replace a worker. Make a new vector here.")
@@ -291,6 +327,9 @@ class WorkerPool(ArrayEnv):
         new = Worker(self._memory, old.rows, self._spin)
         self._workers[position] = new
         self._build([new])
+        for assignment in self._assignments:
+            if rows := sorted(assignment.rows.intersection(new.rows)):
+                self._insist([new], Share.visit, assignment.pickled, rows)
         if self._seeds is not None:
             restart = next(self._restarts)
             seeds = [derive_seed(self._seeds[row], 2, restart) for row in new.rows]

@@ -3,16 +3,12 @@
 import numpy as np
 
 from marl_wrappers.core.array_env import Layer
-from marl_wrappers.core.nests import map_leaves, put, select, take
+from marl_wrappers.core.nests import put, select, take, zeros
 from marl_wrappers.core.rows import block_index, merge_rows, row_numbers
 from marl_wrappers.core.spaces import spec_of
 from marl_wrappers.core.step import FIRST, LAST, MID, Actions, ArrayStep, Block
-from marl_wrappers.core.types import Array, Nest, Options, Rows, Shape
+from marl_wrappers.core.types import Array, Options, Rows
 from marl_wrappers.vector.pool import WorkerPool
-
-
-def _zeros(spec: Nest, leading: Shape) -> Nest:
-    return map_leaves(lambda leaf: np.zeros(leading + leaf.shape, leaf.dtype), spec)
 
 
 class Recovery(Layer):
@@ -28,7 +24,7 @@ class Recovery(Layer):
         groups = {}
         for name, group in self.layout.block_groups.items():
             members = (*rows, len(group.agents))
-            seen = _zeros((group.observation_spec, group.legal_spec), members)
+            seen = zeros((group.observation_spec, group.legal_spec), members)
             groups[name] = {"seen": seen, "playing": np.zeros(members, bool)}
         space = self.layout.state_space
         self.memory = {
@@ -36,7 +32,7 @@ class Recovery(Layer):
             "ended": np.ones(rows, bool),
             "moves": np.zeros(rows, np.int64),
             "agent": np.zeros(rows, np.int64),
-            "state": () if space is None else _zeros(spec_of(space), rows),
+            "state": () if space is None else zeros(spec_of(space), rows),
         }
 
     def reset(self, options: Options, rows: Rows = None) -> ArrayStep:

@@ -15,6 +15,7 @@ import cloudpickle
 import numpy as np
 
 from marl_wrappers.core.array_env import ArrayEnv
+from marl_wrappers.core.attributes import visit_rows
 from marl_wrappers.core.errors import IllegalActionError
 from marl_wrappers.core.step import ArrayStep
 from marl_wrappers.core.types import Rows
@@ -71,8 +72,8 @@ class Share:
 
     def build(self, pickled: bytes) -> bool:
         """Makes the environments, and tells whether they translate actions."""
-        recipe, layout = pickle.loads(pickled)
-        self._env = make_rows(recipe, self._rows, dataclasses.replace(layout, num_envs=None))
+        recipes, layout = pickle.loads(pickled)
+        self._env = make_rows(recipes, self._rows, dataclasses.replace(layout, num_envs=None))
         self._cleanup.callback(self._env.close)
         self._buffer = StepBuffer(layout, self._memory, slice(self._rows.start, self._rows.stop))
         if isinstance(self._env, Stepper):
@@ -101,6 +102,11 @@ class Share:
     def call(self, function: Callable[[ArrayEnv], Any]) -> bytes:
         # Infos may hold classes from the user's script, which plain pickle cannot find here.
         return cloudpickle.dumps(function(self._env))  # type: ignore[no-any-return]
+
+    def visit(self, pickled_visit: bytes, rows: Sequence[int]) -> bytes:
+        """Unlike the other methods, it counts rows from the vector's first."""
+        visit = pickle.loads(pickled_visit)
+        return self.call(lambda env: visit_rows(visit, env.backends(), rows, self._rows.start))
 
     def _publish(self, step: ArrayStep) -> list[np.ndarray]:
         self._buffer.write(step)

@@ -1,12 +1,16 @@
-"""Wrappers for continuous actions."""
+"""Wrappers that change the values of actions."""
 
+from collections.abc import Callable
 from typing import Any, TypeGuard
 
 import numpy as np
 from gymnasium import spaces
 
 from marl_wrappers.core.environment import Environment, array_env
+from marl_wrappers.core.errors import CONVERSION_ERRORS
+from marl_wrappers.core.legality import allowed
 from marl_wrappers.core.nests import leaves, map_leaves
+from marl_wrappers.core.reading import reader_for
 from marl_wrappers.core.spaces import Space, box, map_space, space_parts
 from marl_wrappers.core.step import Block
 from marl_wrappers.core.types import Array, Nest
@@ -90,3 +94,83 @@ def _rescaled(own: Space, outer: spaces.Box, action: Array) -> Array:
     low = outer.low.astype(np.float64)
     share = (action - low) / (outer.high - low)
     return (1 - share) * own.low + share * own.high  # exact at both ends
+
+
+class ActionLambda(ActionWrapper):
+    """Applies a function to the action of each agent that acts.
+
+    A new `Discrete` space gets true masks: when a mask first forbids something, `function` is tried
+    once on each choice. Any other space keeps the masks if they fit it, and otherwise has none.
+
+    Args:
+        env: The environment.
+        function: From one agent's action in the new space to an action of `env`.
+        space: The new Gymnasium space, or a function from the old space to it. By default the
+            space stays.
+    """
+
+    def __init__(
+        self,
+        env: Environment,
+        function: Callable[[Any], Any],
+        space: Space | Callable[[Space], Space] | None = None,
+    ) -> None:
+        if not callable(function):
+            raise TypeError(f"ActionLambda needs a function, not {function!r}.")
+        self._function = function
+        self._space = space
+        self._tables: dict[str, tuple[Nest, np.ndarray]] = {}
+        super().__init__(env)
+        self._old = array_env(env).layout.groups
+        self._new = array_env(self).layout.groups
+
+    def transform_space(self, space: Space, group: str) -> Space:
+        if self._space is None:
+            return space
+        return self._space(space) if callable(self._space) else self._space
+
+    @trusted
+    def transform(self, action: Nest, block: Block) -> Nest:
+        checker = self._new[block.group].checker
+        filler = self._old[block.group].checker.filler
+        if not block.terminal.ndim:
+            return self._function(checker.one(action, None))
+
+        def apply(given: Any, idle: Any) -> Any:
+            if isinstance(idle, list):
+                return list(map(apply, given, idle))
+            return filler if idle else self._function(given)
+
+        return apply(checker.for_backends(action, block.terminal.ndim), block.terminal.tolist())
+
+    def transform_legal_actions(self, legal_actions: Nest, block: Block) -> Nest:
+        new_space = self._new[block.group].action_space
+        live = np.asarray(block.discount != 0)
+        masked = not all(mask[live].all() for mask in leaves(legal_actions))
+        if not (masked and isinstance(new_space, spaces.Discrete)):
+            return super().transform_legal_actions(legal_actions, block)
+        old = self._old[block.group]
+        results, fitting = self._table(block.group, new_space)
+        results = map_leaves(lambda leaf: leaf[(None,) * live.ndim], results)
+        masks = map_leaves(lambda mask: np.expand_dims(mask, live.ndim), legal_actions)
+        legal = allowed(old.action_space, results, masks, old.padded_bits)
+        # A result that fits no mask is left to the check of the action, which says what is wrong.
+        return (legal | ~fitting) & live[..., None]
+
+    def _table(self, group: str, space: "spaces.Discrete[Any]") -> tuple[Nest, np.ndarray]:
+        """What `function` makes of each choice, and whether that lies in the old space."""
+        if group not in self._tables:
+            old = self._old[group]
+            results = []
+            fitting = []
+            for choice in range(space.start, space.start + space.n):
+                result = self._function(choice)
+                try:
+                    results.append(old.checker.one(result, None))
+                    fitting.append(True)
+                except CONVERSION_ERRORS:
+                    results.append(old.checker.filler)
+                    fitting.append(False)
+            table = reader_for(old.action_spec).many(results, (len(results),))
+            self._tables[group] = (table, np.array(fitting))
+        return self._tables[group]

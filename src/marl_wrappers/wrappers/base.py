@@ -8,7 +8,8 @@ import numpy as np
 
 from marl_wrappers.core.array_env import Layer
 from marl_wrappers.core.environment import Environment, add_layer, array_env, refuse_overrides
-from marl_wrappers.core.nests import map_leaves
+from marl_wrappers.core.nests import map_leaves, zeros
+from marl_wrappers.core.seeding import wrapper_generator
 from marl_wrappers.core.spaces import Space, supported_space
 from marl_wrappers.core.step import Block
 from marl_wrappers.core.types import Nest
@@ -20,13 +21,29 @@ class NotAdaptedError(TypeError):
     """One of our wrappers was given something other than one of our environments."""
 
 
+class _SeededGenerator:
+    """Makes `Wrapper.rng` on first use. It has no `__set__`, so a subclass's own `rng` hides it."""
+
+    def __get__(self, wrapper: "Wrapper | None", owner: type) -> np.random.Generator:
+        if wrapper is None:
+            raise AttributeError("Only an instance has rng.")
+        status = array_env(wrapper).status
+        depth = len(list(wrappers_of(wrapper)))
+        if depth not in status.generators:
+            status.generators[depth] = wrapper_generator(status.seeds, depth)
+        return status.generators[depth]
+
+
 class Wrapper(Environment):
     """An environment around another one. By itself it changes nothing.
 
     Attributes:
         env: The environment beneath.
+        rng: A NumPy generator of this wrapper's own, which restarts whenever the environment is
+            given a seed. Around a vector, all rows share it.
     """
 
+    rng = _SeededGenerator()
     _arguments: str
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -85,8 +102,7 @@ def _hook(wrapper: Wrapper, name: str) -> Hook:
 def declare_memory(wrapper: Wrapper, group: str, spec: Nest) -> Nest:
     """Arrays of `[envs, agents, ...]` that a wrapper keeps between steps, for `block.index`."""
     layer = top_layer(wrapper)
-    leading = layer.layout.members_shape(group)
-    layer.memory[group] = map_leaves(lambda leaf: np.zeros(leading + leaf.shape, leaf.dtype), spec)
+    layer.memory[group] = zeros(spec, layer.layout.members_shape(group))
     return layer.memory[group]
 
 

@@ -1,12 +1,13 @@
 """Wrappers that scale by running statistics."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import optree
 from dm_env import specs
+from gymnasium import spaces
 
 from marl_wrappers.core.array_env import Layer
 from marl_wrappers.core.environment import Environment, add_layer, array_env
@@ -81,6 +82,7 @@ class StandardizeObservation(ObservationWrapper):
         per_agent: Keeps statistics for each agent instead of each group.
         include_state: Standardises `extras["state"]` too.
         clip: Limits the results to `[-clip, clip]`.
+        keys: Only these entries of a dict. The others stay as they are.
     """
 
     def __init__(
@@ -90,20 +92,25 @@ class StandardizeObservation(ObservationWrapper):
         per_agent: bool = False,
         include_state: bool = False,
         clip: float | None = None,
+        *,
+        keys: Sequence[str] | None = None,
     ) -> None:
+        if isinstance(keys, str) or (keys is not None and not len(keys)):
+            raise ValueError(f"keys must list some entries of the observation, not {keys!r}.")
         if over not in ("time", "features"):
             raise ValueError(f"over must be 'time' or 'features', not {over!r}.")
         if clip is not None and not clip > 0:
             raise ValueError(f"clip must be positive or None, not {clip!r}.")
         self._clip = clip
+        self._keys = None if keys is None else list(keys)
         self._unscaled: dict[str, Space] = {}
         super().__init__(env)
         layout = array_env(env).layout
         maker = MomentsMaker(top_layer(self), "observation")
 
         def scalers(space: Space, group: str | None) -> Callable[..., Nest]:
-            def scaler(keys: tuple[Any, ...], part: Any) -> _Scaler:
-                path = "".join(f"/{key}" for key in keys)
+            def scaler(entries: tuple[Any, ...], part: Any) -> _Scaler:
+                path = "".join(f"/{entry}" for entry in entries)
                 if over == "features":
                     return _Scaler(part, [], clip)
                 if group is None:
@@ -121,8 +128,15 @@ class StandardizeObservation(ObservationWrapper):
             add_layer(self, _StateLayer(top_layer(self), space, scalers(layout.state_space, None)))
 
     def transform_space(self, space: Space, group: str) -> Space:
-        self._unscaled[group] = space
-        return map_space(self._scaled_space, space)
+        if self._keys is None:
+            self._unscaled[group] = space
+            return map_space(self._scaled_space, space)
+        entries = space.spaces if isinstance(space, spaces.Dict) else {}
+        if missing := [key for key in self._keys if key not in entries]:
+            raise ValueError(f"keys names {missing}, but {space} has no such entry.")
+        self._unscaled[group] = spaces.Dict([(key, entries[key]) for key in self._keys])
+        scaled = {key: map_space(self._scaled_space, entries[key]) for key in self._keys}
+        return spaces.Dict(list((entries | scaled).items()))
 
     def _scaled_space(self, space: Space) -> Space:
         reach = self._clip or np.inf
@@ -130,7 +144,10 @@ class StandardizeObservation(ObservationWrapper):
 
     @trusted
     def transform(self, observation: Nest, block: Block) -> Nest:
-        return self._scalers[block.group](observation, block)
+        if self._keys is None:
+            return self._scalers[block.group](observation, block)
+        chosen = {key: observation[key] for key in self._keys}
+        return observation | self._scalers[block.group](chosen, block)
 
 
 class StandardizeReward(RewardWrapper):

@@ -1,0 +1,95 @@
+"""Reads, calls and sets attributes of backends, through the backends' own wrappers."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from marl_wrappers.core.types import Raw
+
+Visit = Callable[[Raw], Any]
+"""Something to do with one backend. It may be sent to a worker."""
+_MISSING = object()
+
+
+def _wrapped(backend: Raw) -> Iterator[Raw]:
+    """A backend and all that it wraps, from the outermost in."""
+    seen = set()
+    while backend is not None and id(backend) not in seen:
+        seen.add(id(backend))
+        yield backend
+        links = [link for link in ("aec_env", "env") if _owns(backend, link)]
+        backend = getattr(backend, links[0] if links else "unwrapped", None)
+
+
+def _owns(candidate: Raw, name: str) -> bool:
+    """Unlike `hasattr`, it is False for a wrapper that only forwards the name."""
+    return inspect.getattr_static(candidate, name, _MISSING) is not _MISSING
+
+
+def _owner(backend: Raw, name: str) -> Raw:
+    """The outermost that owns the name, or else the innermost that makes it up, or None."""
+    chain = list(_wrapped(backend))
+    for candidate in chain:
+        if _owns(candidate, name):
+            return candidate
+    return next((candidate for candidate in reversed(chain) if hasattr(candidate, name)), None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Has:
+    name: str
+
+    def __call__(self, backend: Raw) -> bool:
+        return _owner(backend, self.name) is not None
+
+
+@dataclasses.dataclass(frozen=True)
+class Read:
+    name: str
+
+    def __call__(self, backend: Raw) -> Any:
+        return getattr(_owner(backend, self.name), self.name)
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    name: str
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+    def __call__(self, backend: Raw) -> Any:
+        value = Read(self.name)(backend)
+        if callable(value):
+            return value(*self.args, **self.kwargs)
+        if self.args or self.kwargs:
+            raise TypeError(
+                f"{self.name!r} is not callable, so it takes no arguments. To change it, use "
+                "set_attr()."
+            )
+        return value
+
+
+@dataclasses.dataclass(frozen=True)
+class Assign:
+    name: str
+    value: Any
+
+    def __call__(self, backend: Raw) -> None:
+        setattr(_owner(backend, self.name), self.name, self.value)
+
+
+def visit_rows(
+    visit: Visit, backends: Sequence[Raw], rows: Sequence[int], first_row: int = 0
+) -> list[Any]:
+    """A result for each of `rows`. A backend that serves several is visited once."""
+    results = {}
+    for row in rows:
+        backend = backends[row - first_row]
+        if id(backend) not in results:
+            try:
+                results[id(backend)] = visit(backend)
+            except Exception as error:
+                error.add_note(f"Raised by the backend of row {row}.")
+                raise
+    return [results[id(backends[row - first_row])] for row in rows]

@@ -1,0 +1,31 @@
+"""`to_sb3`. It is apart from its class, so that it can be imported without Stable-Baselines3."""
+
+from typing import Any
+
+from marl_wrappers.core.errors import require
+from marl_wrappers.exports.farama import InfoKeys
+from marl_wrappers.exports.opening import VectorExportable, opened
+from marl_wrappers.vector.factory import make_vector
+
+
+def to_sb3(
+    venv: VectorExportable, *, replace_masked: bool = True, info_keys: InfoKeys = (), **options: Any
+) -> Any:
+    """Gives a Stable-Baselines3 `VecEnv` with an environment for each agent, row after row.
+
+    A row is reset on the step that ends it, and `info` has `terminal_observation` and
+    `TimeLimit.truncated`. MaskablePPO finds the masks by itself. `.environment` is the vector.
+
+    Args:
+        venv: A parallel vector, or what `make_vector` takes. Its agents must have equal spaces, and
+            be in play for the whole episode, as they are with `keep_all_agents=True`.
+        replace_masked: As in `to_gymnasium`.
+        info_keys: The backend's entries to pass on in `info`, or None for all. By default there
+            are none, since fetching them slows every step.
+        **options: For `make_vector`, such as `num_envs`.
+    """
+    require("stable_baselines3", "stable-baselines3", "sb3")
+    from marl_wrappers.exports.sb3_vec_env import SB3Export
+
+    with opened(venv, "to_sb3", options, make_vector) as ours:
+        return SB3Export(ours, replace_masked, info_keys)

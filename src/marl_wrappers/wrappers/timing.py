@@ -1,0 +1,140 @@
+"""Wrappers that make actions linger and observations arrive late."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from marl_wrappers.core.array_env import ArrayEnv, Layer
+from marl_wrappers.core.environment import Environment, add_layer, array_env
+from marl_wrappers.core.errors import IllegalActionError, whole_number
+from marl_wrappers.core.kernels import any_true
+from marl_wrappers.core.legality import allowed
+from marl_wrappers.core.nests import map_leaves, put, select, take, zeros
+from marl_wrappers.core.rows import block_index, row_numbers
+from marl_wrappers.core.seeding import RowStreams
+from marl_wrappers.core.spaces import batched_spec
+from marl_wrappers.core.step import FIRST, Actions, ArrayStep, Block, first_flags
+from marl_wrappers.core.types import Array, Nest, Rows
+from marl_wrappers.wrappers.base import ObservationWrapper, Wrapper, declare_memory
+from marl_wrappers.wrappers.context import pushed_frames
+from marl_wrappers.wrappers.layers import trusted
+
+
+class StickyActions(Wrapper):
+    """With this probability, plays an agent's previous action again, if that is still legal.
+
+    The previous action is the one that was played. Each agent draws for itself, and the draws
+    follow the seed of its environment.
+    """
+
+    def __init__(self, env: Environment, probability: float) -> None:
+        if not 0 <= probability <= 1:
+            raise ValueError(
+                f"StickyActions' probability must be between 0 and 1, not {probability!r}."
+            )
+        super().__init__(env)
+        stack = array_env(env)
+        add_layer(self, _StickyLayer(stack.inner, probability, stack.status.seeds))
+
+
+class _StickyLayer(Layer):
+    """Each step decides whose next action `sticks`, so a refused action changes no draw."""
+
+    def __init__(self, inner: ArrayEnv, probability: float, seeds: Sequence[int] | None) -> None:
+        stream = inner.layout.random_layers
+        layout = dataclasses.replace(inner.layout, random_layers=stream + 1)
+        super().__init__(inner, layout)
+        self._probability = probability
+        self._streams = RowStreams(layout.num_envs or 1, stream)
+        if seeds is not None:
+            self._streams.restart(seeds)
+        self.memory["streams"] = self._streams.keys
+        self.memory["agent"] = np.zeros(layout.batch_shape, np.int64)
+        self.memory["previous"] = {}
+        self.memory["sticks"] = {}
+        for name, group in layout.block_groups.items():
+            members = (*layout.batch_shape, len(group.agents))
+            self.memory["previous"][name] = zeros(group.action_spec, members)
+            put(self.memory["previous"][name], ..., group.checker.filler)
+            self.memory["sticks"][name] = np.zeros(members, bool)
+
+    def seed(self, seeds: Sequence[int]) -> None:
+        self._streams.restart(seeds)
+        self.inner.seed(seeds)
+
+    def send(self, actions: Actions | None, rows: Rows = None) -> None:
+        places = [] if actions is None else self._places(rows)
+        played = [self._played(*place, given) for place, given in zip(places, actions or ())]
+        self._sent = list(zip(places, played))
+        try:
+            self.inner.send(actions and played, rows)
+        except IllegalActionError as error:
+            error.add_note(
+                "StickyActions may have repeated that action, since no mask forbids it. If so, put "
+                "StickyActions beneath the wrapper that changes actions."
+            )
+            raise
+
+    def recv(self) -> ArrayStep:
+        for (name, index), played in self._sent:
+            put(self.memory["previous"][name], index, played)
+        return super().recv()
+
+    def on_step(self, step: ArrayStep) -> ArrayStep:
+        layout = self.layout
+        rows = row_numbers(layout, step.rows)
+        self._streams.start_episodes(rows[np.reshape(step.has_type(FIRST), -1)])
+        if layout.sequential:
+            self.memory["agent"][... if step.rows is None else rows] = step.agent
+        for block in step.blocks:
+            counters = np.reshape(step.moves, (-1, 1))
+            if not layout.sequential:
+                counters = counters * len(layout.agents) + layout.numbers[block.group]
+            draws = self._streams.uniform(rows, counters).reshape(block.terminal.shape)
+            previous = take(self.memory["previous"][block.group], block.index)
+            space = layout.group_named(block.group).action_space
+            possible = allowed(space, previous, block.legal_actions)
+            possible = possible & ~(block.terminal | first_flags(block))
+            self.memory["sticks"][block.group][block.index] = possible & (draws < self._probability)
+        return step
+
+    def _places(self, rows: Rows) -> list[tuple[str, Any]]:
+        """The group and the index of each block that the actions answer."""
+        layout = self.layout
+        agent = self.memory["agent"][... if rows is None else rows]
+        if layout.sequential and layout.num_envs is None:
+            seat = layout.seats[layout.agents[agent]]
+            return [(seat.group, seat.slot)]
+        return [(name, block_index(layout, rows, agent)) for name in layout.block_groups]
+
+    def _played(self, name: str, index: Any, given: Nest) -> Nest:
+        sticks = self.memory["sticks"][name][index]
+        if not any_true(sticks):
+            return given
+        previous = take(self.memory["previous"][name], index)
+        if sticks.ndim:
+            return select(sticks, previous, given)
+        return self.layout.groups[name].checker.one(previous, None)
+
+
+class DelayObservation(ObservationWrapper):
+    """Gives each agent its observation of `n` timesteps ago, or its first. Masks are current."""
+
+    def __init__(self, env: Environment, n: int) -> None:
+        n = whole_number("DelayObservation's n", n, 0)
+        super().__init__(env)
+        self._frames = {
+            name: declare_memory(self, name, batched_spec(group.observation_spec, (n + 1,)))
+            for name, group in array_env(env).layout.groups.items()
+        }
+
+    @trusted
+    def transform(self, observation: Nest, block: Block) -> Nest:
+        return map_leaves(functools.partial(_oldest, block), self._frames[block.group], observation)
+
+
+def _oldest(block: Block, memory: np.ndarray, newest: Array) -> Array:
+    return pushed_frames(block, memory, newest).take(0, block.terminal.ndim)
