@@ -162,7 +162,7 @@ def test_a_loop_and_a_rollout_count_outer_steps():
     with mw.RolloutWorker(
         make, lambda seen: np.zeros(len(seen.terminal), int), rollout_fragment_length=3
     ) as worker:
-        batch = worker.sample()
+        batch = worker.sample()["default"]
     assert sorted(zip(batch["t"], batch["reward"], strict=True))[::2] == [(0, 8), (1, 8), (2, 4)]
 
 

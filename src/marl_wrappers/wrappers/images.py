@@ -1,5 +1,6 @@
 """Wrappers for images. OpenCV does the work."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -111,27 +112,26 @@ class ResizeObservation(_ImageWrapper):
 
     def _convert(self, images: np.ndarray, shape: Shape) -> np.ndarray:
         batch = images.reshape(-1, *shape[:2], shape[2] if len(shape) == 3 else 1)
+        # OpenCV averages only when it shrinks. Splitting each pixel into equal ones changes no mean.
+        for axis, size in ((1, self._height), (2, self._width)):
+            if batch.shape[axis] < size:
+                batch = batch.repeat(math.ceil(size / batch.shape[axis]), axis)
         if batch.dtype == np.uint8:
-            resized = self._resized(batch)
-        else:  # OpenCV lacks most dtypes, and its weights can take a mean beyond its largest value
+            resized = self._shrunk(batch)
+        else:  # OpenCV lacks most dtypes, and its rounded weights can take a mean out of the space
             least = batch.min((1, 2), keepdims=True)
             most = batch.max((1, 2), keepdims=True)
-            resized = _as_dtype(self._resized(batch.astype(float)).clip(least, most), batch.dtype)
+            resized = _as_dtype(self._shrunk(batch.astype(float)).clip(least, most), batch.dtype)
         return resized.reshape(*images.shape[: -len(shape)], self._height, self._width, *shape[2:])
 
-    def _resized(self, batch: np.ndarray) -> np.ndarray:
-        _, height, width, _ = batch.shape
-        # If one axis grows, OpenCV does not average along the other, so that one shrinks first.
-        if (self._height - height) * (self._width - width) < 0:
-            batch = self._averaged(batch, min(height, self._height), min(width, self._width))
-        return self._averaged(batch, self._height, self._width)
-
-    def _averaged(self, batch: np.ndarray, height: int, width: int) -> np.ndarray:
+    def _shrunk(self, batch: np.ndarray) -> np.ndarray:
         cv2 = self._cv2
-        resized = np.empty((len(batch), height, width, batch.shape[-1]), batch.dtype)
+        resized = np.empty((len(batch), self._height, self._width, batch.shape[-1]), batch.dtype)
         for start in range(0, batch.shape[-1], _MOST_CHANNELS):
             channels = slice(start, start + _MOST_CHANNELS)
             for image, target in zip(batch[..., channels], resized[..., channels]):
-                result = cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA)
+                result = cv2.resize(
+                    image, (self._width, self._height), interpolation=cv2.INTER_AREA
+                )
                 target[...] = result.reshape(target.shape)
         return resized

@@ -1,0 +1,122 @@
+"""The wrappers and options for pixels, beside plain NumPy and SuperSuit."""
+
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+import supersuit
+from gymnasium import spaces
+
+import marl_wrappers as mw
+from tests.support.playing import assert_same, history
+from tests.support.scripted import Fixed
+
+DTYPES = {np.uint8: 255, np.int32: 10**5, np.float16: 1, np.float32: 1, np.float64: 9, np.bool_: 1}
+
+
+def pictures(shape, dtype=np.uint8):
+    return Fixed(spaces.Box(0, DTYPES[dtype], shape, dtype))
+
+
+def first(env):
+    return env.reset(seed=0).observation["agent_0"].observation
+
+
+def area_means(image, height, width):
+    """Splits each pixel into parts that fit both grids."""
+    fine = image.astype(float).repeat(height, 0).repeat(width, 1)
+    return fine.reshape(height, len(image), width, image.shape[1], *image.shape[2:]).mean((1, 3))
+
+
+def assert_near(found, exact, dtype):
+    assert (found.dtype, found.shape) == (dtype, exact.shape)
+    error = 1e-3 if np.dtype(dtype).kind == "f" else 0.55
+    np.testing.assert_allclose(found.astype(float), exact, rtol=0, atol=error)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(21, 16), (21, 16, 1), (21, 16, 3), (20, 16, 7)])
+@pytest.mark.parametrize("size", [(8, 7), (10, 8), (1, 1), (50, 23), (5, 40)])
+def test_resizing_averages_over_areas(dtype, shape, size):
+    env = mw.ValidateSpecs(mw.ResizeObservation(mw.wrap(pictures(shape, dtype)), *size))
+    assert_near(first(env), area_means(first(mw.wrap(pictures(shape, dtype))), *size), dtype)
+
+
+def test_resizing_between_any_sizes():
+    for *shape, height, width in np.random.default_rng(0).integers(1, 40, (200, 4)).tolist():
+        make = partial(pictures, tuple(shape))
+        found = first(mw.ResizeObservation(mw.make(make), height, width))
+        assert_near(found, area_means(first(mw.make(make)), height, width), np.uint8)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_grey_is_the_weighted_sum(dtype):
+    image = first(mw.wrap(pictures((9, 7, 3), dtype)))
+    found = first(mw.ValidateSpecs(mw.GrayscaleObservation(mw.wrap(pictures((9, 7, 3), dtype)))))
+    assert_near(found, image @ np.array([[0.299], [0.587], [0.114]]), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_white_stays_white(dtype):
+    white = pictures((21, 17, 3), dtype)
+    white.observe = lambda agent: white.observation_space(agent).high
+    env = mw.ResizeObservation(mw.GrayscaleObservation(mw.wrap(white)), 9, 5)
+    assert (first(env) == DTYPES[dtype]).all()
+
+
+def test_the_stack_gives_supersuits_values():
+    class Blocks(Fixed):
+        """Its pixels come in blocks of 2x2, which every way of halving an image keeps."""
+
+        np_random = np.random.default_rng(0)
+
+        def observe(self, agent):
+            return super().observe(agent)[::2, ::2].repeat(2, 0).repeat(2, 1) // 2 + self.time
+
+    make = partial(Blocks, spaces.Box(0, 255, (12, 8, 3), np.uint8), length=20)
+    ours = mw.ResizeObservation(mw.GrayscaleObservation(mw.FrameSkip(mw.wrap(make()), 4)), 6, 4)
+    ours = mw.AppendAgentId(mw.FrameStack(ours, 3, concatenate=True), scale_to_bounds=True)
+    seen = [timestep.observation["agent_1"].observation for timestep in history(ours, 4)]
+    peer = supersuit.color_reduction_v0(supersuit.frame_skip_v0(make(), 4), "full")
+    peer = supersuit.agent_indicator_v0(
+        supersuit.frame_stack_v2(supersuit.resize_v1(peer, 4, 6), 3)
+    )
+    expected = [peer.reset(seed=0)[0]["agent_1"].copy()]
+    expected += [peer.step(dict.fromkeys(peer.agents, 0))[0]["agent_1"].copy() for _ in range(4)]
+    assert ours.observation_spaces["agent_1"] == peer.observation_space("agent_1")
+    assert set(np.unique(np.array(seen, int) - expected)) <= {0, 1, 2}  # it rounds down twice
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3), (4, 2, 3)])
+def test_frames_are_joined_along_their_last_axis(shape):
+    low = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    make = partial(Fixed, spaces.Box(low, np.array(low + 1), shape))
+    stacked = mw.FrameStack(mw.make_vector(make, 2), 3)
+    joined = mw.ValidateSpecs(mw.FrameStack(mw.make_vector(make, 2), 3, concatenate=True))
+    for ours, plain in zip(history(joined, 8), history(stacked, 8), strict=True):
+        frames = plain.observation["agent"].observation
+        expected = np.concatenate([frames[:, :, n] for n in range(3)], -1) if shape else frames
+        assert_same(ours.observation["agent"].observation, expected)
+
+
+def test_other_parts_and_other_agents_stay_as_they_are():
+    image, vector = spaces.Box(0, 255, (4, 4, 3), np.uint8), spaces.Box(0, 1, (3,))
+    make = partial(Fixed, [spaces.Dict(image=image, vector=vector), spaces.Discrete(9)])
+    env = mw.ResizeObservation(mw.GrayscaleObservation(mw.make(make)), 2, 2)
+    ours, plain = (each.reset(seed=0).observation for each in (env, mw.make(make)))
+    assert ours["agent_0"].observation["image"].shape == (2, 2, 1)
+    assert_same(ours["agent_0"].observation["vector"], plain["agent_0"].observation["vector"])
+    assert_same(ours["agent_1"], plain["agent_1"])
+
+
+def test_what_is_no_image_is_refused(monkeypatch):
+    with pytest.raises(ValueError, match=r"\(H, W, 3\).*'agent_0' has Box"):
+        mw.GrayscaleObservation(mw.wrap(pictures((4, 4, 4))))
+    with pytest.raises(ValueError, match="beneath any wrapper that flattens or stacks"):
+        mw.ResizeObservation(mw.FrameStack(mw.wrap(pictures((4, 4, 3))), 2), 2, 2)
+    with pytest.raises(ValueError, match="width must be"):
+        mw.ResizeObservation(mw.wrap(pictures((4, 4))), 2, 0.5)
+    monkeypatch.setitem(sys.modules, "cv2", None)
+    with pytest.raises(ImportError, match=r"marl-wrappers\[images\]"):
+        mw.ResizeObservation(mw.wrap(pictures((4, 4))), 2, 2)
