@@ -15,7 +15,6 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor
 
 import marl_wrappers as mw
-from marl_wrappers.core.nests import take
 from tests.support.batched import BatchedParallel
 from tests.support.interrupts import interrupted_at
 from tests.support.playing import assert_same
@@ -199,6 +198,20 @@ def test_attributes_options_infos_and_pictures_reach_the_backends():
         venv.set_options([{}] * 6)
 
 
+def test_a_restarted_workers_rows_are_truncated_and_reset_on_that_step():
+    class Failing(Fixed):
+        def step(self, actions):
+            raise ZeroDivisionError
+
+    venv = mw.to_sb3([Fixed, Failing], num_workers=2, restart=True)
+    before = venv.reset()
+    with pytest.warns(UserWarning, match="Restarting"):
+        after, _, dones, infos = venv.step(np.zeros(4, int))
+    venv.close()
+    assert dones.tolist() == [info["TimeLimit.truncated"] for info in infos] == [0, 0, 1, 1]
+    assert (infos[3]["terminal_observation"] == before[3]).all() and (after[3] != before[3]).all()
+
+
 def test_an_interrupt_at_any_line_leaves_no_wrong_row():
     venv = mw.to_sb3([partial(Fixed, length=1), Fixed])
 
@@ -213,7 +226,7 @@ def test_an_interrupt_at_any_line_leaves_no_wrong_row():
         if not interrupted_at(line, partial(venv.step, np.zeros(4, int))):
             break
         try:
-            assert_same(take(venv.step(np.zeros(4, int))[:3], ...), expected[:3])
+            assert_same(venv.step(np.zeros(4, int)), expected)
         except RuntimeError as error:
             assert "Call reset()" in str(error)
     assert line > 200

@@ -220,16 +220,34 @@ def test_an_agent_that_left_gets_no_stale_action_in_a_batched_simulator():
     class Recording(BatchedParallel):
         def step(self, actions, rows):
             self.latest = actions["a"].tolist()
+            for row in self.plays:
+                row.masks = None
             super().step(actions, rows)
 
+        def report(self):
+            return super().report()._replace(legal_actions={})
+
     lives = {"a": (0, 1, False), "b": (0, 9, False)}
-    Recording.report = lambda self: BatchedParallel.report(self)._replace(legal_actions={})
     vector = mw.FrameSkip(mw.make_vector(partial(Recording, lives=lives), 2), 2)
     vector.reset()
-    for each in vector.environment[0].plays:
-        each.masks = None
     vector.step({"a": [[3], [3]], "b": [[1], [1]]})
     assert vector.environment[0].latest == [0, 0]
+
+
+def test_a_worker_that_is_lost_on_the_way_ends_its_rows_with_what_they_earned():
+    class Failing(Clock):
+        def step(self, actions):
+            assert self.time < 2
+            return super().step(actions)
+
+    with mw.make_vector([Clock, Failing], num_workers=2, restart=True, copy=False) as vector:
+        env = mw.FrameSkip(vector, 4)
+        env.reset()
+        with pytest.warns(UserWarning, match="Restarting"):
+            timestep = env.step({"agent": np.zeros((2, 2))})
+        assert timestep.observation["agent"].observation[:, 0, 0].tolist() == [4, 2]
+        assert env.finished_episodes == [(1, 1, dict.fromkeys(ZEROS, 2))]
+        assert env.step({"agent": np.zeros((2, 2))}).step_type.tolist() == [1, 0]
 
 
 def test_an_interrupt_at_any_line_leaves_no_wrong_row():

@@ -176,9 +176,11 @@ def test_the_delay_is_supersuits_after_the_first_steps():
 
 def test_text_is_delayed_too():
     make = partial(mw.make, "openspiel:cliff_walking", observation_type="string")
-    texts = [each.observation.observation for each in history(make(), 3)]
-    delayed = [each.observation.observation for each in history(mw.DelayObservation(make(), 1), 3)]
-    assert delayed[:2] == [texts[0]] * 2
+    texts, delayed = (
+        [env.step(1).observation.observation for _ in range(4)]
+        for env in (make(), mw.DelayObservation(make(), 1))
+    )
+    assert delayed == [texts[0], *texts[:3]] != texts
 
 
 def test_bad_arguments():

@@ -349,7 +349,10 @@ def visit_backends(
         for row, found in zip(rows, stack.visit(Has(visit.name), rows)):
             if not found:
                 place = f" of row {row}" if env.num_envs else ""
-                raise AttributeError(f"The backend{place} has no attribute {visit.name!r}.")
+                raise AttributeError(
+                    f"The backend{place} has no attribute {visit.name!r}. Only the backend and its "
+                    "own wrappers are searched, and no attribute is created."
+                )
         return stack.visit(visit, rows)
     except KeyboardInterrupt:  # which may have stopped a backend in the middle of a change
         stack.abandon()

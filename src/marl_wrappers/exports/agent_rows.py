@@ -52,7 +52,7 @@ class AgentRows:
     def reset(self, seed: Any, options: Options) -> ArrayStep:
         self._env.reset(seed, options)
         if seed is not None:
-            self._rng = wrapper_generator(self._arrays.status.seeds, 0)
+            self._rng = wrapper_generator(self._arrays.status.seeds, depth=0)
         return self._checked(self.latest())
 
     def latest(self) -> ArrayStep:

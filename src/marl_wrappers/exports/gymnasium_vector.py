@@ -90,6 +90,9 @@ class GymnasiumVectorExport(gymnasium.vector.VectorEnv):
         """Closes the vector beneath."""
         self.environment.close()
 
+    def __del__(self) -> None:
+        """Gymnasium 1.0 would close the vector here, though the caller may still hold it."""
+
     def _info(self, step: ArrayStep) -> Info:
         form = self._agents.format
         info: Info = {}

@@ -112,7 +112,7 @@ class ResizeObservation(_ImageWrapper):
 
     def _convert(self, images: np.ndarray, shape: Shape) -> np.ndarray:
         batch = images.reshape(-1, *shape[:2], shape[2] if len(shape) == 3 else 1)
-        # OpenCV averages only when it shrinks. Splitting each pixel into equal ones changes no mean.
+        # OpenCV averages only when it shrinks. Splitting pixels into equal ones changes no mean.
         for axis, size in ((1, self._height), (2, self._width)):
             if batch.shape[axis] < size:
                 batch = batch.repeat(math.ceil(size / batch.shape[axis]), axis)
