@@ -92,7 +92,6 @@ class GymnasiumExport(gymnasium.Env[Any, Any]):
 
     def _show(self, seen: OLT) -> tuple[Any, dict[str, Any]]:
         self._seen = seen
-        info = self._format.info(
-            self.environment.infos.get(self._view.agent, {}), seen.legal_actions
-        )
+        given = self.environment.infos.get(self._view.agent, {})
+        info = self._format.info(given, seen.legal_actions)
         return self._format.observation(seen.observation), info

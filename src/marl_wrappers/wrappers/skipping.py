@@ -205,11 +205,10 @@ class _SkipLayer(Layer):
             halves = np.array_split(rows, 2) if len(rows) > 1 else []
             steps = list(filter(None, (self._step_again(answered, half) for half in halves)))
             return merge_rows(self.layout, *steps) if steps else None
+        # Frames that nobody will see are freed first. Reusing their memory is much faster.
         for block in answered.blocks:
             if some is None and not any_true(block.terminal):
-                block.observation = (
-                    None  # so that the next frames reuse its memory, which is faster
-                )
+                block.observation = None
         return self.inner.recv()
 
     def _add_earlier(self, before: Block, after: Block) -> None:
