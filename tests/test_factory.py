@@ -68,12 +68,11 @@ def test_keywords_reach_the_backend_or_the_adapter():
 def test_forms():
     assert mw.make("pettingzoo:classic/rps-v2").env_type is mw.EnvType.PARALLEL
     assert mw.make("pettingzoo:classic/rps_v2", env_type="sequential").env_type == "sequential"
-    for name, form in [
-        ("pettingzoo:classic/chess-v6", "parallel"),
-        ("gym:CartPole-v1", "sequential"),
-    ]:
-        with pytest.raises(ValueError, match=f"no {form} form"):
-            mw.make(name, env_type=form)
+    assert mw.make("gym:CartPole-v1", env_type="sequential").env_type == "sequential"
+    with pytest.raises(ValueError, match="no parallel form"):
+        mw.make("pettingzoo:classic/chess-v6", env_type="parallel")
+    with pytest.raises(ValueError, match="no sequential form"):
+        mw.wrap(mw.wrap(Fixed()), env_type="sequential")
     with pytest.raises(ValueError, match="'parallel' or 'sequential'"):
         mw.make("openspiel:chess", env_type="aec")
 

@@ -43,7 +43,7 @@ class _BackendWrapper(Wrapper):
         if env_preprocess_wrappers is True:  # type: ignore[comparison-overlap]
             raise TypeError("The second argument is the wrappers. Write return_state_info=True.")
         if options.pop("return_state_info", False):
-            options["with_state"] = True
+            options["with_state"] = options.get("with_state") or True
         entries = env_preprocess_wrappers
         env = wrap(environment, env_type=self._form, env_preprocess_wrappers=entries, **options)
         super().__init__(env)

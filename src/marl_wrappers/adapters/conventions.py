@@ -1,14 +1,38 @@
-"""Where PettingZoo and Gym environments keep their action masks and their global state."""
+"""What several conventions share: where masks, the global state and the episode's end are kept."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from marl_wrappers.adapters.calling import Resetter, owner_of
 from marl_wrappers.core.errors import BackendError
 from marl_wrappers.core.spaces import Space, space_like
-from marl_wrappers.core.types import Agent
+from marl_wrappers.core.types import Agent, Raw
 
 MASK = "action_mask"
+EVERYONE = "__all__"
 NO_MASKS: Mapping[Agent, Any] = {}
+
+
+def checked_agents(agents: Sequence[Agent]) -> Sequence[Agent]:
+    if isinstance(agents, str) or len(set(agents)) != len(agents):
+        raise ValueError(f"possible_agents must list each agent once, not {agents!r}.")
+    return agents
+
+
+def flags_for_all(
+    agents: Collection[Agent], terminations: Raw, truncations: Raw
+) -> tuple[Mapping[Agent, Any], Mapping[Agent, Any]]:
+    """Gives the flag of `"__all__"`, or one that is no dict, to the agents that have none set."""
+    terminations, truncations = (
+        dict(flags) if isinstance(flags, Mapping) else {EVERYONE: flags}
+        for flags in (terminations, truncations)
+    )
+    terminated = terminations.pop(EVERYONE, False)
+    truncated = truncations.pop(EVERYONE, False)
+    for agent in agents if terminated or truncated else ():
+        if not (terminations.get(agent) or truncations.get(agent)):
+            (terminations if terminated else truncations)[agent] = True
+    return terminations, truncations
 
 
 class MaskSplitter:
@@ -28,10 +52,22 @@ class MaskSplitter:
                     else type(space)([(key, parts[key]) for key in kept])
                 )
 
+    def has_undeclared_mask(self, agent: Agent, observation: Any) -> bool:
+        """Whether the space declares only what is in the entry "observation", beside a mask."""
+        return (
+            isinstance(observation, dict)
+            and MASK in observation
+            and "observation" in observation
+            and "observation" not in self.kept_entries.get(agent, ())
+        )
+
     def split(self, agent: Agent, observation: Any, info: Any) -> tuple[Any, Any]:
         kept = self.kept_entries.get(agent)
         mask = None
-        if kept is not None and observation is not None:
+        if self.has_undeclared_mask(agent, observation):
+            mask = observation[MASK]
+            observation = observation["observation"]
+        elif kept is not None and observation is not None:
             if not isinstance(observation, Mapping) or any(k not in observation for k in kept):
                 raise BackendError(
                     f"The observation of agent {agent!r} must be a dict with the entries {kept}, "
@@ -56,16 +92,31 @@ class MaskSplitter:
         return plain, masks
 
 
-def find_state_space(owner: Any, reset: Callable[[], object]) -> Space | None:
+class GlobalState:
+    """The state method of the outermost of Gym's wrappers that has one."""
+
+    def __init__(self, env: Raw, reset: Resetter, method: str = "state") -> None:
+        self._owner = owner_of(env, method)
+        self._reset = reset
+        self._method = method
+
+    def space(self) -> Space | None:
+        return find_state_space(self._owner, self._reset, self._method)
+
+    def read(self) -> Raw:
+        return getattr(self._owner, self._method)()
+
+
+def find_state_space(owner: Any, reset: Resetter, method: str = "state") -> Space | None:
     """The declared space of `owner.state()`, or one made from a first state, or None."""
-    if not callable(getattr(owner, "state", None)):
+    if not callable(getattr(owner, method, None)):
         return None
     declared = getattr(owner, "state_space", None)
     if declared is not None:
         return declared  # type: ignore[no-any-return]
-    reset()
+    reset(None, None)
     try:
-        state = owner.state()
+        state = getattr(owner, method)()
     except NotImplementedError:
         return None
     except AttributeError as error:
@@ -74,7 +125,7 @@ def find_state_space(owner: Any, reset: Callable[[], object]) -> Space | None:
         return None
     except TypeError:
         # Wrappers have the method even if the environment hides it behind an attribute.
-        if callable(getattr(owner, "unwrapped", owner).state):
+        if callable(getattr(getattr(owner, "unwrapped", owner), method)):
             raise
         return None
     return space_like(state)

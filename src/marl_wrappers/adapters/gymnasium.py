@@ -1,19 +1,29 @@
-"""Gymnasium and gym 0.26: one agent, or a tuple with an entry for each agent."""
+"""Gymnasium and gym: one agent, or tuples or lists with an entry for each agent."""
 
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from marl_wrappers.adapters.conventions import MASK, MaskSplitter, find_state_space
+from marl_wrappers.adapters.calling import (
+    Resetter,
+    call_if_present,
+    can_call,
+    five_values,
+    layers,
+    owner_of,
+)
+from marl_wrappers.adapters.conventions import MASK, GlobalState, MaskSplitter
+from marl_wrappers.adapters.lists import AgentLists, has_entries
 from marl_wrappers.core.adapter import JointStep, ParallelAdapter
-from marl_wrappers.core.errors import BackendError, WarnOnce, require, suggest
-from marl_wrappers.core.spaces import Space
-from marl_wrappers.core.types import Agent, EnvType
+from marl_wrappers.core.errors import CONVERSION_ERRORS, BackendError, WarnOnce, require, suggest
+from marl_wrappers.core.reading import reader_for
+from marl_wrappers.core.spaces import Space, spec_of, supported_space
+from marl_wrappers.core.types import Agent, EnvType, Options, Raw
 
 _FINAL_OBSERVATIONS = ("final_observation", "final_obs", "terminal_observation")
 
@@ -54,47 +64,82 @@ def _make(library: str, spec: Any, /, **options: Any) -> Any:
 class GymAdapter(ParallelAdapter):
     def __init__(self, env: Any, multi_agent: bool | None = None) -> None:
         self._env = env
-        count = _tuple_length(env.action_space)
-        paired = count > 0 and count == _tuple_length(env.observation_space)
-        declared = paired and getattr(env.unwrapped, "n_agents", None) == count
-        if multi_agent and not paired:
-            raise ValueError(
-                "multi_agent=True needs Tuple spaces with an entry for each agent, but they are "
-                f"{env.observation_space} and {env.action_space}."
-            )
-        self._tuples = declared or (paired and count > 1) if multi_agent is None else multi_agent
-        self._presumed = self._tuples and multi_agent is None and not declared
-        self._agents = [f"agent_{index}" for index in range(count if self._tuples else 1)]
-        self.masks = MaskSplitter(self.by_agent(env.observation_space))
-        self._infos: dict[Agent, Any] = {}
-        super().__init__(self.masks.spaces, self.by_agent(env.action_space), env)
-        self._latest: dict[Agent, Any] = {}
-        self._warn_once = WarnOnce()
         _skip_broken_checker(env)
+        self._reset = Resetter(env)
+        self._lists = self._agent_lists(multi_agent)
+        self._tuple_action = self._lists.listed and hasattr(env.action_space, "spaces")
+        self._undecided = multi_agent is None and not self._lists.listed
+        self.masks = MaskSplitter(self.by_agent(env.observation_space))
+        super().__init__(self.masks.spaces, self.by_agent(env.action_space), env)
+        self._mask_owner = _mask_owner(env)
+        smac_like = self._mask_owner is not None and not can_call(owner_of(env, "state"), "state")
+        self._state = GlobalState(env, self._reset, "get_state" if smac_like else "state")
+        self._infos: dict[Agent, Any] = {}
+        self._warn_once = WarnOnce()
 
-    def reset(self, seed: int | None, options: dict[str, Any] | None) -> JointStep:
-        result = self._env.reset(seed=seed, options=options)
-        if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], Mapping):
-            raise BackendError(f"reset() must return (observation, info), not {result!r:.200}.")
-        observations, masks = self._observe(*result)
+    def _agent_lists(self, multi_agent: bool | None) -> AgentLists:
+        env = self._env
+        count = _length(env.action_space)
+        paired = count > 0 and count == _length(env.observation_space)
+        self._one_space_for_all = bool(multi_agent and not paired)
+        if self._one_space_for_all:
+            observation, _ = _observation_and_info(self._reset(None, None), listed=True)
+            if not _lists_values_of(env.observation_space, observation):
+                raise ValueError(
+                    "multi_agent=True needs Tuple spaces with an entry for each agent, or a list "
+                    f"of observations, but the spaces are {env.observation_space} and "
+                    f"{env.action_space}, and it observes {observation!r:.200}."
+                )
+            return AgentLists(len(observation))
+        if not paired or multi_agent is False:
+            return AgentLists(None)
+        counted = getattr(getattr(env, "unwrapped", env), "n_agents", None) == count
+        if multi_agent or counted or isinstance(env.action_space, (list, tuple)):
+            return AgentLists(count)
+        return AgentLists(count, presumed=True) if count > 1 else AgentLists(None)
+
+    def by_agent(self, space: Any) -> dict[Agent, Any]:
+        """Each agent's part of a declared space."""
+        if self._one_space_for_all:
+            return dict.fromkeys(self._lists.agents, space)
+        return self._lists.by_agent(
+            getattr(space, "spaces", space) if self._lists.listed else space
+        )
+
+    def reset(self, seed: int | None, options: Options) -> JointStep:
+        observation, info = _observation_and_info(self._reset(seed, options), self._lists.listed)
+        if self._undecided:
+            self._refuse_several_agents(observation)
+            self._undecided = False
+        observations, masks = self._observe(observation, info)
         return JointStep(observations, legal_actions=masks)
 
-    def step(self, actions: dict[Agent, Any]) -> JointStep:
-        if self._tuples:
-            # The tuple needs an entry for an agent that has finished: it repeats its last action.
-            self._latest.update(actions)
-            action = tuple(self._latest.values())
-        else:
-            action = actions["agent_0"]
-        observation, reward, terminated, truncated, info = self._env.step(action)
-        if self._presumed and np.ndim(reward) == 0:
-            raise BackendError(
-                "This environment has Tuple spaces of equal length but a single reward, so it "
-                "may be one agent or a team. Say which, with multi_agent=False or True."
+    def _refuse_several_agents(self, observation: Any) -> None:
+        space = self.observation_spaces["agent_0"]
+        if _fits(self._env.observation_space, observation) or _fits(space, observation):
+            return
+        if _lists_values_of(self._env.observation_space, observation):
+            raise _suspected("a list of observations under one agent's space, as in POGEMA")
+        if isinstance(observation, Mapping) and MASK not in observation:
+            action_parts = getattr(self._env.action_space, "spaces", ())
+            keyed_alike = isinstance(action_parts, Mapping) and observation.keys() < set(
+                action_parts
             )
-        rewards, terminations, truncations = map(self._shared, (reward, terminated, truncated))
+            if keyed_alike or _lists_values_of(space, list(observation.values())):
+                raise _suspected("a dict of observations that may be by agent, as in RLlib")
+
+    def step(self, actions: dict[Agent, Any]) -> JointStep:
+        lists = self._lists
+        action = lists.joint(actions)
+        result = self._env.step(tuple(action) if self._tuple_action else action)
+        observation, reward, terminated, truncated, info = five_values(result)
+        if isinstance(reward, dict):
+            raise _suspected("a dict of rewards, as in RLlib")
+        rewards = lists.rewards(reward)
+        terminations = lists.shared(terminated)
+        truncations = lists.shared(truncated)
         playing = [agent for agent in actions if not (terminations[agent] or truncations[agent])]
-        if not playing:
+        if not playing and isinstance(info, Mapping):
             observation, info = self._final(observation, info)
         observations, masks = self._observe(observation, info)
         return JointStep(observations, rewards, terminations, truncations, masks, playing)
@@ -114,60 +159,90 @@ class GymAdapter(ParallelAdapter):
         return info[key], later | dict(info.get("final_info") or {})
 
     def _observe(self, observation: Any, info: Any) -> tuple[Any, Any]:
-        self._infos = dict.fromkeys(self._agents, info)
-        if self._tuples and MASK in info:
-            masks = self.by_agent(info[MASK])
+        lists = self._lists
+        self._infos = lists.shared(info)
+        if lists.listed and isinstance(info, Mapping) and MASK in info:
+            masks = lists.by_agent(info[MASK])
             self._infos = {agent: {**info, MASK: mask} for agent, mask in masks.items()}
-        return self.masks.split_all(self.by_agent(observation), self._infos)
-
-    def by_agent(self, value: Any) -> dict[Agent, Any]:
-        if not self._tuples:
-            return {"agent_0": value}
-        if len(value) != len(self._agents):
-            raise BackendError(f"Expected an entry for each of {self._agents}: {value!r:.200}.")
-        return dict(zip(self._agents, value, strict=True))
-
-    def _shared(self, value: Any) -> dict[Agent, Any]:
-        """A reward or a flag by agent, from one for all or one for each."""
-        if self._tuples and (isinstance(value, (list, tuple)) or np.ndim(value)):
-            return self.by_agent(value)
-        return dict.fromkeys(self._agents, value)
+        observations, found = self.masks.split_all(lists.by_agent(observation), self._infos)
+        if self._mask_owner is None or found:
+            return observations, found
+        offered = self._mask_owner.get_avail_actions()
+        if not lists.listed and len(offered) == 1 and has_entries(offered[0]):
+            (offered,) = offered
+        return observations, lists.by_agent(offered)
 
     def state_space(self) -> Space | None:
-        return find_state_space(self._env.unwrapped, self._env.reset)
+        return self._state.space()
 
     def state(self) -> Any:
-        return self._env.unwrapped.state()
+        return self._state.read()
 
     def infos(self) -> Mapping[Agent, Any]:
         return self._infos
 
     def render(self) -> Any:
-        return self._env.render()
+        return call_if_present(self._env, "render")
 
     def close(self) -> None:
-        self._env.close()
+        call_if_present(self._env, "close")
 
 
-def _tuple_length(space: Any) -> int:
-    parts = getattr(space, "spaces", None)
-    return len(parts) if isinstance(parts, tuple) else 0
+def _length(space: Any) -> int:
+    """That of a Tuple space, or of a Python list of spaces."""
+    parts = getattr(space, "spaces", space)
+    return len(parts) if isinstance(parts, (tuple, list)) else 0
 
 
-def _wrappers(env: Any) -> Iterator[Any]:
-    while env is not env.unwrapped:
-        yield env
-        env = env.env
+def _observation_and_info(result: Raw, listed: bool) -> tuple[Raw, Raw]:
+    """An old `reset` gives the observation alone, which may be a pair of agents' dicts."""
+    if not (isinstance(result, tuple) and len(result) == 2):
+        return result, {}
+    observation, info = result
+    infos = info if listed and isinstance(info, (list, tuple)) and info else [info]
+    if all(isinstance(each, Mapping) for each in infos) and (
+        has_entries(observation) or not listed
+    ):
+        return result
+    return result, {}
+
+
+def _fits(space: Any, value: Raw) -> bool:
+    try:
+        reader_for(spec_of(supported_space(space, "The observation space"))).one(value)
+    except CONVERSION_ERRORS:
+        return False
+    return True
+
+
+def _lists_values_of(space: Any, values: Raw) -> bool:
+    listed = isinstance(values, (list, tuple)) or np.ndim(values) > 1
+    return listed and len(values) > 0 and all(_fits(space, value) for value in values)
+
+
+def _suspected(found: str) -> BackendError:
+    return BackendError(
+        f"This environment was taken for one agent, but it gives {found}. If it has several "
+        "agents, pass multi_agent=True."
+    )
+
+
+def _mask_owner(env: Raw) -> Raw:
+    """Whoever has SMAC's method for masks, unless a wrapper has changed the actions."""
+    owner = owner_of(env, "get_avail_actions")
+    usable = can_call(owner, "get_avail_actions") and owner.action_space == env.action_space
+    return owner if usable else None
 
 
 def _changes_observations_after_reset(env: Any) -> bool:
     auto_reset = getattr(sys.modules.get("gym.wrappers"), "AutoResetWrapper", ())
-    outer = itertools.takewhile(lambda each: not isinstance(each, auto_reset), _wrappers(env))
+    *wrappers, _ = layers(env)
+    outer = itertools.takewhile(lambda each: not isinstance(each, auto_reset), wrappers)
     return any(hasattr(type(wrapper), "observation") for wrapper in outer)
 
 
 def _skip_broken_checker(env: Any) -> None:
     """gym 0.26 checks the first step with `np.bool8`, which NumPy 2 lacks."""
-    for wrapper in () if isinstance(env, gymnasium.Env) else _wrappers(env):
-        if "checked_step" in vars(wrapper):
+    for wrapper in () if isinstance(env, gymnasium.Env) else layers(env):
+        if "checked_step" in getattr(wrapper, "__dict__", ()):
             wrapper.checked_step = True

@@ -1,16 +1,20 @@
-"""PettingZoo's parallel and AEC environments."""
+"""PettingZoo's parallel and AEC environments, with or without their base classes."""
 
-import contextlib
 import copy
-import functools
-import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pettingzoo
-from pettingzoo.env_registry.exceptions import FailedToImport, PettingZooRegistryError
 
-from marl_wrappers.adapters.conventions import NO_MASKS, MaskSplitter, find_state_space
+from marl_wrappers.adapters.calling import Resetter, call_if_present
+from marl_wrappers.adapters.conventions import (
+    EVERYONE,
+    NO_MASKS,
+    MaskSplitter,
+    checked_agents,
+    find_state_space,
+    flags_for_all,
+)
 from marl_wrappers.core.adapter import (
     Adapter,
     Exit,
@@ -19,50 +23,13 @@ from marl_wrappers.core.adapter import (
     SequentialAdapter,
     Turn,
 )
-from marl_wrappers.core.errors import BackendError, require, suggest
+from marl_wrappers.core.errors import BackendError
 from marl_wrappers.core.spaces import Space
-from marl_wrappers.core.types import Agent, EnvType
-
-
-def known_ids() -> list[str]:
-    with contextlib.suppress(ImportError):
-        importlib.import_module("mpe2")
-    return sorted({*pettingzoo.aec_registry, *pettingzoo.parallel_registry})
-
-
-def resolve(name: str, env_type: EnvType | None) -> Callable[..., Any]:
-    """A function that makes the environment, and that works in another process too."""
-    if name.startswith("mpe/"):
-        require("mpe2", "mpe2", "games")
-    found = {}
-    for form, registry in ((EnvType.PARALLEL, "parallel"), (EnvType.SEQUENTIAL, "aec")):
-        with contextlib.suppress(PettingZooRegistryError):
-            found[form] = pettingzoo.spec(registry, name)
-    if not found:
-        ids = known_ids()
-        same_name = [each for each in ids if each.rpartition("/")[2].startswith(name)]
-        hint = f" Did you mean {same_name[0]!r}?" if same_name else suggest(name, ids)
-        raise ValueError(f"PettingZoo has no environment {name!r}.{hint}")
-    form = env_type or next(iter(found))
-    if form not in found:
-        raise ValueError(
-            f"{name!r} has no {form} form. Use env_type='{next(iter(found))}', or leave it out."
-        )
-    return functools.partial(_make, "parallel" if form is EnvType.PARALLEL else "aec", found[form])
-
-
-def _make(registry: Any, spec: Any, /, **options: Any) -> Any:
-    try:
-        return pettingzoo.make(registry, spec, **options)
-    except FailedToImport as error:
-        raise ImportError(
-            f"{spec.id} needs more packages ({error.__cause__}). "
-            f"Install them with: pip install 'pettingzoo[{spec.namespace}]'"
-        ) from error
+from marl_wrappers.core.types import Agent
 
 
 def adapt(env: Any, possible_agents: Sequence[Agent] | None = None) -> Adapter:
-    parallel = isinstance(env, pettingzoo.ParallelEnv)
+    parallel = isinstance(env, pettingzoo.ParallelEnv) or not callable(getattr(env, "last", None))
     return (PettingZooParallelAdapter if parallel else PettingZooAECAdapter)(env, possible_agents)
 
 
@@ -76,24 +43,24 @@ class _PettingZooAdapter(Adapter):
                 f"{env} has no `possible_agents`, and specs need them. "
                 "Pass possible_agents=[...] with every agent that can appear."
             )
-        if isinstance(agents, str) or len(set(agents)) != len(agents):
-            raise ValueError(f"possible_agents must list each agent once, not {agents!r}.")
+        agents = checked_agents(agents)
         self._env = env
+        self._reset = Resetter(env)
         self.masks = MaskSplitter(_spaces(env.observation_space, agents))
         self._masks_inside = bool(self.masks.kept_entries)
         super().__init__(self.masks.spaces, _spaces(env.action_space, agents), env)
 
     def state_space(self) -> Space | None:
-        return find_state_space(self._env, self._env.reset)
+        return find_state_space(self._env, self._reset)
 
     def state(self) -> Any:
         return self._env.state()
 
     def render(self) -> Any:
-        return self._env.render()
+        return call_if_present(self._env, "render")
 
     def close(self) -> None:
-        self._env.close()
+        call_if_present(self._env, "close")
 
 
 def _spaces(space_of: Any, agents: Sequence[Agent]) -> dict[Agent, Space]:
@@ -118,10 +85,11 @@ class PettingZooParallelAdapter(_PettingZooAdapter, ParallelAdapter):
     _infos: Mapping[Agent, Any] = {}
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> JointStep:
-        result = self._env.reset(seed=seed, options=options)
+        result = self._reset(seed, options)
         if not isinstance(result, tuple) or len(result) != 2:
             raise BackendError(f"reset() must return (observations, infos), not {result!r:.200}.")
         observations, self._infos = result
+        self._masks_inside |= any(isinstance(each, dict) for each in observations.values())
         observations, masks = self.masks.split_all(observations, self._infos)
         return JointStep(observations, legal_actions=masks, agents=self._env.agents)
 
@@ -136,6 +104,9 @@ class PettingZooParallelAdapter(_PettingZooAdapter, ParallelAdapter):
                 f"not {result!r:.200}."
             ) from None
         self._infos = infos
+        if EVERYONE in terminations or EVERYONE in truncations:
+            everyone = {*actions, *env.agents}
+            terminations, truncations = flags_for_all(everyone, terminations, truncations)
         masks = NO_MASKS
         if self._masks_inside or (infos and any(infos.values())):
             observations, masks = self.masks.split_all(observations, infos)
@@ -159,7 +130,7 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
         self._paid_before_entry: dict[Agent, Any] = {}
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Turn:
-        self._env.reset(seed=seed, options=options)
+        self._reset(seed, options)
         self._agents = []
         self._final_infos = {}
         self._unpaid = {}
@@ -204,6 +175,9 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
             early = self._paid_before_entry.pop(agent, 0)
             if early and abs(reward + early - earned) < abs(reward - earned):
                 reward = reward + early  # which last() has forgotten
+            if env.terminations.get(EVERYONE) or env.truncations.get(EVERYONE):
+                unpaid[agent] = reward
+                return self._end_for_all(exits)
             if not (terminated or truncated):
                 mover = agent
                 rewards[agent] = reward
@@ -227,6 +201,18 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
             rewards.update({agent: unpaid.pop(agent) for agent in gone})
         return Turn(mover, rewards, exits=list(exits.values()), entries=entries)
 
+    def _end_for_all(self, exits: dict[Agent, Exit]) -> Turn:
+        """The environment has ended by `"__all__"`, and gives no dead steps."""
+        env = self._env
+        remaining = [
+            agent for agent in dict.fromkeys([*self._agents, *env.agents]) if agent not in exits
+        ]
+        terminations, _ = flags_for_all(remaining, env.terminations, env.truncations)
+        for agent in remaining:
+            reward = self._unpaid.pop(agent, 0)
+            exits[agent] = self._exit(agent, reward, truncated=not terminations.get(agent))
+        return Turn(None, self._unpaid, exits=list(exits.values()), entries=[])
+
     def _exit(self, agent: Agent, reward: Any, truncated: bool) -> Exit:
         observation, mask = copy.deepcopy(self.observe(agent))
         return Exit(agent, observation, reward, truncated, mask)
@@ -235,7 +221,8 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
         """The exit of an agent that was removed without its closing turn."""
         env = self._env
         reward = self._unpaid.pop(agent, 0) + (0 if env.agents else env.rewards.get(agent, 0))
-        truncated = bool(env.truncations.get(agent) and not env.terminations.get(agent))
+        terminations, truncations = flags_for_all([agent], env.terminations, env.truncations)
+        truncated = bool(truncations.get(agent) and not terminations.get(agent))
         try:
             return self._exit(agent, reward, truncated)
         except (LookupError, ValueError):

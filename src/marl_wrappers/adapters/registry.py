@@ -7,6 +7,7 @@ import importlib.metadata
 import importlib.util
 import inspect
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -39,11 +40,24 @@ def _instance_of(module: str, *names: str) -> Callable[[Raw], bool]:
     return lambda env: any(isinstance(env, getattr(sys.modules.get(module), n, ())) for n in names)
 
 
+def _has(env: Raw, *names: str) -> bool:
+    return all(hasattr(env, name) for name in names)
+
+
+def _has_spaces(env: Raw, as_methods: bool) -> bool:
+    spaces = (getattr(env, name, None) for name in ("observation_space", "action_space"))
+    declared = all(space is not None and callable(space) == as_methods for space in spaces)
+    return declared and _has(env, "reset", "step")
+
+
 _is_pettingzoo = _instance_of("pettingzoo", "ParallelEnv", "AECEnv")
 _is_game = _instance_of("pyspiel", "Game")
 _is_rl_environment = _instance_of("open_spiel.python.rl_environment", "Environment")
 
-_ADAPTER = Backend(recognises=lambda env: isinstance(env, Adapter), adapt=lambda env: env)
+# An adapter answers for its own episodes, so several may name one backend.
+_ADAPTER = Backend(
+    recognises=lambda env: isinstance(env, Adapter), adapt=lambda env: env, stateless=True
+)
 _OPENSPIEL = Backend(
     scheme="openspiel",
     resolve=_later("adapters.openspiel_games:resolve", "open_spiel"),
@@ -59,8 +73,8 @@ _OPENSPIEL = Backend(
 )
 _PETTINGZOO = Backend(
     scheme="pettingzoo",
-    resolve=_later("adapters.pettingzoo:resolve", "pettingzoo"),
-    ids=_later("adapters.pettingzoo:known_ids"),
+    resolve=_later("adapters.pettingzoo_ids:resolve", "pettingzoo"),
+    ids=_later("adapters.pettingzoo_ids:known_ids"),
     recognises=_is_pettingzoo,
     adapt=_later("adapters.pettingzoo:adapt"),
     options=["possible_agents"],
@@ -90,10 +104,29 @@ _GYM = dataclasses.replace(
     recognises=_instance_of("gym", "Env"),
 )
 _UNITY = Backend(
-    recognises=lambda env: all(hasattr(env, name) for name in _UNITY_METHODS),
+    recognises=lambda env: _has(env, *_UNITY_METHODS),
     adapt=_later("adapters.unity:UnityAdapter"),
     options=["max_agents", "max_steps"],
     revives_agents=True,
+)
+_LIKE_PETTINGZOO = dataclasses.replace(
+    _PETTINGZOO, scheme=None, recognises=lambda env: _has_spaces(env, as_methods=True)
+)
+_LIKE_GYM = dataclasses.replace(
+    _GYMNASIUM, scheme=None, recognises=lambda env: _has_spaces(env, as_methods=False)
+)
+_RLLIB = Backend(
+    recognises=_later("adapters.rllib:recognises"),
+    adapt=_later("adapters.rllib:RLlibAdapter"),
+    options=["possible_agents", "multi_agent"],
+)
+_SMAC = Backend(
+    recognises=_later("adapters.smac:recognises"), adapt=_later("adapters.smac:SMACAdapter")
+)
+_DM_ENV = Backend(
+    recognises=_later("adapters.dm_env:recognises"),
+    adapt=_later("adapters.dm_env:DmEnvAdapter"),
+    options=["multi_agent"],
 )
 
 
@@ -110,13 +143,19 @@ def _simulator(package: str, base_module: str, base: str, stateless: bool) -> Ba
     )
 
 
-_FIRST_RELEASE = (_ADAPTER, _OPENSPIEL, _CONTINUING_EXPORT, _PETTINGZOO, _GYMNASIUM, _GYM, _UNITY)
-_BUILT_IN = (
-    *_FIRST_RELEASE,
+_FIRST_RELEASE = (_OPENSPIEL, _PETTINGZOO, _GYMNASIUM, _GYM)
+_BY_CLASS = (
+    _ADAPTER,
+    _OPENSPIEL,
+    _CONTINUING_EXPORT,
+    _PETTINGZOO,
     _simulator("jaxmarl", "jaxmarl.environments.multi_agent_env", "MultiAgentEnv", True),
     _simulator("pgx", "pgx.core", "Env", True),
     _simulator("vmas", "vmas.simulator.environment.environment", "Environment", False),
 )
+# The first three often have Gym's base class too.
+_BY_METHODS = (_LIKE_PETTINGZOO, _RLLIB, _SMAC, _GYMNASIUM, _GYM, _UNITY, _DM_ENV, _LIKE_GYM)
+_BUILT_IN = (*_BY_CLASS, *_BY_METHODS)
 
 
 @functools.cache
@@ -131,18 +170,30 @@ def _load(scheme: str) -> Backend:
             f"The entry point {scheme!r} of {_ENTRY_POINTS} must name a marl_wrappers.Backend "
             f"with that scheme, not {backend!r:.100}. Correct or remove the package that has it."
         )
-    return backend
+    return dataclasses.replace(backend, scheme=scheme)
 
 
-def _backends() -> Iterator[Backend]:
+def _working_plug_ins() -> Iterator[Backend]:
+    """A broken one is an error only for its own ids."""
+    for scheme in _plug_ins():
+        try:
+            backend = _load(scheme)
+        except Exception as error:
+            warnings.warn(f"The plug-in {scheme!r} cannot be loaded: {error!r}", stacklevel=1)
+        else:
+            yield backend
+
+
+def _backend_named(scheme: str) -> Backend | None:
     """Ours come first, so that no plug-in can replace one."""
-    yield from _BUILT_IN
-    yield from map(_load, _plug_ins())
+    ours = next((each for each in _BUILT_IN if each.scheme == scheme), None)
+    return _load(scheme) if ours is None and scheme in _plug_ins() else ours
 
 
 def known_ids() -> list[str]:
     """The ids that the required backends and the plug-ins have registered."""
-    return [f"{each.scheme}:{name}" for each in _backends() if each.scheme for name in each.ids()]
+    backends = (*_BUILT_IN, *_working_plug_ins())
+    return [f"{each.scheme}:{name}" for each in backends if each.scheme for name in each.ids()]
 
 
 class Resolved(NamedTuple):
@@ -155,9 +206,7 @@ def resolve(target: Raw, env_type: EnvType | None) -> Resolved:
     """Finds the function that makes the backend of an id, or checks a factory."""
     if isinstance(target, str):
         scheme, _, name = target.strip().partition(":")
-        backend = next((each for each in _BUILT_IN if each.scheme == scheme), None)
-        if backend is None and scheme in _plug_ins():
-            backend = _load(scheme)
+        backend = _backend_named(scheme)
         if backend not in (None, *_FIRST_RELEASE) and _is_factory(f"{scheme}:{name}"):
             backend = None  # such an id meant module:factory before the scheme existed
         if backend is not None and backend.resolve is not None and name:
@@ -210,9 +259,34 @@ def _import_factory(module: str, name: str) -> Raw:
         ) from None
 
 
-def backend_of(env: Raw) -> Backend:
+def _candidates(env: Raw, name: str | None, multi_agent: bool | None) -> Iterator[Backend]:
+    """A plug-in adapts what its own ids make, and any object that is of no class that we know."""
+    named = _backend_named(name.strip().partition(":")[0]) if name else None
+    if named not in (None, *_BUILT_IN):
+        yield named
+    yield from _BY_CLASS
+    if not (_GYMNASIUM.recognises(env) or _GYM.recognises(env)):
+        yield from _working_plug_ins()
+    _refuse_batch(env)
+    if multi_agent and _LIKE_GYM.recognises(env):
+        yield dataclasses.replace(_RLLIB, recognises=_later("adapters.rllib:could_be"))
+    yield from (each for each in _BY_METHODS if each is not _RLLIB or multi_agent is not False)
+
+
+def _refuse_batch(env: Raw) -> None:
+    vector_classes = (_instance_of(f"{each}.vector", "VectorEnv") for each in ("gymnasium", "gym"))
+    counts_rows = getattr(env, "num_envs", 1) != 1 and _has(env, "single_action_space")
+    if counts_rows or _has(env, "num_envs", "step_wait") or any(of(env) for of in vector_classes):
+        raise TypeError(
+            f"Cannot wrap {env!r:.100}: it is a batch of environments. Give make_vector() the id "
+            "or a factory of one of them, or subclass BatchedParallelAdapter to keep the batch."
+        )
+
+
+def backend_of(env: Raw, name: str | None, options: Mapping[str, Any]) -> Backend:
+    """`name` is the id that made it, and `options` are those for its adapter."""
     if not isinstance(env, (str, type)):
-        for backend in _backends():
+        for backend in _candidates(env, name, options.get("multi_agent")):
             if backend.recognises(env):
                 return backend
     way_out = (
@@ -221,8 +295,8 @@ def backend_of(env: Raw) -> Backend:
         else "For another kind, subclass ParallelAdapter or SequentialAdapter."
     )
     raise TypeError(
-        f"Cannot wrap {env!r:.100}: it is no PettingZoo, OpenSpiel, Gym or Unity "
-        f"environment, nor one of JaxMARL, Pgx or VMAS. {way_out}"
+        f"Cannot wrap {env!r:.100}: it is no PettingZoo, OpenSpiel, Gym, RLlib, SMAC, dm_env or "
+        f"Unity environment, nor one of JaxMARL, Pgx or VMAS. {way_out}"
     )
 
 

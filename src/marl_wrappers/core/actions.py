@@ -182,7 +182,7 @@ class _ArrayChecker(ActionChecker):
 
 
 class _DiscreteChecker(_ArrayChecker):
-    def __init__(self, space: spaces.Discrete[Any]) -> None:
+    def __init__(self, space: "spaces.Discrete[Any]") -> None:
         super().__init__(space)
         self._start = int(space.start)
         self._size = int(space.n)
@@ -228,7 +228,7 @@ class _DiscreteChecker(_ArrayChecker):
 
 
 class _NestChecker(ActionChecker):
-    def __init__(self, space: spaces.Dict | spaces.Tuple[Any], padded_bits: bool) -> None:
+    def __init__(self, space: "spaces.Dict | spaces.Tuple[Any]", padded_bits: bool) -> None:
         super().__init__(space)
         self._is_dict = isinstance(space, spaces.Dict)
         parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)

@@ -89,6 +89,16 @@ class ParallelAdapter(Adapter):
         """Applies an action for each agent in play. The episode ends when none is left."""
 
 
+class WaitingAdapter(ParallelAdapter):
+    """For a backend in which an agent in play waits while it is not observed.
+
+    Only the sequential form can show that. There, `step` gets the actions of those observed.
+    """
+
+    takes_turns = False
+    """Whether it needs the sequential form from the start."""
+
+
 class Exit(NamedTuple):
     """An agent that has left a turn-based game.
 

@@ -48,7 +48,9 @@ class _ArrayReader:
         if array.dtype != self._dtype:
             array = self._cast(array, self._dtype)
         if array.shape != self._shape:
-            raise ValueError(f"expected the shape {self._shape}, found {array.shape}")
+            if array.ndim or self._shape != (1,):
+                raise ValueError(f"expected the shape {self._shape}, found {array.shape}")
+            return array.reshape(1)
         return array if self._shape else array[()]
 
     def many(self, values: Sequence[Raw], leading: Shape, out: Nest = None) -> Array:
@@ -58,7 +60,9 @@ class _ArrayReader:
         if array.dtype != self._dtype:
             array = self._cast(array, self._dtype)
         if array.shape[1:] != self._shape:
-            raise ValueError(f"expected the shape {self._shape}, found {array.shape[1:]}")
+            if array.ndim > 1 or self._shape != (1,):
+                raise ValueError(f"expected the shape {self._shape}, found {array.shape[1:]}")
+            return array.reshape(*leading, 1)
         return array if len(leading) == 1 else array.reshape(leading + self._shape)
 
 
@@ -110,7 +114,13 @@ class _NestReader:
 
     def one(self, value: Raw) -> Nest:
         self._check_length(value)
-        parts = {key: reader.one(value[key]) for key, reader in self._readers.items()}
+        parts = {}
+        for key, reader in self._readers.items():
+            part = value[key]
+            try:
+                parts[key] = reader.one(part)
+            except CONVERSION_ERRORS as error:
+                raise ValueError(f"in its entry {key!r}, {_cause(error)}") from None
         return parts if self._is_dict else tuple(parts.values())
 
     def many(self, values: Sequence[Raw], leading: Shape, out: Nest = None) -> Nest:
@@ -212,11 +222,14 @@ def read_one(reader: Reader, value: Raw, description: str) -> Nest:
     try:
         return reader.one(value)
     except CONVERSION_ERRORS as error:
-        cause = f"it has no entry {error}" if isinstance(error, KeyError) else error
         raise BackendError(
-            f"{description} does not fit what the environment declares: {cause}. It was "
+            f"{description} does not fit what the environment declares: {_cause(error)}. It was "
             f"{reprlib.repr(value)}. Correct the value or the declared space."
         ) from None
+
+
+def _cause(error: Exception) -> str:
+    return f"it has no entry {error}" if isinstance(error, KeyError) else str(error)
 
 
 def reward_amount(agent: Agent, reward: Raw) -> float:

@@ -40,7 +40,7 @@ def supported_space(space: Any, owner: str, *, text: bool = True) -> Space:
     if "Box" in kinds:
         return space if native else spaces.Box(space.low, space.high, space.shape, space.dtype)
     if "Discrete" in kinds:
-        return space if native else spaces.Discrete(space.n, start=space.start)
+        return space if native else spaces.Discrete(space.n, start=getattr(space, "start", 0))
     if "MultiDiscrete" in kinds:
         return space if native else spaces.MultiDiscrete(space.nvec, space.dtype)
     if "MultiBinary" in kinds:

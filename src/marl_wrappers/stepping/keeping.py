@@ -1,12 +1,11 @@
 """`keep_all_agents`: adapters in which every possible agent is in play from FIRST to LAST."""
 
-from collections.abc import Mapping
-from typing import Any, Generic
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from marl_wrappers.core.adapter import Adapter, JointStep, ParallelAdapter
+from marl_wrappers.core.adapter import JointStep, ParallelAdapter
 from marl_wrappers.core.batched_adapter import BatchedParallelAdapter, BatchedStep
 from marl_wrappers.core.kernels import any_in_row
 from marl_wrappers.core.layout import Layout
@@ -16,6 +15,7 @@ from marl_wrappers.core.spaces import Space, batched_spec, space_parts
 from marl_wrappers.core.types import Agent, Nest, Options
 from marl_wrappers.stepping.batched.reports import read_outcome
 from marl_wrappers.stepping.episode import AdapterType, over_at_once, unknown_agent
+from marl_wrappers.stepping.forwarding import ForwardingAdapter, flagged
 
 
 def _first_action_only(space: Space) -> Nest:
@@ -26,30 +26,14 @@ def _first_action_only(space: Space) -> Nest:
     return np.full(space.shape or (), not isinstance(space, spaces.MultiBinary))
 
 
-class _Keeping(Adapter, Generic[AdapterType]):
+class _Keeping(ForwardingAdapter[AdapterType]):
     def __init__(self, inner: AdapterType, layout: Layout) -> None:
-        super().__init__(inner.observation_spaces, inner.action_spaces, inner.environment)
-        self._inner = inner
+        super().__init__(inner)
         self._groups = {agent: layout.group_of(agent) for agent in layout.agents}
         self._idle_masks = {
             agent: map_leaves(_first_action_only, space_parts(group.action_space))
             for agent, group in self._groups.items()
         }
-
-    def state_space(self) -> Space | None:
-        return self._inner.state_space()
-
-    def state(self) -> Any:
-        return self._inner.state()
-
-    def infos(self) -> Mapping[Agent, Mapping[str, Any]]:
-        return self._inner.infos()
-
-    def render(self) -> Any:
-        return self._inner.render()
-
-    def close(self) -> None:
-        self._inner.close()
 
 
 class KeepingAdapter(_Keeping[ParallelAdapter], ParallelAdapter):
@@ -57,21 +41,21 @@ class KeepingAdapter(_Keeping[ParallelAdapter], ParallelAdapter):
 
     def reset(self, seed: int | None, options: Options) -> JointStep:
         self._playing = frozenset()
-        step = self._completed(JointStep(*self._inner.reset(seed, options)))
+        step = self._completed(JointStep(*self.inner.reset(seed, options)))
         if not self._playing:
             raise over_at_once()
         return step
 
     def step(self, actions: dict[Agent, Any]) -> JointStep:
         real = {agent: action for agent, action in actions.items() if agent in self._playing}
-        return self._completed(JointStep(*self._inner.step(real)))
+        return self._completed(JointStep(*self.inner.step(real)))
 
     def _completed(self, step: JointStep) -> JointStep:
         listed = step.observations if step.agents is None else step.agents
         for agent in set(listed) - self._groups.keys():
             raise unknown_agent(agent)
-        terminated = {agent for agent, flag in step.terminations.items() if flag}
-        truncated = {agent for agent, flag in step.truncations.items() if flag} - terminated
+        terminated = flagged(step.terminations)
+        truncated = flagged(step.truncations) - terminated
         before = self._playing
         self._playing = frozenset(listed) - terminated - truncated
         real = self._playing or before
@@ -112,16 +96,16 @@ class BatchedKeepingAdapter(_Keeping[BatchedParallelAdapter], BatchedParallelAda
             agent: select(self._playing[:, number], actions[agent], group.checker.filler)
             for number, (agent, group) in enumerate(self._groups.items())
         }
-        self._inner.step(real, rows)
+        self.inner.step(real, rows)
 
     def reset(self, rows: np.ndarray, seeds: np.ndarray, options: Options) -> None:
         self._moved &= ~rows
         self._started = rows.copy()
         self._playing[rows] = False
-        self._inner.reset(rows, seeds, options)
+        self.inner.reset(rows, seeds, options)
 
     def report(self) -> BatchedStep:
-        report = self._inner.report()
+        report = self.inner.report()
         before = self._playing
         outcome = read_outcome(report, before, self._moved, self._started)
         self._playing = outcome.staying

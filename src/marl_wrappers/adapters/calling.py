@@ -1,0 +1,111 @@
+"""Calls `reset` and `step` in their old forms too, and finds a method beneath Gym's wrappers."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from marl_wrappers.core.errors import BackendError, WarnOnce
+from marl_wrappers.core.types import Options, Raw
+
+_TIME_LIMIT = "TimeLimit.truncated"
+
+
+class Resetter:
+    """Gives `reset` the seed and the options, or warns once that they cannot be passed on."""
+
+    def __init__(self, env: Raw) -> None:
+        self._env = env
+        self._refused: set[str] = set()
+        self._warn_once = WarnOnce()
+
+    def __call__(self, seed: int | None, options: Options) -> Raw:
+        if seed is not None and "seed" in self._refused:
+            self._seed_apart(seed)
+        if options and "options" in self._refused:
+            self._warn_once(
+                "options", f"This environment's reset() takes no options, so {options} is ignored."
+            )
+        given = {"seed": seed, "options": options}
+        keywords = {name: value for name, value in given.items() if name not in self._refused}
+        try:
+            return self._env.reset(**keywords)
+        except TypeError as error:  # no signature can tell, since wrappers take any keyword
+            refused = {name for name in keywords if _refuses(error, name)}
+            if not refused:
+                raise
+        self._refused |= refused
+        return self(seed, options)
+
+    def _seed_apart(self, seed: int) -> None:
+        owner = owner_of(self._env, "seed")
+        if can_call(owner, "seed", seed):  # SMAC's takes no argument, and only tells the seed
+            owner.seed(seed)
+        else:
+            self._warn_once(
+                "seed",
+                "This environment takes a seed neither in reset() nor by a seed() method, so the "
+                "seed does not reach it. Seed it when you make it.",
+            )
+
+
+def _refuses(error: TypeError, keyword: str) -> bool:
+    text = str(error)
+    return f"unexpected keyword argument '{keyword}'" in text or "no keyword arguments" in text
+
+
+def can_call(owner: Raw, name: str, *arguments: Any) -> bool:
+    """Whether it has a method of this name that takes such arguments."""
+    try:
+        inspect.signature(getattr(owner, name, None)).bind(*arguments)  # type: ignore[arg-type]
+    except TypeError:
+        return False
+    except ValueError:  # a method written in C does not say
+        pass
+    return True
+
+
+def call_if_present(env: Raw, name: str) -> Raw:
+    """For `render` and `close`, which an environment without a base class may lack."""
+    return getattr(env, name)() if hasattr(env, name) else None
+
+
+def layers(env: Raw) -> Iterator[Raw]:
+    """Gym's wrappers from the outside in, and then the environment itself."""
+    yield env
+    while env is not getattr(env, "unwrapped", env) and hasattr(env, "env"):
+        env = env.env
+        yield env
+
+
+def owner_of(env: Raw, name: str) -> Raw:
+    """The outermost layer that defines a method of this name, or else the environment itself."""
+    for layer in layers(env):
+        if inspect.getattr_static(layer, name, None) is not None and callable(getattr(layer, name)):
+            break
+    return layer
+
+
+def five_values(result: Raw) -> tuple[Raw, Raw, Raw, Raw, Raw]:
+    """A step's observation, reward, terminated, truncated and info, also from four values."""
+    count = len(result) if isinstance(result, (tuple, list)) else 0
+    if count == 5:
+        return result  # type: ignore[no-any-return]
+    if count != 4:
+        raise BackendError(
+            "step() must return (observation, reward, terminated, truncated, info) or "
+            f"(observation, reward, done, info), not {result!r:.200}."
+        )
+    observation, reward, done, info = result
+    if isinstance(done, Mapping):
+        out_of_time = {key: _out_of_time(info) or _out_of_time(info.get(key)) for key in done}
+        terminated = {key: done[key] and not out_of_time[key] for key in done}
+        truncated = {key: done[key] and out_of_time[key] for key in done}
+        return observation, reward, terminated, truncated, info
+    cut = list(map(_out_of_time, info)) if isinstance(info, (list, tuple)) else _out_of_time(info)
+    return observation, reward, np.greater(done, cut), np.logical_and(done, cut), info
+
+
+def _out_of_time(info: Raw) -> bool:
+    return isinstance(info, Mapping) and bool(info.get(_TIME_LIMIT))

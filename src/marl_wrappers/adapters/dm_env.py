@@ -1,0 +1,114 @@
+"""A native dm_env environment: one agent, or lists with an entry for each player."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from dm_env import specs
+from gymnasium import spaces
+
+from marl_wrappers.adapters.calling import Resetter, call_if_present
+from marl_wrappers.adapters.conventions import MaskSplitter
+from marl_wrappers.adapters.lists import AgentLists
+from marl_wrappers.core.adapter import JointStep, ParallelAdapter
+from marl_wrappers.core.errors import WarnOnce
+from marl_wrappers.core.spaces import AnyText, Space, box, space_like
+from marl_wrappers.core.types import Agent, Options, Raw
+
+_METHODS = ("observation_spec", "action_spec", "reset", "step")
+
+
+def recognises(env: Raw) -> bool:
+    return all(callable(getattr(env, name, None)) for name in _METHODS)
+
+
+class DmEnvAdapter(ParallelAdapter):
+    def __init__(self, env: Raw, multi_agent: bool | None = None) -> None:
+        self._lists = _players(env, multi_agent)
+        self._action_specs = self._lists.by_agent(env.action_spec())
+        seen = self._lists.by_agent(env.observation_spec())
+        self._masks = MaskSplitter({agent: _space(spec, False) for agent, spec in seen.items()})
+        action_spaces = {agent: _space(spec, True) for agent, spec in self._action_specs.items()}
+        super().__init__(self._masks.spaces, action_spaces, env)
+        self._reset = Resetter(env)
+        self._warn_once = WarnOnce()
+
+    def reset(self, seed: int | None, options: Options) -> JointStep:
+        return self._observe(self._reset(seed, options))
+
+    def step(self, actions: dict[Agent, Any]) -> JointStep:
+        typed = {agent: _typed(actions[agent], self._action_specs[agent]) for agent in actions}
+        timestep = self.environment.step(self._lists.joint(typed))
+        last = timestep.last()
+        discounts = self._lists.shared(timestep.discount)
+        for discount in discounts.values():
+            if discount != 1 and not (last and discount == 0):
+                self._warn_once(
+                    "discount",
+                    f"The environment's discount of {discount} is not used: a timestep's discount "
+                    "is 1 until the agent terminates. Give your learner a gamma instead.",
+                )
+        return self._observe(timestep)._replace(
+            rewards=self._lists.rewards(timestep.reward),
+            terminations={agent: last and discounts[agent] == 0 for agent in discounts},
+            truncations={agent: last and discounts[agent] != 0 for agent in discounts},
+        )
+
+    def _observe(self, timestep: Raw) -> JointStep:
+        observations, masks = self._masks.split_all(self._lists.by_agent(timestep.observation), {})
+        return JointStep(observations, legal_actions=masks)
+
+    def render(self) -> Any:
+        return call_if_present(self.environment, "render")
+
+    def close(self) -> None:
+        call_if_present(self.environment, "close")
+
+
+def _players(env: Raw, multi_agent: bool | None) -> AgentLists:
+    count = _length(env.action_spec())
+    paired = count > 0 and count == _length(env.observation_spec())
+    if multi_agent and not paired:
+        raise ValueError(
+            "multi_agent=True needs lists of specs with an entry for each player, but they are "
+            f"{env.observation_spec()!r:.200} and {env.action_spec()!r:.200}."
+        )
+    if not paired or multi_agent is False:
+        return AgentLists(None)
+    declared = _length(call_if_present(env, "reward_spec")) == count
+    return AgentLists(count, presumed=not (multi_agent or declared) and count > 1)
+
+
+def _length(spec: Raw) -> int:
+    return len(spec) if isinstance(spec, (list, tuple)) else 0
+
+
+def _space(spec: Raw, of_actions: bool) -> Space:
+    if isinstance(spec, Mapping):
+        return spaces.Dict([(key, _space(part, of_actions)) for key, part in spec.items()])
+    if isinstance(spec, (list, tuple)):
+        return spaces.Tuple(_space(part, of_actions) for part in spec)
+    if isinstance(spec, specs.StringArray):
+        return AnyText()
+    if isinstance(spec, specs.DiscreteArray):
+        return spaces.Discrete(spec.num_values)
+    if not isinstance(spec, specs.BoundedArray):
+        return space_like(np.zeros(spec.shape, spec.dtype))
+    bounded = box(spec.minimum, spec.maximum, spec.shape, spec.dtype)
+    if not of_actions or spec.dtype.kind not in "iu":
+        return bounded
+    start = bounded.low.astype(np.int64)
+    sizes = bounded.high - start + 1
+    if spec.shape:
+        return spaces.MultiDiscrete(sizes, start=start)
+    return spaces.Discrete(int(sizes), start=int(start))
+
+
+def _typed(action: Raw, spec: Raw) -> Raw:
+    """An action in the containers and the exact dtypes that `validate` wants."""
+    if isinstance(spec, Mapping):
+        return {key: _typed(action[key], part) for key, part in spec.items()}
+    if isinstance(spec, (list, tuple)):
+        parts = list(map(_typed, action, spec))
+        return getattr(spec, "_make", type(spec))(parts)  # `_make` builds a named tuple
+    return np.asarray(action, spec.dtype)[()]

@@ -1,0 +1,90 @@
+"""SMAC and PyMARL: a team, whose sizes, observations, masks and state come from `get_` methods."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from marl_wrappers.adapters.calling import Resetter, call_if_present, five_values
+from marl_wrappers.adapters.lists import AgentLists
+from marl_wrappers.core.adapter import JointStep, ParallelAdapter
+from marl_wrappers.core.spaces import Space
+from marl_wrappers.core.types import Agent, Options, Raw
+
+_METHODS = ("get_env_info", "get_obs", "get_avail_actions", "reset", "step")
+
+
+def recognises(env: Raw) -> bool:
+    """One that declares its spaces too follows Gym."""
+    declares_spaces = hasattr(getattr(env, "action_space", None), "contains")
+    return all(hasattr(env, name) for name in _METHODS) and not declares_spaces
+
+
+class SMACAdapter(ParallelAdapter):
+    """A dead unit stays in play with its one legal action, as in SMAC, and shares the reward."""
+
+    def __init__(self, env: Raw) -> None:
+        self._sizes = env.get_env_info()
+        self._lists = AgentLists(self._sizes["n_agents"])
+        super().__init__(
+            dict.fromkeys(self._lists.agents, _unbounded(self._sizes["obs_shape"])),
+            dict.fromkeys(self._lists.agents, spaces.Discrete(self._sizes["n_actions"])),
+            env,
+        )
+        self._reset = Resetter(env)
+        self._steps = 0
+        self._info: Mapping[str, Any] = {}
+
+    def reset(self, seed: int | None, options: Options) -> JointStep:
+        self._reset(seed, options)
+        self._steps = 0
+        self._info = {}
+        return self._observe()
+
+    def step(self, actions: dict[Agent, Any]) -> JointStep:
+        result = self.environment.step(self._lists.joint(actions))
+        self._steps += 1
+        if len(result) == 3:
+            reward, done, self._info = result
+            truncated = done and self._out_of_time()
+            terminated = done and not truncated
+        else:  # later versions of PyMARL return what Gymnasium does
+            _, reward, terminated, truncated, self._info = five_values(result)
+        return self._observe()._replace(
+            rewards=self._lists.rewards(reward),
+            terminations=self._lists.shared(terminated),
+            truncations=self._lists.shared(truncated),
+        )
+
+    def _out_of_time(self) -> bool:
+        """SMAC marks its limit only if asked to. A battle that is decided on that step is over."""
+        if "episode_limit" in self._info:
+            return bool(self._info["episode_limit"])
+        lost = self._info.get("dead_allies") == len(self._lists.agents)
+        decided = lost or self._info.get("battle_won")
+        return self._steps == self._sizes.get("episode_limit") and not decided
+
+    def _observe(self) -> JointStep:
+        observations = self._lists.by_agent(self.environment.get_obs())
+        masks = self._lists.by_agent(self.environment.get_avail_actions())
+        return JointStep(observations, legal_actions=masks)
+
+    def state_space(self) -> Space | None:
+        return _unbounded(self._sizes["state_shape"]) if "state_shape" in self._sizes else None
+
+    def state(self) -> Any:
+        return self.environment.get_state()
+
+    def infos(self) -> Mapping[Agent, Any]:
+        return self._lists.shared(self._info)
+
+    def render(self) -> Any:
+        return call_if_present(self.environment, "render")
+
+    def close(self) -> None:
+        call_if_present(self.environment, "close")
+
+
+def _unbounded(size: Raw) -> Space:
+    return spaces.Box(-np.inf, np.inf, tuple(np.atleast_1d(size).tolist()), np.float32)
