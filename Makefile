@@ -3,7 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-all lint docs benchmark compare-release
+# Each of these has an environment of its own: NAME installs the extra dev-NAME, at the versions in
+# constraints-NAME.txt, into .venv-NAME. To add one, add its name here and a target test-NAME.
+OTHERS := all lowest rllib
+
+# What needs the newest games, Ray or the docs' tools, and the slow tests of processes and signals.
+NOT_ON_LOWEST := test_docs.py test_public_api.py adapters/test_pettingzoo.py \
+	testing/test_backends.py rollouts/test_ray.py cli/test_interruptions.py \
+	vector/test_faults.py vector/test_interrupts.py vector/test_ownership.py vector/test_starting.py
+
+.PHONY: demo test test-all test-simulators test-lowest test-rllib lint docs benchmark compare-release
 
 demo: $(VENV)/.games
 	$(BIN)/python examples/demo.py
@@ -11,9 +20,18 @@ demo: $(VENV)/.games
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n auto --dist loadgroup
 
-# JAX and PyTorch are large, so the tests that need them have an environment of their own.
-test-all: test $(VENV)-all/.dev-all
+test-all: test test-simulators test-lowest test-rllib
+
+test-simulators: $(VENV)-all/.installed
 	$(VENV)-all/bin/python -m pytest -q -n auto --dist loadfile tests/simulators
+
+test-lowest: $(VENV)-lowest/.installed
+	$(VENV)-lowest/bin/python -m pytest -q tests/beside/test_flatland.py
+	$(VENV)-lowest/bin/python -m pytest -q -n auto --dist loadgroup \
+		$(addprefix --ignore=tests/,$(NOT_ON_LOWEST))
+
+test-rllib: $(VENV)-rllib/.installed
+	$(VENV)-rllib/bin/python -m pytest -q tests/beside/test_rllib.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -36,7 +54,10 @@ $(VENV)/.games $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt
 	$(INSTALL) '.[$*]'
 	touch $@
 
-$(VENV)-all/.dev-all: pyproject.toml constraints-all.txt
-	test -x $(VENV)-all/bin/python || $(PYTHON) -m venv $(VENV)-all
-	$(VENV)-all/bin/python -m pip install --quiet --constraint constraints-all.txt --editable '.[dev-all]'
+# Most of what these install is never imported, so Python compiles the rest as it goes.
+unexport PYTHONDONTWRITEBYTECODE
+$(OTHERS:%=$(VENV)-%/.installed): $(VENV)-%/.installed: pyproject.toml constraints-%.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --constraint constraints-$*.txt \
+		--editable '.[dev-$*]'
 	touch $@

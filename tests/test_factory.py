@@ -92,7 +92,7 @@ def test_wrap_and_make_point_to_each_other():
 def test_supersuit_goes_beneath_the_adapter_and_ours_above(form):
     def make(entries):
         options = {"env_type": form, "max_cycles": 3, "env_preprocess_wrappers": entries}
-        return mw.make("pettingzoo:sisl/pursuit-v6", **options)
+        return mw.make("pettingzoo:sisl/pursuit", **options)
 
     plain = make(None)
     stacked = make(

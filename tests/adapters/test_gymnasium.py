@@ -13,10 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*WARN")
 @pytest.mark.parametrize(
     "name",
     [
-        *[
-            f"gymnasium:{each}"
-            for each in ("CartPole-v1", "Pendulum-v1", "Taxi-v4", "Blackjack-v1")
-        ],
+        *[f"gymnasium:{each}" for each in ("CartPole-v1", "Pendulum-v1", "Taxi", "Blackjack-v1")],
         *[f"gym:{each}" for each in ("CartPole-v1", "Pendulum-v1", "Taxi-v3", "Blackjack-v1")],
         "gymnasium:lbforaging:Foraging-8x8-2p-2f-v3",
         "gymnasium:rware:rware-tiny-2ag-v2",

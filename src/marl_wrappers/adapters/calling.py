@@ -21,24 +21,23 @@ class Resetter:
         self._warn_once = WarnOnce()
 
     def __call__(self, seed: int | None, options: Options) -> Raw:
-        if seed is not None and "seed" in self._refused:
-            self._seed_apart(seed)
-        if options and "options" in self._refused:
-            self._warn_once(
-                "options", f"This environment's reset() takes no options, so {options} is ignored."
-            )
-        given = {"seed": seed, "options": options}
-        keywords = {name: value for name, value in given.items() if name not in self._refused}
-        try:
-            return self._env.reset(**keywords)
-        except TypeError as error:  # no signature can tell, since wrappers take any keyword
-            refused = {name for name in keywords if _refuses(error, name)}
-            if not refused:
-                raise
-        self._refused |= refused
-        return self(seed, options)
+        keywords = {"seed": seed, "options": options}
+        while True:
+            if "seed" in self._refused and keywords.pop("seed", None) is not None:
+                self._seed_apart(seed)
+            if "options" in self._refused and keywords.pop("options", None):
+                self._warn_once(
+                    "options", f"This environment's reset() takes no options: {options} is ignored."
+                )
+            try:
+                return self._env.reset(**keywords)
+            except TypeError as error:  # no signature can tell, since wrappers take any keyword
+                refused = {name for name in keywords if _refuses(error, name)}
+                if not refused:
+                    raise
+                self._refused |= refused
 
-    def _seed_apart(self, seed: int) -> None:
+    def _seed_apart(self, seed: int | None) -> None:
         owner = owner_of(self._env, "seed")
         if can_call(owner, "seed", seed):  # SMAC's takes no argument, and only tells the seed
             owner.seed(seed)

@@ -199,7 +199,7 @@ def _observation_and_info(result: Raw, listed: bool) -> tuple[Raw, Raw]:
     if not (isinstance(result, tuple) and len(result) == 2):
         return result, {}
     observation, info = result
-    infos = info if listed and isinstance(info, (list, tuple)) and info else [info]
+    infos = info if isinstance(info, (list, tuple)) and info else [info]
     if all(isinstance(each, Mapping) for each in infos) and (
         has_entries(observation) or not listed
     ):

@@ -104,14 +104,17 @@ class PettingZooParallelAdapter(_PettingZooAdapter, ParallelAdapter):
                 f"not {result!r:.200}."
             ) from None
         self._infos = infos
-        if EVERYONE in terminations or EVERYONE in truncations:
-            everyone = {*actions, *env.agents}
-            terminations, truncations = flags_for_all(everyone, terminations, truncations)
+        agents = env.agents
+        if terminations.get(EVERYONE) or truncations.get(EVERYONE):
+            terminations, truncations = flags_for_all(
+                {*actions, *agents}, terminations, truncations
+            )
+            agents = ()
         masks = NO_MASKS
         if self._masks_inside or (infos and any(infos.values())):
             observations, masks = self.masks.split_all(observations, infos)
         # A plain tuple, since building a named one takes a tenth of a cheap step.
-        return observations, rewards, terminations, truncations, masks, env.agents  # type: ignore[return-value]
+        return observations, rewards, terminations, truncations, masks, agents  # type: ignore[return-value]
 
     def infos(self) -> Mapping[Agent, Any]:
         return self._infos or {}

@@ -33,7 +33,7 @@ class Adapter(abc.ABC):
     ) -> None:
         self.observation_spaces = dict(observation_spaces)
         self.action_spaces = dict(action_spaces)
-        self.environment = self if environment is None else environment
+        self.environment: Any = self if environment is None else environment
 
     def state_space(self) -> Space | None:
         """The space of the global state, or None if there is none. Asked for by `with_state`."""

@@ -46,4 +46,4 @@ def _function(given: masks.LegalActionsFn | str) -> masks.LegalActionsFn:
             "legal_actions_fn must be a function of (backend, agent), or the name of one as "
             f"'module:function', not {given!r:.100}."
         )
-    return function  # type: ignore[no-any-return]
+    return function
