@@ -113,6 +113,13 @@ def test_an_illegal_move_ends_the_game_under_pettingzoos_wrapper(masks):
     assert (closing | {env.current_agent: timestep.reward})[culprit] == -7
 
 
+def test_a_wrapper_that_resets_by_itself_is_refused_with_the_reason():
+    entries = [(wrappers.MultiEpisodeEnv, {"num_episodes": 2})]
+    env = mw.make("pettingzoo:classic/tictactoe-v3", env_preprocess_wrappers=entries)
+    with pytest.raises(mw.BackendError, match="in play again"):
+        returns(env)
+
+
 @pytest.mark.parametrize(
     ("wrapper", "options"),
     [

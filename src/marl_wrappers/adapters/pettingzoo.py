@@ -168,6 +168,11 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
                     if agent not in env.agents and agent not in self._final_infos:
                         self._paid_before_entry[agent] = unpaid[agent]
             agent = env.agent_selection
+            if agent in exits and env.terminations.get(agent) == env.truncations.get(agent) == 0:
+                raise BackendError(
+                    f"Agent {agent!r} had finished and is in play again, as under MultiEpisodeEnv. "
+                    "Leave resets to this library: a step after LAST starts the next episode."
+                )
             if agent in exits or agent not in env.terminations:
                 raise BackendError(
                     f"The environment selected {agent!r}, which is not in play. After an agent "
