@@ -62,12 +62,18 @@ class WithMethods(Rounds):
         return spaces.Discrete(3)
 
 
+class WithOneSpace(Rounds):
+    def declare(self):
+        self.possible_agents = list(AGENTS)
+        self.observation_space, self.action_space = SEEN, spaces.Discrete(3)
+
+
 class Wrapped(gymnasium.Wrapper):
     def __init__(self, *arguments):
         super().__init__(WithDictSpaces(*arguments))
 
 
-@pytest.mark.parametrize("game", [Rounds, WithDictSpaces, WithMethods, Wrapped])
+@pytest.mark.parametrize("game", [Rounds, WithDictSpaces, WithMethods, WithOneSpace, Wrapped])
 @pytest.mark.parametrize("ending", ["terminated", "truncated"])
 @pytest.mark.parametrize(
     ("rounds", "form"), [(["abc"] * 3, "parallel"), (["b", "ac", "a", "a", "abc"], "sequential")]
@@ -145,15 +151,28 @@ def test_dict_spaces_alone_are_one_agent():
         replay_rllib(mw.wrap(Undeclared(rounds), multi_agent=True), Undeclared(rounds))
 
 
-def test_one_space_for_all_needs_the_option():
-    class Shared(Rounds):
+def test_one_space_for_all_needs_the_option_unless_possible_agents_are_declared():
+    class Shared(WithOneSpace):
         def declare(self):
-            self.possible_agents = list(AGENTS)
-            self.observation_space, self.action_space = SEEN, spaces.Discrete(3)
+            super().declare()
+            self.agents = vars(self).pop("possible_agents")
 
     with pytest.raises(mw.BackendError, match=r"as in RLlib.*multi_agent=True"):
         mw.wrap(Shared()).reset()
     replay_rllib(mw.wrap(Shared(), multi_agent=True), Shared())
+    central = WithOneSpace()
+    central.observe = lambda agents: np.float32([4])
+    assert mw.wrap(central).possible_agents == ["agent_0"]
+
+
+def test_a_game_that_lists_only_its_movers_as_agents():
+    class Movers(WithDictSpaces):
+        agents = property(lambda self: list(self.rounds[self.time % len(self.rounds)]))
+
+    rounds = ["a", "b", "c", "a"]
+    with pytest.raises(mw.BackendError, match='env_type="sequential"'):
+        returns(mw.wrap(Movers(rounds)))
+    replay_rllib(mw.wrap(Movers(rounds), env_type="sequential"), Movers(rounds))
 
 
 def test_a_wrapper_that_makes_one_agent_of_many_is_one_agent():

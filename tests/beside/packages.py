@@ -1,12 +1,12 @@
 """Plays real packages beside their raw selves, for the table in docs/environments.md.
 
 It is not part of `make test-all`, since the packages are large. Install those that you name, and
-run `python -m tests.beside.packages mamujoco highway ...`.
+run `python -m tests.beside.packages mamujoco highway ...`. POGEMA and ma-gym need an environment of
+their own, with the old versions that they pin. Flatland and RLlib have tests in this folder.
 """
 
 import sys
 import warnings
-from pathlib import Path
 
 import gymnasium
 
@@ -48,7 +48,7 @@ def atari():
     import ale_py
     import pettingzoo
 
-    options = {"auto_rom_install_path": str(Path(ale_py.__file__).parent), "max_cycles": 50}
+    options = {"auto_rom_install_path": ale_py.__path__[0], "max_cycles": 50}
     for name in sorted(pettingzoo.parallel_registry):
         if name.startswith("atari/"):
             env = mw.make(f"pettingzoo:{name}", **options)

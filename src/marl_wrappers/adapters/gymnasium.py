@@ -102,9 +102,8 @@ class GymAdapter(ParallelAdapter):
         """Each agent's part of a declared space."""
         if self._one_space_for_all:
             return dict.fromkeys(self._lists.agents, space)
-        return self._lists.by_agent(
-            getattr(space, "spaces", space) if self._lists.listed else space
-        )
+        parts = getattr(space, "spaces", space) if self._lists.listed else space
+        return self._lists.by_agent(parts)
 
     def reset(self, seed: int | None, options: Options) -> JointStep:
         observation, info = _observation_and_info(self._reset(seed, options), self._lists.listed)
@@ -121,11 +120,9 @@ class GymAdapter(ParallelAdapter):
         if _lists_values_of(self._env.observation_space, observation):
             raise _suspected("a list of observations under one agent's space, as in POGEMA")
         if isinstance(observation, Mapping) and MASK not in observation:
-            action_parts = getattr(self._env.action_space, "spaces", ())
-            keyed_alike = isinstance(action_parts, Mapping) and observation.keys() < set(
-                action_parts
-            )
-            if keyed_alike or _lists_values_of(space, list(observation.values())):
+            parts = getattr(self._env.action_space, "spaces", ())
+            some_of_the_keys = isinstance(parts, Mapping) and observation.keys() < parts.keys()
+            if some_of_the_keys or _lists_values_of(space, list(observation.values())):
                 raise _suspected("a dict of observations that may be by agent, as in RLlib")
 
     def step(self, actions: dict[Agent, Any]) -> JointStep:
@@ -200,11 +197,8 @@ def _observation_and_info(result: Raw, listed: bool) -> tuple[Raw, Raw]:
         return result, {}
     observation, info = result
     infos = info if isinstance(info, (list, tuple)) and info else [info]
-    if all(isinstance(each, Mapping) for each in infos) and (
-        has_entries(observation) or not listed
-    ):
-        return result
-    return result, {}
+    has_info = all(isinstance(each, Mapping) for each in infos)
+    return result if has_info and (has_entries(observation) or not listed) else (result, {})
 
 
 def _fits(space: Any, value: Raw) -> bool:

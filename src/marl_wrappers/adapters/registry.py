@@ -116,7 +116,7 @@ _LIKE_GYM = dataclasses.replace(
     _GYMNASIUM, scheme=None, recognises=lambda env: _has_spaces(env, as_methods=False)
 )
 _RLLIB = Backend(
-    recognises=_later("adapters.rllib:recognises"),
+    recognises=_later("adapters.rllib_agents:recognises"),
     adapt=_later("adapters.rllib:RLlibAdapter"),
     options=["possible_agents", "multi_agent"],
 )
@@ -170,7 +170,7 @@ def _load(scheme: str) -> Backend:
             f"The entry point {scheme!r} of {_ENTRY_POINTS} must name a marl_wrappers.Backend "
             f"with that scheme, not {backend!r:.100}. Correct or remove the package that has it."
         )
-    return dataclasses.replace(backend, scheme=scheme)
+    return backend
 
 
 def _working_plug_ins() -> Iterator[Backend]:
@@ -269,7 +269,7 @@ def _candidates(env: Raw, name: str | None, multi_agent: bool | None) -> Iterato
         yield from _working_plug_ins()
     _refuse_batch(env)
     if multi_agent and _LIKE_GYM.recognises(env):
-        yield dataclasses.replace(_RLLIB, recognises=_later("adapters.rllib:could_be"))
+        yield dataclasses.replace(_RLLIB, recognises=_later("adapters.rllib_agents:could_be"))
     yield from (each for each in _BY_METHODS if each is not _RLLIB or multi_agent is not False)
 
 

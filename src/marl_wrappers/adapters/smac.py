@@ -1,5 +1,6 @@
 """SMAC and PyMARL: a team, whose sizes, observations, masks and state come from `get_` methods."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -83,7 +84,8 @@ class SMACAdapter(ParallelAdapter):
         return call_if_present(self.environment, "render")
 
     def close(self) -> None:
-        call_if_present(self.environment, "close")
+        with contextlib.suppress(NotImplementedError):  # which PyMARL's base class raises
+            call_if_present(self.environment, "close")
 
 
 def _unbounded(size: Raw) -> Space:

@@ -146,6 +146,7 @@ class _BatchedState(_ObservedState, BatchedFollower):
     def __init__(self, inner: BatchedAdapter, keep_all_agents: bool) -> None:
         super().__init__(inner)
         self._lay_out(keep_all_agents)
+        self._agents = list(self._parts)
 
     def allocate(self, num_envs: int) -> None:
         super().allocate(num_envs)
@@ -179,7 +180,7 @@ class _BatchedState(_ObservedState, BatchedFollower):
 
 class _BatchedParallelState(_BatchedState, BatchedParallelAdapter):
     def _observations(self, report: Any, number: int) -> Raw:
-        return report.observations.get(list(self._parts)[number])
+        return report.observations.get(self._agents[number])
 
 
 class _BatchedSequentialState(_BatchedState, BatchedSequentialAdapter):

@@ -1,0 +1,126 @@
+"""The ways in which an environment with dicts by agent declares its agents and their spaces."""
+
+from collections.abc import Mapping
+
+from marl_wrappers.adapters.calling import Resetter, can_call, layers
+from marl_wrappers.core.spaces import Space
+from marl_wrappers.core.types import Agent, Raw
+
+
+def recognises(env: Raw) -> bool:
+    """It names its agents, and has dicts by agent. `Dict` spaces alone are one agent's."""
+    if not (hasattr(env, "reset") and hasattr(env, "step")):
+        return False
+    alike = _alike_layers(env)
+    return any(map(_has_spaces_by_agent, alike)) or _observes_by_agent(env, alike)
+
+
+def could_be(env: Raw) -> bool:
+    """Whether `multi_agent=True` means dicts by agent, and not lists."""
+    keys = _parts(env.action_space).keys()
+    if keys and keys == _parts(env.observation_space).keys():
+        return True
+    named = (
+        agent_names(layer, "possible_agents") or agent_names(layer, "agents")
+        for layer in _alike_layers(env)
+    )
+    return not _listed_spaces(env) and any(named)
+
+
+def _alike_layers(env: Raw, space: str = "action_space") -> list[Raw]:
+    """The layers with the outermost one's space. A wrapper may have made one agent of many."""
+    outer = getattr(env, space, None)
+    found = ((layer, getattr(layer, space, None)) for layer in layers(env))
+    return [layer for layer, own in found if layer is env or own is outer or own == outer]
+
+
+def _has_spaces_by_agent(env: Raw) -> bool:
+    if can_call(env, "get_action_space", "agent") and hasattr(env, "get_observation_space"):
+        return hasattr(env, "agents") or hasattr(env, "possible_agents")
+    space = getattr(env, "action_space", None)
+    if space is None:
+        return bool(_parts(getattr(env, "action_spaces", None)))
+    keys = set(_parts(space))
+    if len(keys) < 2 or not keys <= _parts(getattr(env, "observation_space", None)).keys():
+        return False
+    named = (set(agent_names(env, name)) for name in ("possible_agents", "agents"))
+    counts = (getattr(env, name, None) for name in ("num_agents", "n_agents"))
+    return keys in named or (keys == set(range(len(keys))) and len(keys) in counts)
+
+
+def _observes_by_agent(env: Raw, alike: list[Raw]) -> bool:
+    """Several agents under one agent's spaces: only a reset tells this from a central player."""
+    agents = agent_names(alike[-1], "possible_agents") or agent_names(alike[-1], "action_spaces")
+    declared = getattr(env, "observation_space", None)
+    if (
+        len(agents) < 2
+        or declared is None
+        or _listed_spaces(env)
+        or _parts(declared).keys() & agents
+    ):
+        return False
+    observations, _ = observations_and_infos(Resetter(env)(None, None))
+    return isinstance(observations, Mapping) and not observations.keys().isdisjoint(agents)
+
+
+def _listed_spaces(env: Raw) -> bool:
+    space = getattr(env, "action_space", None)
+    return isinstance(getattr(space, "spaces", space), (list, tuple))
+
+
+def observations_and_infos(result: Raw) -> tuple[Raw, Raw]:
+    """An old `reset` gives the observations alone."""
+    return result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+
+
+def declaring_layer(env: Raw) -> Raw:
+    """The layer that names the agents."""
+    alike = _alike_layers(env)
+    return next(filter(_has_spaces_by_agent, alike), alike[-1])
+
+
+def _parts(space: Raw) -> Mapping[Agent, Space]:
+    parts = getattr(space, "spaces", space)
+    return parts if isinstance(parts, Mapping) else {}
+
+
+def agent_names(env: Raw, attribute: str) -> list[Agent]:
+    """The agents that an attribute names. It may be absent, or hold the game's own objects."""
+    agents = getattr(env, attribute, None)
+    if not isinstance(agents, (list, tuple, set, frozenset, range, Mapping)):
+        return []
+    if not all(isinstance(agent, (str, int, tuple)) for agent in agents):
+        return []
+    if isinstance(agents, (set, frozenset)):  # whose order differs from process to process
+        return sorted(agents, key=lambda agent: (len(str(agent)), str(agent)))
+    return list(agents)
+
+
+def find_possible_agents(env: Raw, observed: Mapping[Agent, Raw]) -> list[Agent]:
+    listed = agent_names(env, "possible_agents")
+    unordered = agent_names(env, "_agent_ids")  # RLlib's older way to name them
+    keys = _parts(getattr(env, "action_space", None)).keys()
+    return (
+        (unordered if set(listed) == set(unordered) else listed)
+        or list(_parts(getattr(env, "action_spaces", None)))
+        or unordered
+        or (list(keys) if keys >= observed.keys() else agent_names(env, "agents"))
+        or list(observed)
+    )
+
+
+def space_of(env: Raw, kind: str, agent: Agent) -> Space:
+    """From the outermost layer that says, since a wrapper may change the observations."""
+    for layer in _alike_layers(env, f"{kind}_space"):
+        if can_call(layer, f"get_{kind}_space", agent):
+            return _declared(getattr(layer, f"get_{kind}_space")(agent), kind, agent)
+        if by_agent := _parts(getattr(layer, f"{kind}_spaces", None)):
+            return _declared(by_agent.get(agent), kind, agent)
+    space = getattr(env, f"{kind}_space", None)
+    return _declared(_parts(space).get(agent, space), kind, agent)
+
+
+def _declared(space: Space | None, kind: str, agent: Agent) -> Space:
+    if space is None:
+        raise ValueError(f"The environment has no {kind} space for agent {agent!r}.")
+    return space
