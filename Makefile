@@ -10,7 +10,9 @@ OTHERS := all lowest rllib
 # What needs the newest games, Ray or the docs' tools, and the slow tests of processes and signals.
 NOT_ON_LOWEST := test_docs.py test_public_api.py adapters/test_pettingzoo.py \
 	testing/test_backends.py rollouts/test_ray.py cli/test_interruptions.py \
-	vector/test_faults.py vector/test_interrupts.py vector/test_ownership.py vector/test_starting.py
+	vector/test_faults.py vector/test_interrupts.py vector/test_ownership.py vector/test_starting.py \
+	core/test_interrupts.py rollouts/test_interrupts.py
+PICKLED_BY_NUMPY_2 := test_a_policy_executor_that_version_1_pickled
 
 .PHONY: demo test test-all test-simulators test-lowest test-rllib lint docs benchmark compare-release
 
@@ -28,6 +30,7 @@ test-simulators: $(VENV)-all/.installed
 test-lowest: $(VENV)-lowest/.installed
 	$(VENV)-lowest/bin/python -m pytest -q tests/beside/test_flatland.py
 	$(VENV)-lowest/bin/python -m pytest -q -n auto --dist loadgroup \
+		-k 'not $(PICKLED_BY_NUMPY_2)' \
 		$(addprefix --ignore=tests/,$(NOT_ON_LOWEST))
 
 test-rllib: $(VENV)-rllib/.installed

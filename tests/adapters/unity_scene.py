@@ -1,13 +1,18 @@
 """The real `UnityEnvironment`, talking to a script in place of a Unity build, with no socket."""
 
 import atexit
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
+from mlagents_envs import base_env, rpc_utils
 from mlagents_envs.communicator import Communicator
 from mlagents_envs.communicator_objects.command_pb2 import RESET
 from mlagents_envs.communicator_objects.unity_output_pb2 import UnityOutputProto
 from mlagents_envs.environment import UnityEnvironment
+
+# This ML-Agents uses np.bool, which NumPy 1.26 lacks.
+base_env.np = rpc_utils.np = SimpleNamespace(**vars(np) | {"bool": np.bool_})
 
 
 class Brain(NamedTuple):
