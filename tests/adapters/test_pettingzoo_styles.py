@@ -61,6 +61,16 @@ def test_an_end_by_all_alone(form, truncated):
     assert statuses["episode_ends"] == statuses["plays_without_error"] == "passed"
 
 
+def test_a_flag_for_all_changes_nothing_where_each_agent_has_its_own():
+    class Both(ScriptedAEC):
+        def advance(self, actions):
+            rewards, terminations, truncations = super().advance(actions)
+            return rewards, terminations | {"__all__": self.time == 4}, truncations
+
+    lives = dict.fromkeys("abcd", (0, 4, False))
+    assert_same(*(history(mw.wrap(game(lives=lives)), 40) for game in (Both, ScriptedAEC)))
+
+
 def test_one_number_for_an_entry_of_one_and_a_misfit_names_its_entry():
     def game(speed):
         raw = Fixed(spaces.Dict(car=spaces.Dict(speed=spaces.Box(0, 9, (1,)))))

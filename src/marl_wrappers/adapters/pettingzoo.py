@@ -183,10 +183,10 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
             early = self._paid_before_entry.pop(agent, 0)
             if early and abs(reward + early - earned) < abs(reward - earned):
                 reward = reward + early  # which last() has forgotten
-            if env.terminations.get(EVERYONE) or env.truncations.get(EVERYONE):
-                unpaid[agent] = reward
-                return self._end_for_all(exits)
             if not (terminated or truncated):
+                if env.terminations.get(EVERYONE) or env.truncations.get(EVERYONE):
+                    unpaid[agent] = reward
+                    return self._end_for_all(exits)
                 mover = agent
                 rewards[agent] = reward
                 break

@@ -6,6 +6,8 @@ from marl_wrappers.adapters.calling import Resetter, can_call, layers
 from marl_wrappers.core.spaces import Space
 from marl_wrappers.core.types import Agent, Raw
 
+_NAMING_ATTRIBUTES = ("possible_agents", "agents", "_agent_ids", "action_spaces")
+
 
 def recognises(env: Raw) -> bool:
     """It names its agents, and has dicts by agent. `Dict` spaces alone are one agent's."""
@@ -43,7 +45,7 @@ def _has_spaces_by_agent(env: Raw) -> bool:
     keys = set(_parts(space))
     if len(keys) < 2 or not keys <= _parts(getattr(env, "observation_space", None)).keys():
         return False
-    named = (set(agent_names(env, name)) for name in ("possible_agents", "agents"))
+    named = (set(agent_names(env, name)) for name in _NAMING_ATTRIBUTES)
     counts = (getattr(env, name, None) for name in ("num_agents", "n_agents"))
     return keys in named or (keys == set(range(len(keys))) and len(keys) in counts)
 
