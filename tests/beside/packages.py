@@ -5,6 +5,7 @@ run `python -m tests.beside.packages mamujoco highway ...`. POGEMA and ma-gym ne
 their own, with the old versions that they pin. Flatland and RLlib have tests in this folder.
 """
 
+import copy
 import sys
 import warnings
 
@@ -44,6 +45,26 @@ def highway():
         yield "whole returns", len(paid)
 
 
+class Echo:
+    """Repeats what a backend has just told us, since two emulators can differ under one seed."""
+
+    def __init__(self, backend):
+        real_reset, real_step = backend.reset, backend.step
+        backend.reset = lambda **given: self.note(given["seed"], real_reset(**given))
+        backend.step = lambda actions: self.note(dict(actions), real_step(actions))
+
+    def note(self, given, result):
+        self.given, self.result = given, copy.deepcopy(result)
+        return result
+
+    def step(self, given):
+        assert given == self.given
+        return self.result
+
+    def reset(self, seed):
+        return self.step(seed)
+
+
 def atari():
     import ale_py
     import pettingzoo
@@ -52,7 +73,7 @@ def atari():
     for name in sorted(pettingzoo.parallel_registry):
         if name.startswith("atari/"):
             env = mw.make(f"pettingzoo:{name}", **options)
-            yield name, replay_pettingzoo(env, pettingzoo.make("parallel", name, **options))
+            yield name, replay_pettingzoo(env, Echo(env.environment))
 
 
 def soccer():
