@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 
 # Each of these has an environment of its own: NAME installs the extra dev-NAME, at the versions in
 # constraints-NAME.txt, into .venv-NAME. To add one, add its name here and a target test-NAME.
-OTHERS := all lowest rllib
+OTHERS := all lowest rllib trainers
 
 # What needs the newest games, Ray or the docs' tools, and the slow tests of processes and signals.
 NOT_ON_LOWEST := test_docs.py test_public_api.py adapters/test_pettingzoo.py \
@@ -14,7 +14,8 @@ NOT_ON_LOWEST := test_docs.py test_public_api.py adapters/test_pettingzoo.py \
 	core/test_interrupts.py rollouts/test_interrupts.py
 PICKLED_BY_NUMPY_2 := test_a_policy_executor_that_version_1_pickled
 
-.PHONY: demo test test-all test-simulators test-lowest test-rllib lint docs benchmark compare-release
+.PHONY: demo test test-all test-simulators test-lowest test-rllib test-trainers
+.PHONY: lint docs benchmark compare-release
 
 demo: $(VENV)/.games
 	$(BIN)/python examples/demo.py
@@ -22,7 +23,7 @@ demo: $(VENV)/.games
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n auto --dist loadgroup
 
-test-all: test test-simulators test-lowest test-rllib
+test-all: test test-simulators test-lowest test-rllib test-trainers
 
 test-simulators: $(VENV)-all/.installed
 	$(VENV)-all/bin/python -m pytest -q -n auto --dist loadfile tests/simulators
@@ -35,6 +36,9 @@ test-lowest: $(VENV)-lowest/.installed
 
 test-rllib: $(VENV)-rllib/.installed
 	$(VENV)-rllib/bin/python -m pytest -q tests/beside/test_rllib.py
+
+test-trainers: $(VENV)-trainers/.installed
+	$(VENV)-trainers/bin/python -m pytest -q -n auto tests/trainers
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,4 +1,3 @@
-import pettingzoo
 import pytest
 import supersuit
 from open_spiel.python import rl_environment
@@ -7,18 +6,20 @@ import marl_wrappers as mw
 from marl_wrappers import compat
 from tests.support.playing import by_agent, episode, play
 
-SPREAD = "mpe/simple_spread-v4"
+SPREAD = "pettingzoo:mpe/simple_spread-v4"
+
+
+def raw(form, name, **options):
+    return mw.make(name, env_type=form, **options).environment
 
 
 def adapted(kind):
-    import mpe2  # noqa: F401
-
     if kind == "openspiel":
         return compat.OpenSpielSequentialWrapper(rl_environment.Environment("tic_tac_toe"))
     if kind == "aec":
-        return compat.PettingZooAECEnvWrapper(pettingzoo.make("aec", SPREAD, max_cycles=3))
+        return compat.PettingZooAECEnvWrapper(raw("sequential", SPREAD, max_cycles=3))
     entries = [(supersuit.dtype_v0, {"dtype": "float32"})]
-    return compat.PettingZooParallelEnvWrapper(pettingzoo.make(kind, SPREAD, max_cycles=3), entries)
+    return compat.PettingZooParallelEnvWrapper(raw(kind, SPREAD, max_cycles=3), entries)
 
 
 @pytest.mark.parametrize("kind", ["parallel", "aec", "openspiel"])
@@ -42,13 +43,11 @@ def test_the_bounds_hold_around_a_vector():
 
 def test_each_adapter_insists_on_its_form():
     with pytest.raises(ValueError, match="no parallel form"):
-        compat.PettingZooParallelEnvWrapper(pettingzoo.make("aec", "classic/rps-v2"))
+        compat.PettingZooParallelEnvWrapper(raw("sequential", "pettingzoo:classic/rps-v2"))
 
 
 def test_return_state_info_gives_the_state():
-    import mpe2  # noqa: F401
-
-    backend = pettingzoo.make("parallel", SPREAD)
+    backend = raw("parallel", SPREAD)
     env = compat.PettingZooParallelEnvWrapper(backend, return_state_info=True)
     env.reset()
     assert env.extras["state"].tolist() == backend.state().tolist()

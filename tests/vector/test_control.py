@@ -76,7 +76,7 @@ def test_a_list_takes_ids_and_options_and_refuses_what_differs():
         ([], None, "empty"),
     ]:
         with pytest.raises(ValueError, match=message):
-            mw.make_vector(factories, count)
+            mw.make_vector(factories, count or len(factories))
     assert {each.closes for each in made} == {1}
 
 

@@ -44,7 +44,7 @@ def test_rows_match_single_environments(form, workers, wrapped):
         ("openspiel:leduc_poker", 0, {}),
         ("openspiel:kuhn_poker", 2, {"observation_type": "string", "with_state": True}),
         ("openspiel:goofspiel(num_cards=4)", 0, {}),
-        ("pettingzoo:classic/go-v6", 0, {"board_size": 3}),
+        ("pettingzoo:classic/go", 0, {"board_size": 3}),
         ("pettingzoo:mpe/simple_tag-v4", 2, {"max_cycles": 4, "continuous_actions": True}),
         ("gymnasium:Blackjack-v1", 0, {}),
     ],
@@ -139,7 +139,7 @@ def test_send_recv_infos_render_options_and_bad_actions(workers):
 
 
 def test_a_masked_move_names_its_row_and_closing_turns_take_anything():
-    vector = mw.make_vector("pettingzoo:classic/go-v6", 3, board_size=3)
+    vector = mw.make_vector("pettingzoo:classic/go", 3, board_size=3)
     vector.reset()
     vector.step([9, 0, 0])
     with pytest.raises(mw.IllegalActionError, match="'white_0' in row 2 is illegal: it is masked"):

@@ -182,7 +182,7 @@ def test_around_a_vector_each_row_is_as_if_alone(name, form):
     [
         "pettingzoo:classic/tictactoe-v3",
         "pettingzoo:classic/rps-v2",
-        "gymnasium:Taxi-v4",
+        "gymnasium:Taxi",
         "gymnasium:Blackjack-v1",
         "openspiel:goofspiel",
         "openspiel:kuhn_poker",

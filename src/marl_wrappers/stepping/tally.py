@@ -1,22 +1,16 @@
 """Adds up each row's raw returns, and reports them when its episode ends."""
 
-import dataclasses
-
 import numpy as np
 
 from marl_wrappers.core.array_env import ArrayEnv, Layer
 from marl_wrappers.core.kernels import all_equal
 from marl_wrappers.core.rows import row_numbers
 from marl_wrappers.core.step import FIRST, LAST, MID, ArrayStep, FinishedRows
-from marl_wrappers.stepping.batched.stepper import BatchedStepper
 
 
 class EpisodeTally(Layer):
     def __init__(self, inner: ArrayEnv) -> None:
         super().__init__(inner)
-        if isinstance(inner, BatchedStepper):  # for the layers above, even in another process
-            holds = inner.adapter.holds_rows_still
-            self.layout = dataclasses.replace(self.layout, batched=True, holds_rows_still=holds)
         groups = self.layout.block_groups
         for name, group in groups.items():
             self.memory[name] = np.zeros((*self.layout.batch_shape, len(group.agents)))

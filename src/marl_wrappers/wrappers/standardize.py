@@ -196,7 +196,8 @@ class StandardizeReward(RewardWrapper):
                 counted = None if rewarded is None else rewarded[places]
                 scale[places] = _return_scale(moments[slot], returns[places], counted)
         memory[block.index] = returns
-        return np.minimum(np.maximum(np.float32(reward / scale), self._low), self._high)
+        scaled = reward.astype(np.float64) / scale  # NumPy 1 would divide an array in float32
+        return np.minimum(np.maximum(np.float32(scaled), self._low), self._high)
 
 
 def _return_scale(moments: RunningMoments, returns: Array, counted: Array) -> Array:

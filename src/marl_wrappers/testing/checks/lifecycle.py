@@ -9,6 +9,7 @@ import numpy as np
 from dm_env import StepType, TimeStep, specs
 from gymnasium import spaces
 
+from marl_wrappers.adapters.calling import call_if_present
 from marl_wrappers.core.environment import Environment, array_env
 from marl_wrappers.core.nests import leaves
 from marl_wrappers.core.spaces import space_parts
@@ -217,4 +218,4 @@ def closes_twice(subject: Subject) -> None:
     env.close()
     env.close()
     if start.probe.used_directly:  # our environment shields its backend from the second call
-        env.environment.close()
+        call_if_present(env.environment, "close")
