@@ -1,6 +1,7 @@
 """What a rollout worker adds to bare vector stepping, and what two Ray actors gain."""
 
 import json
+import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -33,6 +34,52 @@ def _overhead(factory: object, num_envs: int, length: int) -> Race:
         return race({"bare": bare, "worker": lambda: worker.sample().env_steps})
 
 
+class Remembering(mw.Policy):
+    """Stands still with 64 floats of memory, and adds up the time of its own calls."""
+
+    seconds = 0.0
+
+    def initial_memory(self) -> np.ndarray:
+        return np.zeros(64, np.float32)
+
+    def act(self, seen: mw.OLT, context: mw.PolicyContext) -> mw.Decision:
+        started = time.perf_counter()
+        decision = mw.Decision(stand_still(seen), context.memory)
+        self.seconds += time.perf_counter() - started
+        return decision
+
+
+def league_options(policy: mw.Policy) -> dict:
+    """Every seat draws one of 20 policies, so that each of them acts on every step."""
+    agents = NullEnv().possible_agents
+    return {
+        "policies": {f"policy_{number}": policy for number in range(20)},
+        "matchmaker": lambda _, rng, names: dict(
+            zip(agents, rng.choice(names, len(agents)), strict=True)
+        ),
+    }
+
+
+def _league() -> Row:
+    options = {"rollout_fragment_length": 2048, "num_envs": 64, "seed": 0}
+    policy = Remembering()
+    with (
+        mw.RolloutWorker(NullEnv, stand_still, **options) as plain,
+        mw.RolloutWorker(NullEnv, **league_options(policy), **options) as league,
+    ):
+        steps = []
+
+        def play_league() -> int:
+            steps.append(league.sample().env_steps)
+            return steps[-1]
+
+        result = race({"plain": lambda: plain.sample().env_steps, "league": play_league})
+    own = policy.seconds / sum(steps)
+    result = Race({**result.rounds, "league": [each - own for each in result.rounds["league"]]})
+    work = "20 policies with memory and a matchmaker, less their calls, over one plain: 64 null"
+    return Row(work, result.ratio("league", "plain"), 2, None, result.microseconds(), cost=True)
+
+
 def rows() -> Iterator[Row]:
     for work, factory, num_envs, length, limit in (
         ("simple_spread, 1 environment", SPREAD, 1, 200, 1.25),
@@ -44,6 +91,7 @@ def rows() -> Iterator[Row]:
         yield Row(
             f"RolloutWorker over bare stepping: {work}", ratio, limit, None, detail, cost=True
         )
+    yield _league()
 
 
 def ray_rows() -> Iterator[Row]:

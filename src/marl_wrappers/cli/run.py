@@ -68,6 +68,9 @@ def run(
         int | None, _count("Evaluate after this many training episodes.", "EPISODES")
     ] = None,
     eval_episodes: Annotated[int | None, _count("Episodes in each evaluation (5).")] = None,
+    eval_opponent: Annotated[
+        str | None, option("Evaluate against random, module:factory or a run's folder.", "WHO")
+    ] = None,
     tensorboard: Annotated[bool | None, _switch("Write event files.")] = None,
     dump_gifs: Annotated[bool | None, _switch("Film the first and each best episode.")] = None,
     dump_mp4: Annotated[bool | None, _switch("The same, as MP4.")] = None,

@@ -1,10 +1,12 @@
-"""Reads the `.npz` files of batches and checkpoints, so that no damage passes for data."""
+"""Writes and reads the `.npz` files of batches and checkpoints. No damage passes for data."""
 
 import io
 import json
 import math
 import zipfile
-from typing import Any
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -15,8 +17,16 @@ def json_bytes(value: Any) -> bytes:
     return json.dumps(value, ensure_ascii=False).encode("utf-8", "surrogatepass")
 
 
+def write_arrays(file: Path | BinaryIO, arrays: Mapping[str, np.ndarray]) -> None:
+    """`np.savez` without pickle, which that function can refuse only in newer NumPy releases."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                npy.write_array(entry, array, allow_pickle=False)
+
+
 def read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
-    """The array that `np.savez` stored under this name. Damage raises many kinds of exception.
+    """The array that is stored under this name. Damage raises many kinds of exception.
 
     `np.load` trusts an array's header: it allocates what that declares, and may stop reading
     before the end, where the checksum is compared.

@@ -2,7 +2,8 @@
 
 from marl_wrappers.experiments.collecting import collect
 from marl_wrappers.experiments.experiment import run_experiment
+from marl_wrappers.experiments.loading import load_run
 from marl_wrappers.experiments.plotting import plot_runs
 from marl_wrappers.experiments.progress import RunSummary
 
-__all__ = ["RunSummary", "collect", "plot_runs", "run_experiment"]
+__all__ = ["RunSummary", "collect", "load_run", "plot_runs", "run_experiment"]

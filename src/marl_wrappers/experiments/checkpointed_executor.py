@@ -14,12 +14,13 @@ from marl_wrappers.core.environment import Environment
 from marl_wrappers.experiments.building import BUILT_IN_EXECUTORS, make_executor
 from marl_wrappers.experiments.checkpoints import Checkpoint
 from marl_wrappers.experiments.progress import Phase
-from marl_wrappers.loops.executor import Executor, complete
+from marl_wrappers.loops.executor import Executor, complete, for_evaluation
 from marl_wrappers.loops.random import RandomExecutor
 
 _ARRAYS = "arrays"
 _PICKLED_STATE = "pickled state"
 PICKLED_EXECUTOR = "pickled executor"
+_UNSAVED = "what it learns is not kept, and --resume plays those episodes again"
 _RETIRED_MODULES = {f"marl_wrappers.core.{name}" for name in ("gate", "actions", "reading")}
 
 
@@ -33,22 +34,29 @@ class CheckpointedExecutor:
         if self._has_state != hasattr(self._executor, "load_state_dict"):
             raise ValueError(f"{name} needs both state_dict() and load_state_dict(), or neither.")
 
+    @property
+    def executor(self) -> Any:
+        """The user's own object."""
+        return self._executor
+
     def for_episode(self, phase: Phase, seed: int) -> Executor:
         """What the loop drives. Heatup only shows the executor outcomes; evaluation shows none."""
         if hasattr(self._executor, "set_phase"):
             self._executor.set_phase(phase)
+        if phase == "eval":
+            return for_evaluation(self._executor)
         executor = complete(self._executor)
         if phase == "train":
             return executor
-        view: Any = RandomExecutor(self._env, seed) if phase == "heatup" else Executor()
-        for method in ("observe_first", "observe" if phase == "heatup" else "select_actions"):
+        view = RandomExecutor(self._env, seed)
+        for method in ("observe_first", "observe"):
             setattr(view, method, getattr(executor, method))
-        return view  # type: ignore[no-any-return]
+        return view
 
     def metrics(self) -> Mapping[Any, Any]:
         return getattr(self._executor, "get_metrics", dict)()
 
-    def export(self) -> tuple[str, dict[str, np.ndarray]] | None:
+    def export(self, otherwise: str = _UNSAVED) -> tuple[str, dict[str, np.ndarray]] | None:
         """The form in which the executor is stored and its arrays, or None after a warning."""
         state = self._executor.state_dict() if self._has_state else self._executor
         if self._has_state and _is_flat(state):
@@ -59,9 +67,8 @@ class CheckpointedExecutor:
             pickler.dump(state)
         except Exception as error:
             warnings.warn(
-                f"The executor {self.name} cannot be saved ({error}), so what it learns is not "
-                "kept, and --resume plays those episodes again. Give it state_dict() and "
-                "load_state_dict().",
+                f"The executor {self.name} cannot be saved ({error}), so {otherwise}. Give it "
+                "state_dict() and load_state_dict().",
                 stacklevel=1,
             )
             return None

@@ -1,8 +1,9 @@
 """The checkpoint file, and the folder that keeps the newest few.
 
 A checkpoint is an `.npz` without object arrays. `header` is JSON with the version, the counters
-and the names of the other entries, which are `executor/...` and `statistics/...`. An entry whose
-name a zip file cannot hold is stored under a number, which the header gives in `renamed`.
+and the names of the other entries, which are `executor/...`, `statistics/...` and `opponent/...`.
+An entry whose name a zip file cannot hold is stored under a number, which the header gives in
+`renamed`.
 """
 
 import dataclasses
@@ -15,14 +16,14 @@ from typing import Any
 
 import numpy as np
 
-from marl_wrappers.core.archives import json_bytes, read_array
+from marl_wrappers.core.archives import json_bytes, read_array, write_arrays
 from marl_wrappers.experiments.progress import Progress
 from marl_wrappers.experiments.writing import replacing
 
-VERSION = 1
+VERSION = 2
 CHECKPOINTS = "checkpoints"
 DAMAGED = "damaged"
-_PARTS = ("executor", "statistics")
+_PARTS = ("executor", "statistics", "opponent")
 # A zip file cuts a name at NUL, turns a backslash into a slash on Windows, and needs valid UTF-8.
 _ZIP_NAME = re.compile(r"[^\x00\\\ud800-\udfff]{1,10000}")
 
@@ -39,6 +40,9 @@ class Checkpoint:
     executor: dict[str, np.ndarray]
     statistics: dict[str, np.ndarray]
     origin: dict[str, Any] | None
+    opponent_header: dict[str, Any] | None = None
+    """The evaluation opponent's `name` and `arguments`, and the `form` of its state."""
+    opponent: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
 
 def save(checkpoint: Checkpoint, folder: Path, keep: int) -> None:
@@ -56,10 +60,11 @@ def save(checkpoint: Checkpoint, folder: Path, keep: int) -> None:
         "entries": list(arrays),
         "renamed": renamed,
         "origin": checkpoint.origin,
+        "opponent": checkpoint.opponent_header,
     }
     path = folder / CHECKPOINTS / f"step-{checkpoint.progress.steps:012d}.npz"
     with replacing(path, drafts=folder) as draft:
-        np.savez(draft, allow_pickle=False, header=np.bytes_(json_bytes(header)), **stored)
+        write_arrays(draft, {"header": np.array(json_bytes(header))} | stored)
     for old in newest_first(folder / CHECKPOINTS)[keep:]:
         old.unlink()
 
@@ -94,6 +99,7 @@ def _build(header: dict[str, Any], archive: zipfile.ZipFile) -> Checkpoint:
         executor_name=header["executor_name"],
         executor_form=header["executor_form"],
         origin=header.get("origin"),
+        opponent_header=header.get("opponent"),
         **parts,
     )
 
@@ -127,14 +133,14 @@ def to_resume_from(folder: Path) -> Checkpoint | None:
     return checkpoint
 
 
-def locate(path: Path) -> Path:
+def locate(path: Path, taker: str) -> Path:
     """The file that a path stands for: itself, or the newest whole checkpoint in a folder."""
     if path.is_file():
         return path
     paths = newest_first(path / CHECKPOINTS) or newest_first(path)
     if not paths:
         raise ValueError(
-            f"There is no checkpoint at {path}. Give --restore a checkpoint, or the folder of one "
+            f"There is no checkpoint at {path}. Give {taker} a checkpoint, or the folder of one "
             "run, which holds its episodes.csv."
         )
     return newest_whole(paths)[0]

@@ -1,20 +1,14 @@
 """TensorBoard event files, which mirror `episodes.csv`."""
 
-import contextlib
-import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from marl_wrappers.core.errors import require
 from marl_wrappers.experiments.writing import writing
 from marl_wrappers.loops.loggers import without_apostrophe
+from marl_wrappers.loops.tensorboard import EventFile
 
 TENSORBOARD = "tensorboard"
-
-
-def require_tensorboard() -> Any:
-    return require("tensorboardX", "tensorboardX", "tensorboard")
 
 
 class EventLog:
@@ -24,33 +18,21 @@ class EventLog:
     """
 
     def __init__(self, folder: Path, rows_so_far: Iterable[Mapping[str, Any]]) -> None:
-        library = require_tensorboard()
-        self._events = library.proto.event_pb2
         self._folder = folder / TENSORBOARD
         with writing(self._folder):
-            self._folder.mkdir(exist_ok=True)
             for old in self._folder.glob("events.out.tfevents.*"):
                 old.unlink()
-            # Not SummaryWriter, whose thread would meet a full disk without telling us.
-            prefix = str(self._folder.resolve() / "events")
-            self._writer = library.event_file_writer.EventsWriter(prefix)
-            # A TensorBoard that is open drops what it had read before.
-            start = self._events.SessionLog(status=self._events.SessionLog.START)
-            self._writer.write_event(self._events.Event(wall_time=time.time(), session_log=start))
+            self._file = EventFile(self._folder)
+            self._file.start_afresh()
         for row in rows_so_far:
             self.write(row)
 
     def write(self, row: Mapping[str, Any]) -> None:
-        event = self._events.Event(wall_time=time.time(), step=int(float(row["steps"])))
-        for column, value in row.items():
-            tag = f"{row['phase']}/{without_apostrophe(column)}"
-            with contextlib.suppress(TypeError, ValueError):  # text has no curve
-                # Through text, so that a row gives the same whether it is fresh or read back.
-                event.summary.value.add(simple_value=float(str(value)), tag=tag)
+        # Through text, so that a row gives the same whether it is fresh or read back.
+        values = {f"{row['phase']}/{without_apostrophe(name)}": str(row[name]) for name in row}
         with writing(self._folder):
-            self._writer.write_event(event)
-            self._writer.flush()
+            self._file.write(int(float(row["steps"])), values)
 
     def close(self) -> None:
         with writing(self._folder):
-            self._writer.close()
+            self._file.close()

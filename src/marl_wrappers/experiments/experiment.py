@@ -9,14 +9,15 @@ from typing import Any
 
 from marl_wrappers.core.errors import suggest
 from marl_wrappers.experiments import checkpoints, folder
-from marl_wrappers.experiments.events import require_tensorboard
 from marl_wrappers.experiments.interrupts import stop_requests
+from marl_wrappers.experiments.opponent import names_a_run
 from marl_wrappers.experiments.progress import RunSummary
 from marl_wrappers.experiments.run import Run
 from marl_wrappers.experiments.scheduled_environment import ScheduledArgumentsError, globals_kept
 from marl_wrappers.experiments.settings import Settings
 from marl_wrappers.experiments.videos import require_video
 from marl_wrappers.experiments.workers import play_in_workers
+from marl_wrappers.loops.tensorboard import require_tensorboard
 
 
 def run_experiment(
@@ -68,7 +69,7 @@ def run_experiment(
         globals_kept(),
         contextlib.closing(Run(chosen, 0, folders[0])) as first,
     ):
-        first.try_out(restoring=bool(chosen.restore) and not resume)
+        first.try_out(resuming=resume)
         with stop_requests() as should_stop, folder.locked(home):
             if folder.read_record(home) != record:
                 raise ValueError(f"Another process has just written {home}. Try again.")
@@ -104,6 +105,9 @@ def _settle(
             f"There is no run in {home} to resume.{suggest(home.name, others)} "
             "To start it, leave out --resume."
         )
+    opponent: Any = given.get("eval_opponent")
+    if is_run := names_a_run(opponent):
+        given = given | {"eval_opponent": str(Path(opponent).resolve())}
     if record and resume:
         return Settings.checked(record["settings"], str(home / folder.SETTINGS)).resumed(given)
     if record and not force:
@@ -112,11 +116,18 @@ def _settle(
             "choose another --run-id."
         )
     if "restore" in given:
-        source = checkpoints.locate(Path(given["restore"]).resolve())
-        if source.is_relative_to(home.resolve()):
-            raise ValueError(f"--force would delete {source}. Restore it under another --run-id.")
-        given = given | {"restore": source}
+        given = given | {"restore": _checkpoint_outside(home, given["restore"], "--restore")}
+    if is_run:
+        taker = "--eval-opponent random, module:factory,"
+        given = given | {"eval_opponent": _checkpoint_outside(home, opponent, taker)}
     return Settings.new(given)
+
+
+def _checkpoint_outside(home: Path, path: str | os.PathLike[str], taker: str) -> str:
+    source = checkpoints.locate(Path(path).resolve(), taker)
+    if source.is_relative_to(home.resolve()):
+        raise ValueError(f"--force would delete {source}. Use it under another --run-id.")
+    return str(source)
 
 
 def _play(

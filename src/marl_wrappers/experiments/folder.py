@@ -20,7 +20,7 @@ from marl_wrappers.experiments.settings import Settings
 from marl_wrappers.experiments.videos import VIDEOS
 from marl_wrappers.experiments.writing import replacing
 
-VERSION = 1
+VERSION = 2
 SETTINGS = "settings.json"
 _FORMAT = "marl-wrappers run"
 _LOCK = ".lock"

@@ -29,7 +29,7 @@ def _unused(settings: Settings) -> Iterator[str]:
 
 def _watching_a_constant(settings: Settings, env: Environment) -> Iterator[str]:
     watchers = []
-    if settings.stop_at is not None:
+    if settings.stop_at is not None and settings.eval_opponent is None:
         watchers.append("--stop-at")
     if settings.curriculum and settings.curriculum.measure != "progress":
         watchers.append("the curriculum")
@@ -37,7 +37,7 @@ def _watching_a_constant(settings: Settings, env: Environment) -> Iterator[str]:
         yield (
             f"{env} declares that its returns add up to {total} (zero-sum or constant-sum), so "
             f"their mean tells {' and '.join(watchers)} nothing about learning. Go by --episodes "
-            "or --steps, and plot the return of one agent."
+            "or --steps, or let --stop-at watch the return against an --eval-opponent."
         )
 
 

@@ -20,7 +20,7 @@ def origin_of(settings: Settings) -> dict[str, Any]:
 
 
 def warn_of_differences(settings: Settings, checkpoint: Checkpoint, path: Path) -> None:
-    earlier = _earlier_settings(settings, checkpoint, path)
+    earlier = earlier_settings(settings, checkpoint, path)
     if earlier:
         differences = [
             f"{flag} was {getattr(earlier, name)!r}, and is now {getattr(settings, name)!r}"
@@ -46,7 +46,7 @@ def warn_of_differences(settings: Settings, checkpoint: Checkpoint, path: Path) 
             )
 
 
-def _earlier_settings(settings: Settings, checkpoint: Checkpoint, path: Path) -> Settings | None:
+def earlier_settings(settings: Settings, checkpoint: Checkpoint, path: Path) -> Settings | None:
     """Not every checkpoint has an origin. The `settings.json` of its run says the same."""
     if checkpoint.origin:
         return Settings.checked({**checkpoint.origin, "seed": settings.seed}, str(path))

@@ -1,11 +1,12 @@
 """How far a run has come: the counters that a checkpoint stores, and their summary."""
 
 import dataclasses
+import math
 from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from marl_wrappers.experiments.curriculum import Lesson
 from marl_wrappers.experiments.settings import Settings
@@ -19,6 +20,8 @@ _SMOOTHED_EVALUATIONS = 10
 @dataclasses.dataclass(frozen=True)
 class RunSummary:
     """Where one run stands. Returns are `mean_raw_return`, and None before there is one.
+
+    With an `eval_opponent`, all returns come from the episodes against it.
 
     Attributes:
         folder: Holds the run's `episodes.csv` and `checkpoints`.
@@ -60,11 +63,21 @@ class Progress(BaseModel):
     evaluation_returns: list[float] = []
     best_return: float | None = None
     lesson: Lesson = Lesson()
+    seats: int = Field(default=1, exclude=True)
+    """How many the executor takes in turn against an opponent. It follows from the settings."""
 
     def next_phase(self, settings: Settings) -> Phase:
         if settings.evaluate or self.evaluations_due:
             return "eval"
         return "heatup" if self.steps < settings.heatup_steps else "train"
+
+    def is_scored(self, settings: Settings) -> bool:
+        """Whether the next episode's return can be the best."""
+        return settings.eval_opponent is None or self.next_phase(settings) == "eval"
+
+    def next_seat(self) -> int:
+        """The executor's, if the next episode is against an opponent."""
+        return (self.rows - self.episodes if self.evaluations_due else self.episodes) % self.seats
 
     def is_best(self, episode_return: float) -> bool:
         return self.best_return is None or episode_return > self.best_return
@@ -72,19 +85,21 @@ class Progress(BaseModel):
     def count(self, settings: Settings, length: int, episode_return: float) -> None:
         """Takes in the episode that has just ended."""
         phase = self.next_phase(settings)
+        scored = self.is_scored(settings)
         self.rows += 1
-        if self.is_best(episode_return):
+        if scored and self.is_best(episode_return):
             self.best_return = episode_return
+        if scored and (settings.eval_opponent or not self.evaluations_due):
+            self.recent_returns.append(episode_return)
+            del self.recent_returns[:-_RECENT_EPISODES]
         if phase == "eval":
             self.evaluation_returns.append(episode_return)
-            del self.evaluation_returns[: -_window(settings)]
+            del self.evaluation_returns[: -self._window(settings)]
         if self.evaluations_due:
             self.evaluations_due -= 1
             return
         self.episodes += 1
         self.steps += length
-        self.recent_returns.append(episode_return)
-        del self.recent_returns[:-_RECENT_EPISODES]
         if phase == "train":
             self.training_episodes += 1
             if settings.eval_every and self.training_episodes % settings.eval_every == 0:
@@ -99,7 +114,7 @@ class Progress(BaseModel):
             return "unfinished"
         returns = self.evaluation_returns
         goal = settings.stop_at
-        if goal is not None and len(returns) == _window(settings) and fmean(returns) >= goal:
+        if goal is not None and len(returns) == self._window(settings) and fmean(returns) >= goal:
             return "reached stop-at"
         return "finished" if self.share_done(settings) == 1 else "unfinished"
 
@@ -118,6 +133,7 @@ class Progress(BaseModel):
             lesson=self.lesson.number if settings.curriculum else None,
         )
 
-
-def _window(settings: Settings) -> int:
-    return max(_SMOOTHED_EVALUATIONS, settings.eval_episodes)
+    def _window(self, settings: Settings) -> int:
+        """Whole rounds of the seats, so that each weighs the same."""
+        least = max(_SMOOTHED_EVALUATIONS, settings.eval_episodes)
+        return math.ceil(least / self.seats) * self.seats

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from marl_wrappers.core.environment import frozen
+from marl_wrappers.core.environment import Environment, frozen
 from marl_wrappers.core.files import sync
 from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.experiments import checkpoints
@@ -20,6 +20,7 @@ from marl_wrappers.experiments.episodes_file import EPISODES, cut_back, read_row
 from marl_wrappers.experiments.events import EventLog
 from marl_wrappers.experiments.folder import locked
 from marl_wrappers.experiments.no_effect import warn_of_no_effect
+from marl_wrappers.experiments.opponent import SEAT, Opponent
 from marl_wrappers.experiments.origin import origin_of, warn_of_differences
 from marl_wrappers.experiments.progress import Progress, RunSummary
 from marl_wrappers.experiments.scheduled_environment import ScheduledEnvironment, seed_globals
@@ -31,7 +32,7 @@ from marl_wrappers.loops.loop import make_loop
 
 Report = Callable[[RunSummary], None]
 # Stored runs depend on these numbers.
-_ENVIRONMENT, _EXECUTOR, _EPISODES, _EVALUATIONS = range(4)
+_ENVIRONMENT, _EXECUTOR, _EPISODES, _EVALUATIONS, _OPPONENT = range(5)
 _REPORT_SECONDS = 0.1
 
 
@@ -55,19 +56,28 @@ class Run:
             raise
         self._progress = Progress(lesson=Lesson(number=settings.lesson or 0))
         self._saved_rows: int | None = None
+        self._opponent: Opponent | None = None
 
     def close(self) -> None:
         self._scheduled.env.close()
 
-    def try_out(self, restoring: bool) -> None:
+    def try_out(self, resuming: bool) -> None:
         """Raises and warns now, once for all runs and before anything is written."""
         self._scheduled.try_out()
         warn_of_no_effect(self._settings, self._scheduled.env)
-        if restoring:
+        if self._settings.eval_opponent is not None and not resuming:
+            self._make_opponent(None).warn_of_misfit()
+        if self._settings.restore and not resuming:
             path = Path(str(self._settings.restore))
             checkpoint = checkpoints.load(path)
             warn_of_differences(self._settings, checkpoint, path)
             self._restore(checkpoint)
+
+    def as_saved(self, checkpoint: checkpoints.Checkpoint) -> tuple[Environment, Any]:
+        """The environment and the executor as they were at a checkpoint of this run."""
+        self._load(checkpoint, keep_random=False)
+        self._scheduled.move_to(checkpoint.progress.lesson.number, checkpoint.progress.steps)
+        return self._scheduled.env, self._executor.executor
 
     def play(self, report: Report, should_stop: Callable[[], bool]) -> None:
         """Goes on from the folder's newest checkpoint, until the run is over or asked to stop."""
@@ -124,9 +134,13 @@ class Run:
             if phase == "eval":
                 stack.enter_context(frozen(self._scheduled.env))
             recorders = []
-            if settings.dump_gifs or settings.dump_mp4:
+            if (settings.dump_gifs or settings.dump_mp4) and progress.is_scored(settings):
                 recorders.append(stack.enter_context(contextlib.closing(Recorder(self._folder))))
-            result = make_loop(self._scheduled.env, executor, observers=recorders).run_episode()
+            if self._opponent and phase == "eval":
+                result = self._opponent.play(executor, progress.next_seat(), recorders)
+            else:
+                result = make_loop(self._scheduled.env, executor, observers=recorders).run_episode()
+                result |= {SEAT: ""} if self._opponent else {}
             episode_return = result["mean_raw_return"]
             if recorders and progress.is_best(episode_return):
                 recorders[0].save(progress.rows + 1, settings.dump_gifs, settings.dump_mp4)
@@ -163,11 +177,15 @@ class Run:
         checkpoint = checkpoints.Checkpoint(
             progress, self._executor.name, *exported, statistics, origin_of(self._settings)
         )
+        if self._opponent:
+            checkpoint = self._opponent.added_to(checkpoint)
         checkpoints.save(checkpoint, self._folder, self._settings.keep_checkpoints)
         self._saved_rows = progress.rows
 
     def _rewind(self) -> None:
         checkpoint = checkpoints.to_resume_from(self._folder)
+        if self._settings.eval_opponent is not None:
+            self._opponent = self._make_opponent(checkpoint)
         if checkpoint:
             self._load(checkpoint, keep_random=False)
             self._progress = checkpoint.progress
@@ -175,10 +193,19 @@ class Run:
         elif self._settings.restore:
             self._restore(checkpoints.load(Path(self._settings.restore)))
             self._save()  # from here on the run does not need the other one's file
+        elif self._opponent:
+            self._save()  # likewise
         else:
             self._executor.export()  # says now, not at the end, if the executor cannot be saved
+        if self._opponent:
+            self._progress.seats = len(self._scheduled.env.possible_agents)
         cut_back(self._folder / EPISODES, self._progress)
         remove_later_videos(self._folder, self._progress.rows)
+
+    def _make_opponent(self, saved: checkpoints.Checkpoint | None) -> Opponent:
+        seed_globals(derive_seed(self._seed, _OPPONENT, 0))
+        seed = derive_seed(self._seed, _OPPONENT, 1)
+        return Opponent(self._settings, self._scheduled.env, seed, saved)
 
     def _restore(self, checkpoint: checkpoints.Checkpoint) -> None:
         settings = self._settings

@@ -49,6 +49,7 @@ class Settings(Schedule):
     evaluate: bool = False
     eval_every: PositiveInt | None = None
     eval_episodes: PositiveInt = 5
+    eval_opponent: str | None = None
     restore: str | None = None
     sampler: Sampler | None = None
     curriculum: Curriculum | None = None
@@ -61,6 +62,8 @@ class Settings(Schedule):
             raise ValueError("--evaluate never trains, so drop --eval-every and --heatup-steps")
         if self.stop_at is not None and not (self.evaluate or self.eval_every):
             raise ValueError("--stop-at watches the evaluation return, so add --eval-every")
+        if self.eval_opponent is not None and not (self.evaluate or self.eval_every):
+            raise ValueError("--eval-opponent plays in evaluations, so add --eval-every")
         if self.lesson is not None and self.lesson >= (curriculum.num_lessons if curriculum else 0):
             raise ValueError(
                 f"--lesson is {self.lesson}, but the lessons are 0 to {curriculum.num_lessons - 1}"
@@ -88,8 +91,9 @@ class Settings(Schedule):
             kept.update(episodes=None, steps=None)
         asked = _with_files_read(given)
         # A folder stood for its newest checkpoint, which may have been pruned since.
-        if self.restore and Path(self.restore).is_relative_to(asked.get("restore", self.restore)):
-            asked["restore"] = self.restore
+        for name in ("restore", "eval_opponent"):
+            if kept[name] and name in asked and Path(kept[name]).is_relative_to(str(asked[name])):
+                asked[name] = kept[name]
         merged = self.checked(kept | asked, _SOURCE)
         now = merged.model_dump()
         for name in sorted(now.keys() - Schedule.model_fields.keys()):

@@ -5,6 +5,7 @@ from typing import Any
 
 from dm_env import TimeStep
 
+from marl_wrappers.core.errors import IllegalActionError
 from marl_wrappers.core.types import OLT, Agent
 
 
@@ -35,13 +36,36 @@ class Executor:
         """Learns. Called once a step, after its outcomes have been observed."""
 
 
+def is_executor(given: Any) -> bool:
+    return hasattr(given, "select_action") or hasattr(given, "select_actions")
+
+
+def actions_from(executor: Executor, acting: Mapping[Agent, OLT]) -> dict[Agent, Any]:
+    """Asks an executor, and returns the actions of exactly these agents."""
+    chosen = executor.select_actions(dict(acting))
+    missing = [a for a in acting if not isinstance(chosen, Mapping) or a not in chosen]
+    if missing:
+        raise IllegalActionError(
+            f"select_actions must return a dict with an action for each of {list(acting)}, "
+            f"but gave none for {missing}."
+        )
+    return {agent: chosen[agent] for agent in acting}
+
+
+def for_evaluation(executor: Any) -> Executor:
+    """A view of an executor that acts and sees agents enter, but learns nothing."""
+    completed = complete(executor)
+    view = Executor()
+    for name in ("observe_first", "select_actions"):
+        setattr(view, name, getattr(completed, name))
+    return view
+
+
 def complete(executor: Any) -> Executor:
     """Gives an object the executor methods that it lacks."""
     if isinstance(executor, Executor):
         return executor
-    if isinstance(executor, type) or not (
-        hasattr(executor, "select_action") or hasattr(executor, "select_actions")
-    ):
+    if isinstance(executor, type) or not is_executor(executor):
         raise TypeError(
             f"An executor is an object with select_action(agent, observation), not {executor!r}."
         )

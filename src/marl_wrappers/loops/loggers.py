@@ -4,10 +4,10 @@ import csv
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from tqdm import tqdm
@@ -20,6 +20,31 @@ _FORMULA_MARKS = tuple("=+-@\t\r\n")
 
 class Logger(Protocol):
     def write(self, row: Mapping[str, Any], /) -> None: ...
+
+
+Writer: TypeAlias = Callable[[dict[str, Any]], object]
+Loggers: TypeAlias = Logger | Writer | Sequence[Logger | Writer] | None
+
+
+def writers_of(loggers: Loggers) -> list[Writer]:
+    """The function to call for each of the loggers that a user gave."""
+    if loggers is None:
+        return []
+    several = isinstance(loggers, list | tuple) and not hasattr(loggers, "write")
+    given: Any = loggers if several else [loggers]
+    for each in given:
+        if not (hasattr(each, "write") or callable(each)):
+            raise TypeError(
+                "logger must have write(row), as CSVLogger(path) does, or be a function of the "
+                f"row, or a list of those: {each!r}."
+            )
+    return [_writer(each) for each in given]
+
+
+def _writer(logger: Any) -> Writer:
+    if hasattr(logger, "write"):
+        return logger.write  # type: ignore[no-any-return]
+    return lambda row: logger(dict(row))  # a copy, since some add entries of their own
 
 
 class InMemoryLogger:
@@ -50,8 +75,8 @@ class TerminalLogger:
         now = time.monotonic()
         if now - self._printed >= self._time_delta:
             self._printed = now
-            cells = (f"{name} = {_short(_scalar(value))}" for name, value in row.items())
-            tqdm.write(_encodable(self._prefix + " | ".join(cells)), file=sys.stdout)
+            cells = (f"{name} = {_short(scalar(value))}" for name, value in row.items())
+            tqdm.write(encodable(self._prefix + " | ".join(cells)), file=sys.stdout)
 
 
 def _short(value: Any) -> str:
@@ -113,7 +138,7 @@ class RowFormat:
         self._taken: set[str] = set()
 
     def cells(self, row: Mapping[Any, Any]) -> dict[str, Any]:
-        return {self._column(name): _cell(_scalar(value)) for name, value in row.items()}
+        return {self._column(name): _cell(scalar(value)) for name, value in row.items()}
 
     def _column(self, name: Any) -> str:
         if name not in self._columns:
@@ -135,19 +160,19 @@ def without_apostrophe(column: str) -> str:
 def _cell(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    return _encodable(f"'{value}" if _is_formula(value) else value)
+    return encodable(f"'{value}" if _is_formula(value) else value)
 
 
 def _is_formula(text: str) -> bool:
     return text.lstrip(" ").startswith(_FORMULA_MARKS)
 
 
-def _encodable(text: str) -> str:
+def encodable(text: str) -> str:
     """Spells out lone surrogates, which UTF-8 cannot hold."""
     return text.encode("utf-8", "backslashreplace").decode("utf-8")
 
 
-def _scalar(value: Any) -> Any:
+def scalar(value: Any) -> Any:
     """The number in a 0-d array or tensor of any library. Any other value is left as it is."""
     if getattr(value, "shape", None) != ():
         return value

@@ -12,10 +12,11 @@ from marl_wrappers.core.errors import whole_number
 from marl_wrappers.core.step import ArrayStep
 from marl_wrappers.core.types import Agent, EnvType
 from marl_wrappers.loops.counter import Counter
-from marl_wrappers.loops.executor import complete
+from marl_wrappers.loops.executor import complete, is_executor
 from marl_wrappers.loops.labels import labels_of
-from marl_wrappers.loops.loggers import Logger
-from marl_wrappers.loops.transitions import Transitions
+from marl_wrappers.loops.loggers import Loggers, writers_of
+from marl_wrappers.loops.seating import SeatedExecutors, by_agent
+from marl_wrappers.loops.transitions import RUNNING, Transitions
 
 _PROGRESS_AFTER_SECONDS = 2
 
@@ -38,9 +39,11 @@ class EnvironmentLoop:
 
     Args:
         env: A single environment.
-        executor: An `Executor`, or any object with `select_action`.
+        executor: An `Executor`, or any object with `select_action`, or a dict of those by
+            agent or by group. Each of them then sees only its own agents.
         counter: Counts `episodes` and `steps`. By default the loop has its own.
-        logger: Gets each episode's result in `write`. By default nothing is written anywhere.
+        logger: Gets each episode's result: an object with `write`, a function such as
+            `wandb.log`, or a list of those. By default nothing is written anywhere.
         should_update: False never calls the executor's `update`.
         label: Names the progress bar, which a terminal shows on runs of over two seconds.
         observers: `Observer`s.
@@ -53,7 +56,7 @@ class EnvironmentLoop:
         env: Environment,
         executor: Any,
         counter: Counter | None = None,
-        logger: Logger | None = None,
+        logger: Loggers = None,
         should_update: bool = True,
         label: str = "train_loop",
         observers: Iterable[Observer] = (),
@@ -61,12 +64,13 @@ class EnvironmentLoop:
         _check_single(env)
         if self._env_type not in (None, env.env_type):
             raise ValueError(f"{env} does not fit a {type(self).__name__}. Use make_loop().")
-        if logger is not None and not hasattr(logger, "write"):
-            raise TypeError(f"logger must have write(row), as CSVLogger(path) does: {logger!r}.")
+        if isinstance(executor, Mapping) and not is_executor(executor):
+            layout = array_env(env).layout
+            executor = SeatedExecutors(by_agent(layout, executor, "The dict of executors"))
         self._env = env
         self._executor = complete(executor)
         self._counter = Counter() if counter is None else counter
-        self._logger = logger
+        self._writers = writers_of(logger)
         self._should_update = should_update
         self._label = label
         self._observers = tuple(observers)
@@ -91,9 +95,12 @@ class EnvironmentLoop:
         # It listens, since a wrapper that overrides `step` may take several steps for one.
         status = array_env(self._env).status
         status.listener = add_raw_rewards
+        transitions = Transitions(self._env, self._executor)
+        running = RUNNING.set(transitions)
         try:
-            length, returns = self._play(first)
+            length, returns = self._play(transitions, first)
         finally:
+            RUNNING.reset(running)
             status.listener = None
         result = {
             "episode_length": length,
@@ -105,8 +112,8 @@ class EnvironmentLoop:
         }
         for observer in self._observers:
             result.update(observer.get_metrics())
-        if self._logger is not None:
-            self._logger.write(result)
+        for write in self._writers:
+            write(result)
         return result
 
     def run(self, num_episodes: int | None = None, num_steps: int | None = None) -> None:
@@ -125,11 +132,10 @@ class EnvironmentLoop:
                 progress.update(advance)
                 done += advance
 
-    def _play(self, timestep: TimeStep) -> tuple[int, dict[Agent, float]]:
+    def _play(self, transitions: Transitions, timestep: TimeStep) -> tuple[int, dict[Agent, float]]:
         """The episode's length, and each agent's return."""
         env = self._env
         sequential = env.env_type is EnvType.SEQUENTIAL
-        transitions = Transitions(env, self._executor)
         returns = dict.fromkeys(env.possible_agents, 0.0)
         for observer in self._observers:
             observer.observe_first(env, timestep)

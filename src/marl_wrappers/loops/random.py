@@ -1,7 +1,8 @@
 """Uniformly random legal play."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -90,6 +91,18 @@ class SeededExecutor(Executor):
             )
         for name, generator in self._generators.items():
             generator.bit_generator.state = json.loads(str(state[f"random/{name}"]))
+
+
+@contextlib.contextmanager
+def in_evaluation_phase(executor: Any) -> Iterator[None]:
+    """Afterwards the executor trains, unless it is one of ours that was evaluating already."""
+    stays = isinstance(executor, SeededExecutor) and executor._evaluating
+    set_phase = getattr(executor, "set_phase", lambda _: None)
+    try:
+        set_phase("eval")
+        yield
+    finally:
+        set_phase("eval" if stays else "train")
 
 
 class RandomExecutor(SeededExecutor):

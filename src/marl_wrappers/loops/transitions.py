@@ -1,5 +1,6 @@
 """Shows an executor its side of an episode: who enters, and what came of each action."""
 
+import contextvars
 import copy
 from collections.abc import Mapping
 from typing import Any
@@ -8,15 +9,17 @@ import numpy as np
 from dm_env import StepType, TimeStep
 
 from marl_wrappers.core.environment import Environment
-from marl_wrappers.core.errors import IllegalActionError
 from marl_wrappers.core.types import OLT, Agent
-from marl_wrappers.loops.executor import Executor
+from marl_wrappers.loops.executor import Executor, actions_from
 from marl_wrappers.loops.pairing import Pairing
+
+RUNNING: contextvars.ContextVar["Transitions"] = contextvars.ContextVar("RUNNING")
+"""The episode that a loop is playing in this thread."""
 
 
 class Transitions:
     def __init__(self, env: Environment, executor: Executor) -> None:
-        self._env = env
+        self.env = env
         self._executor = executor
         self._sequential = env.env_type == "sequential"
         self._pairing: Pairing[Any] = Pairing()
@@ -25,7 +28,7 @@ class Transitions:
         """Passes on the environment's latest timestep, and returns the agents that must act."""
         _, rewards, discounts, observations = timestep
         if self._sequential:
-            agent = self._env.current_agent
+            agent = self.env.current_agent
             rewards = {agent: rewards}
             discounts = {agent: discounts}
             observations = {agent: observations}
@@ -47,24 +50,17 @@ class Transitions:
                 {agent: discounts[agent] for agent in actions},
                 {agent: observations[agent] for agent in actions},
             )
-            self._executor.observe(actions, outcome, self._env.extras)
+            self._executor.observe(actions, outcome, self.env.extras)
         if entering:
             nothing = dict.fromkeys(entering, np.float32(0))
             undiscounted = dict.fromkeys(entering, np.float32(1))
             first = TimeStep(StepType.FIRST, nothing, undiscounted, entering)
-            self._executor.observe_first(first, self._env.extras)
+            self._executor.observe_first(first, self.env.extras)
         return acting
 
     def select(self, acting: Mapping[Agent, OLT]) -> dict[Agent, Any]:
         """Asks for the agents' actions, and remembers them until their outcomes are known."""
-        chosen = self._executor.select_actions(dict(acting))
-        missing = [a for a in acting if not isinstance(chosen, Mapping) or a not in chosen]
-        if missing:
-            raise IllegalActionError(
-                f"select_actions must return a dict with an action for each of {list(acting)}, "
-                f"but gave none for {missing}."
-            )
-        actions = {agent: chosen[agent] for agent in acting}
+        actions = actions_from(self._executor, acting)
         # Copies, since an executor may reuse its arrays before an outcome is known.
         self._pairing.waiting.update(
             (agent, action if isinstance(action, (int, np.generic)) else copy.deepcopy(action))

@@ -37,11 +37,11 @@ class AgentTimesteps(NamedTuple):
     state: Nest
 
 
-def timesteps_spec(group: Group, state_space: Space | None = None) -> AgentTimesteps:
+def timesteps_spec(group: Group | None, state_space: Space | None = None) -> AgentTimesteps:
     flag, amount, number = (specs.Array((), dtype) for dtype in (bool, np.float32, np.int64))
     return AgentTimesteps(
-        group.observation_spec,
-        group.legal_spec,
+        () if group is None else group.observation_spec,
+        () if group is None else group.legal_spec,
         **dict.fromkeys(("terminal", "first"), flag),
         **dict.fromkeys(("reward", "discount"), amount),
         **dict.fromkeys(("agent_index", "episode_id", "t", "step"), number),
@@ -54,33 +54,10 @@ def _no_rows(spec: Nest) -> Nest:
 
 
 class BatchedPairing:
-    """The timesteps and decisions that no batch has used up yet."""
+    """The timesteps that no batch has used up yet. By itself it serves only to count steps."""
 
-    def __init__(self, name: str, group: Group, state_space: Space | None) -> None:
-        self._name = name
-        self.timesteps = [_no_rows(timesteps_spec(group, state_space))]
-        self.decisions = [Decisions(_no_rows(group.action_spec), None)]
-        """Their rows answer the timesteps that are not terminal, in order. The last may wait."""
-        self._model: Columns = {}
-        self._form: Any = None
-
-    def admit(self, columns: Columns | None) -> None:
-        """Refuses a policy's columns if they cannot share a batch with those recorded."""
-        form = form_of(columns) if columns else {}
-        if columns is None or form == self._form:
-            return
-        if taken := [name for name in columns if name in COLUMNS or not isinstance(name, str)]:
-            raise ValueError(
-                f"Policy {self._name!r} cannot attach columns named {taken}. A name must be a "
-                f"string other than {list(COLUMNS)}."
-            )
-        if any(chunk.columns is not None for chunk in self.decisions):
-            raise ValueError(
-                f"Policy {self._name!r} attached columns with the shapes {form}, but actions that "
-                f"still await their batch have {self._form}. Attach the same columns every time."
-            )
-        self._model = map_leaves(lambda leaf: leaf[:0].copy(), columns)
-        self._form = form
+    def __init__(self) -> None:
+        self.timesteps = [_no_rows(timesteps_spec(None))]
 
     def pair(self) -> tuple[np.ndarray, np.ndarray]:
         """Finds the rows whose outcome is known, and gives the step and the episode of each."""
@@ -98,6 +75,61 @@ class BatchedPairing:
         self._after = np.flatnonzero(previous >= 0)
         self._before = previous[self._after]
         return seen.step[self._after], seen.episode_id[self._after]
+
+    def forget(self, chosen: np.ndarray) -> None:
+        """Forgets the chosen ones of the rows that `pair` has just found."""
+        needed = self._still_open(chosen)
+        needed[self._after[~chosen]] = True
+        self.timesteps = [take_rows(self.timesteps[0], np.flatnonzero(needed))]
+
+    def truncate(self, before_step: int) -> None:
+        """Forgets later steps, and ends every life at its latest timestep."""
+        seen = concatenate(self.timesteps)
+        self.timesteps = [take(seen, seen.step < before_step)]
+        self.pair()
+        answered = np.zeros_like(self.timesteps[0].terminal)
+        answered[self._before] = True
+        self._keep_only(answered)
+
+    def _keep_only(self, answered: np.ndarray) -> None:
+        self.timesteps = [self.timesteps[0]._replace(terminal=~answered)]
+
+    def _still_open(self, chosen: np.ndarray) -> np.ndarray:
+        """Marks the timesteps whose action is in none of the chosen rows."""
+        acted: np.ndarray = ~self.timesteps[0].terminal
+        acted[self._before[chosen]] = False
+        return acted
+
+
+class RowPairing(BatchedPairing):
+    """One policy's timesteps and decisions, from which it makes rows."""
+
+    def __init__(self, name: str, group: Group, state_space: Space | None) -> None:
+        self.name = name
+        self.group = group
+        self.timesteps = [_no_rows(timesteps_spec(group, state_space))]
+        self.decisions = [Decisions(_no_rows(group.action_spec), None)]
+        """Their rows answer the timesteps that are not terminal, in order. The last may wait."""
+        self._model: Columns = {}
+        self._form: Any = None
+
+    def admit(self, columns: Columns | None) -> None:
+        """Refuses a policy's columns if they cannot share a batch with those recorded."""
+        form = form_of(columns) if columns else {}
+        if columns is None or form == self._form:
+            return
+        if taken := [name for name in columns if name in COLUMNS or not isinstance(name, str)]:
+            raise ValueError(
+                f"Policy {self.name!r} cannot attach columns named {taken}. A name must be a "
+                f"string other than {list(COLUMNS)}."
+            )
+        if any(chunk.columns is not None for chunk in self.decisions):
+            raise ValueError(
+                f"Policy {self.name!r} attached columns with the shapes {form}, but actions that "
+                f"still await their batch have {self._form}. Attach the same columns every time."
+            )
+        self._model = map_leaves(lambda leaf: leaf[:0].copy(), columns)
+        self._form = form
 
     def remove(self, chosen: np.ndarray) -> Columns:
         """Gives the chosen ones of the rows that `pair` has just found, and forgets them."""
@@ -123,24 +155,13 @@ class BatchedPairing:
         if seen.state is not None:
             rows["state"] = take_rows(seen.state, before)
             rows["next_state"] = take_rows(seen.state, after)
-        needed = ~seen.terminal
-        needed[before] = False
-        self.decisions = [self._kept(decided, needed)]
-        needed[self._after[~chosen]] = True
-        self.timesteps = [take_rows(seen, np.flatnonzero(needed))]
+        self.decisions = [self._kept(decided, self._still_open(chosen))]
+        self.forget(chosen)
         return rows | (attached or {})
 
-    def truncate(self, before_step: int) -> None:
-        """Forgets later steps, and ends every life at its latest timestep."""
-        seen = concatenate(self.timesteps)
-        self.timesteps = [take(seen, seen.step < before_step)]
-        self.pair()
-        (seen,) = self.timesteps
-        answered = np.zeros_like(seen.terminal)
-        answered[self._before] = True
-        decisions = self._kept(self._decided(), answered)
-        # In one statement, so that an interrupt cannot part the actions from their timesteps.
-        self.timesteps, self.decisions = [seen._replace(terminal=~answered)], [decisions]
+    def _keep_only(self, answered: np.ndarray) -> None:
+        self.decisions = [self._kept(self._decided(), answered)]
+        super()._keep_only(answered)
 
     def _decided(self) -> Decisions:
         return concatenate([self._filled(chunk) for chunk in self.decisions])  # type: ignore[no-any-return]

@@ -1,6 +1,7 @@
 """Assigns agents to named policies, and calls a policy on a batch of rows."""
 
-from collections.abc import Callable, Mapping
+import pprint
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -9,14 +10,16 @@ from marl_wrappers.core.errors import IllegalActionError, suggest, whole_number
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.nests import map_leaves
 from marl_wrappers.core.seeding import derive_seed
-from marl_wrappers.core.types import OLT, Agent, Nest, Raw
+from marl_wrappers.core.types import OLT, Agent, Nest, Raw, Shape
 from marl_wrappers.loops.random import random_actions
+from marl_wrappers.rollouts.policy import Decision, Policy, PolicyContext
 
-Policy: TypeAlias = Callable[[OLT], Any]
-Policies: TypeAlias = Mapping[str, Policy | None] | Policy | None
+AnyPolicy: TypeAlias = Policy | Callable[[OLT], Any] | None
+Policies: TypeAlias = Mapping[str, AnyPolicy] | AnyPolicy
 PolicyMapping: TypeAlias = Callable[[Agent], str] | None
 
 DEFAULT = "default"
+MEMORY = "memory"
 
 
 class Decisions(NamedTuple):
@@ -33,12 +36,26 @@ class PolicyCaller:
         policy: None plays at random.
         group: The spaces that its agents share.
         numbers: Its agents, as indices into `possible_agents`.
+        memory_model: An initial memory, which shows the shapes and dtypes of all.
+        memory_form: Those as text, or None if the policy has no memory.
     """
 
-    def __init__(self, name: str, layout: Layout, agents: list[Agent], seed: int | None) -> None:
+    # A checkpoint may hold a caller that lacks these.
+    takes_context = False
+    memory_model: Nest = None
+    memory_form: str | None = None
+
+    def __init__(
+        self,
+        name: str,
+        layout: Layout,
+        agents: Sequence[Agent],
+        seed: int | None,
+        policy: AnyPolicy,
+    ) -> None:
         self.name = name
         self.group = layout.group_of(agents[0])
-        self.policy: Policy | None = None
+        self.set_policy(policy)
         self.numbers = [layout.seats[agent].number for agent in agents]
         self._agents = layout.agents
         self._check_masks = layout.check_masks
@@ -50,18 +67,59 @@ class PolicyCaller:
             del state["checker"]
         vars(self).update(state)
 
-    def __call__(self, observation: Nest, legal: Nest, agents: np.ndarray) -> Decisions:
-        idle = np.zeros(len(agents), bool)
+    def set_policy(self, policy: AnyPolicy) -> None:
+        self.memory_model = model = _initial_memory(policy)
+        self.memory_form = None if model is None else _form(model)
+        self.takes_context = isinstance(policy, Policy)
+        self.policy: Any = policy
+
+    def check_successor(self, policy: AnyPolicy) -> None:
+        """Refuses a policy that could not go on from this one's memory."""
+        model = _initial_memory(policy)
+        if model is not None and self.memory_form not in (None, _form(model)):
+            raise ValueError(
+                f"Policy {self.name!r} keeps its memory of {self.memory_form} when it is replaced, "
+                f"but the new one has {_form(model)}. Add that under another name, with a "
+                "matchmaker, or make a new worker."
+            )
+
+    def initial_memory(self) -> Nest:
+        """It is asked for anew, since a policy may learn it."""
+        return self._checked_memory(self.policy.initial_memory(), ())
+
+    def __call__(
+        self,
+        observation: Nest,
+        legal: Nest,
+        agents: np.ndarray,
+        context: PolicyContext | None = None,
+    ) -> tuple[Decisions, Nest]:
+        """The decisions, and the agents' next memory or None."""
+        count = len(agents)
+        idle = np.zeros(count, bool)
         columns: dict[str, Nest] | None = None if self.policy is None else {}
+        used = None
         if self.policy is None:
             answer = random_actions(self.group.action_space, legal, self._rng)
         else:
             # Copies, since a policy may work in place and these arrays go into the batch.
             seen = OLT(map_leaves(np.array, observation), map_leaves(np.array, legal), idle.copy())
-            answer = self.policy(seen)
-        if self._has_columns(answer):
-            columns = self._copied(answer[1], len(agents))
+            if context is None:
+                answer = self.policy(seen)
+            else:
+                used = None if context.memory is None else map_leaves(np.array, context.memory)
+                answer = self.policy.act(seen, context)
+        memory = None
+        if isinstance(answer, Decision):
+            memory = answer.memory
+            columns = {} if answer.columns is None else self._copied(answer.columns, count)
+            answer = answer.actions
+        elif self._has_columns(answer):
+            columns = self._copied(answer[1], count)
             answer = answer[0]
+        if used is not None or memory is not None:
+            memory = self._checked_memory(memory, (count,))
+            columns = self._with_memory(columns or {}, used)
 
         def whose(place: tuple[int, ...]) -> str:
             if not place:
@@ -70,9 +128,42 @@ class PolicyCaller:
 
         masks = legal if self._check_masks else None
         try:
-            return Decisions(self.group.checker.check(answer, masks, idle, whose), columns)
+            return Decisions(self.group.checker.check(answer, masks, idle, whose), columns), memory
         except IllegalActionError as error:
             raise IllegalActionError(f"Policy {self.name!r} gave a bad answer. {error}") from None
+
+    def _checked_memory(self, memory: Raw, leading: Shape) -> Nest:
+        if self.memory_model is None:
+            raise ValueError(
+                f"Policy {self.name!r} returned memory, but has none to start from. Subclass "
+                "Policy, and give it an initial_memory()."
+            )
+
+        def checked(model: np.ndarray, value: Raw) -> np.ndarray:
+            array = np.asarray(value)
+            if value is None or array.shape != leading + model.shape:
+                found = "none" if value is None else f"the shape {array.shape}"
+                raise ValueError(f"it gave {found} for the shape {leading + model.shape}")
+            kept = array.astype(model.dtype)
+            if model.dtype.kind != "f" and not np.array_equal(kept, array):
+                raise ValueError(f"its values do not fit {model.dtype}")
+            return kept
+
+        try:
+            return map_leaves(checked, self.memory_model, memory)
+        except (ValueError, TypeError) as error:
+            raise ValueError(
+                f"Policy {self.name!r} must return Decision(actions, memory=...), with a memory of "
+                f"{self.memory_form} for each row, but {error}."
+            ) from None
+
+    def _with_memory(self, columns: dict[str, Nest], used: Nest) -> dict[str, Nest]:
+        if MEMORY in columns:
+            raise ValueError(
+                f"Policy {self.name!r} has memory, which the worker records as {MEMORY!r}. "
+                "Give its own column another name."
+            )
+        return columns | {MEMORY: used}
 
     def _has_columns(self, answer: Raw) -> bool:
         if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], Mapping)):
@@ -82,6 +173,9 @@ class PolicyCaller:
         return not (alike and spec[1].keys() == answer[1].keys())
 
     def _copied(self, columns: Mapping[str, Nest], count: int) -> dict[str, Nest]:
+        if not isinstance(columns, Mapping):
+            raise TypeError(f"Policy {self.name!r} must give a dict of columns: {columns!r:.100}.")
+
         def copy(value: Raw) -> np.ndarray:
             array = np.asarray(value).copy()
             if array.shape[:1] != (count,):
@@ -94,23 +188,36 @@ class PolicyCaller:
         return {name: map_leaves(copy, column) for name, column in columns.items()}
 
 
-def by_name(policies: Policies) -> dict[str, Policy | None]:
+def _initial_memory(policy: AnyPolicy) -> Nest:
+    memory = policy.initial_memory() if isinstance(policy, Policy) else None
+    return None if memory is None else map_leaves(lambda leaf: np.asarray(leaf).copy(), memory)
+
+
+def _form(memory: Nest) -> str:
+    """Equal for memories with the same nesting, dtypes and shapes, in any order of their keys."""
+    return pprint.pformat(map_leaves(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", memory))
+
+
+def by_name(policies: Policies) -> dict[str, AnyPolicy]:
     """Checks what a user gave as policies, and names one that comes alone."""
     named = dict(policies) if isinstance(policies, Mapping) else {DEFAULT: policies}
     for name, policy in named.items():
-        if not isinstance(name, str) or not (policy is None or callable(policy)):
+        plays = policy is None or isinstance(policy, Policy) or callable(policy)
+        uncalled = isinstance(policy, type) and issubclass(policy, Policy)
+        if not isinstance(name, str) or not plays or uncalled:
             raise TypeError(
-                "policies must be a function from a batched OLT to actions, None for random play, "
-                f"or a dict of those by name, but {name!r} is {policy!r:.100}."
+                "policies must be a function from a batched OLT to actions, an instance of Policy, "
+                f"None for random play, or a dict of those by name, but {name!r} is "
+                f"{policy!r:.100}."
             )
     return named
 
 
-def check_known(names: Mapping[str, Any], known: Any) -> None:
+def check_known(names: Iterable[str], known: Any) -> None:
     for name in names:
         if name not in known:
             raise ValueError(
-                f"No agent plays a policy {name!r}, only {list(known)}.{suggest(name, known)}"
+                f"No agent plays a policy {name!r}, only {list(known)}.{suggest(str(name), known)}"
             )
 
 
@@ -119,6 +226,22 @@ def assign(
 ) -> dict[str, PolicyCaller]:
     """A caller for each policy that has agents."""
     named = None if policies is None else by_name(policies)
+    callers = {}
+    for position, (name, agents) in enumerate(seating(layout, named, mapping).items()):
+        check_alike(name, agents, layout)
+        policy = None if named is None else named[name]
+        callers[name] = PolicyCaller(name, layout, agents, random_play_seed(seed, position), policy)
+    return callers
+
+
+def random_play_seed(seed: int | None, position: int) -> int | None:
+    return None if seed is None else derive_seed(whole_number("seed", seed, 0), 3, position)
+
+
+def seating(
+    layout: Layout, named: Mapping[str, Any] | None, mapping: PolicyMapping
+) -> dict[str, list[Agent]]:
+    """The agents of each name that has any."""
     if mapping is None:
         mapping = _default_mapping(layout, named)
     elif not callable(mapping):
@@ -133,13 +256,7 @@ def assign(
                 "Give a policy_mapping_fn that returns one for every agent."
             )
         members.setdefault(name, []).append(agent)
-    callers = {}
-    for position, (name, agents) in enumerate(members.items()):
-        _check_alike(name, agents, layout)
-        own_seed = None if seed is None else derive_seed(whole_number("seed", seed, 0), 3, position)
-        callers[name] = PolicyCaller(name, layout, agents, own_seed)
-        callers[name].policy = None if named is None else named[name]
-    return callers
+    return members
 
 
 def policy_names(layout: Layout, callers: Mapping[str, PolicyCaller]) -> dict[Agent, str]:
@@ -154,7 +271,7 @@ def _default_mapping(layout: Layout, named: Mapping[str, Any] | None) -> Callabl
     return lambda agent: str(agent) if str(agent) in named else layout.seats[agent].group
 
 
-def _check_alike(name: str, agents: list[Agent], layout: Layout) -> None:
+def check_alike(name: str, agents: list[Agent], layout: Layout) -> None:
     first = layout.group_of(agents[0])
     for group, agent in {layout.group_of(agent): agent for agent in agents}.items():
         if not group.has_spaces_of(first):

@@ -6,13 +6,24 @@ from typing import Any
 import numpy as np
 
 from marl_wrappers.core.environment import Environment, array_env
+from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.types import OLT, Agent
 from marl_wrappers.loops.executor import Executor
-from marl_wrappers.rollouts.policies import Policies, PolicyMapping, assign, policy_names
+from marl_wrappers.rollouts.contexts import Contexts
+from marl_wrappers.rollouts.policies import (
+    Policies,
+    PolicyCaller,
+    PolicyMapping,
+    assign,
+    policy_names,
+)
 
 
 class PolicyExecutor(Executor):
     """Calls each policy once a step, on all its agents that act. Attached columns are dropped.
+
+    A `Policy` gets its context from the environment of the loop that is running, or from `env`
+    outside a loop. Its `episode_id` counts this executor's episodes.
 
     Args:
         env: The environment, whose agents and spaces are read.
@@ -30,10 +41,15 @@ class PolicyExecutor(Executor):
     ) -> None:
         if not isinstance(env, Environment):
             raise TypeError(f"PolicyExecutor takes the environment first, not {env!r:.100}.")
-        layout = array_env(env).layout
+        self._seat_callers(env, assign(array_env(env).layout, policies, policy_mapping_fn, seed))
+
+    def _seat_callers(self, env: Environment, callers: dict[str, PolicyCaller]) -> None:
+        layout: Layout = array_env(env).layout
         self._seats = layout.seats
-        self._callers = assign(layout, policies, policy_mapping_fn, seed)
-        self._names = policy_names(layout, self._callers)
+        self._callers = callers
+        self._names = policy_names(layout, callers)
+        if any(caller.takes_context for caller in callers.values()):
+            self._policy_contexts = Contexts(env)
 
     def select_action(self, agent: Agent, observation: OLT) -> Any:
         """Returns one agent's action, from a batch of one row."""
@@ -45,13 +61,30 @@ class PolicyExecutor(Executor):
         for agent in observations:
             members.setdefault(self._names[agent], []).append(agent)
         actions: dict[Agent, Any] = {}
+        new_memories = []
         for name, agents in members.items():
             caller = self._callers[name]
             group = caller.group
             seen = [observations[agent] for agent in agents]
             observation = group.observation_reader.many([each[0] for each in seen], (len(seen),))
             legal = group.mask_reader.many([each[1] for each in seen], (len(seen),))
-            numbers = np.array([self._seats[agent].number for agent in agents])
-            chosen = caller(observation, legal, numbers).action
-            actions.update(zip(agents, group.checker.for_backends(chosen, 1), strict=True))
+            if caller.takes_context:
+                contexts = self._policy_contexts
+                context = contexts.of(agents)
+                decisions, memory = contexts.memories.ask(caller, observation, legal, context)
+                new_memories.append(memory)
+            else:
+                numbers = np.array([self._seats[agent].number for agent in agents])
+                decisions, _ = caller(observation, legal, numbers)
+            chosen = group.checker.for_backends(decisions.action, 1)
+            actions.update(zip(agents, chosen, strict=True))
+        for memory in new_memories:  # only now, so that a call that fails can be made again
+            self._policy_contexts.memories.keep(memory)
         return actions
+
+
+class SeatedPolicy(PolicyExecutor):
+    """One policy, for some of the agents."""
+
+    def __init__(self, env: Environment, caller: PolicyCaller) -> None:
+        self._seat_callers(env, {caller.name: caller})

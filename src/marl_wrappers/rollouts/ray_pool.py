@@ -54,8 +54,10 @@ class _RolloutActor:
         env = self._worker.env
         return env.state_dict() if isinstance(env, Environment) else {}
 
-    def describe(self) -> tuple[list[str], State]:
-        return list(self._worker._callers), self._statistics()
+    def describe(self) -> tuple[list[str] | None, State]:
+        """The only names that policies may have, or None if any will do, and the statistics."""
+        roster = self._worker._roster
+        return None if roster.fixed is None else roster.names, self._statistics()
 
     def sample(
         self, number: int, policies: dict[str, Any], statistics: State | None
@@ -140,7 +142,8 @@ class RayRolloutPool:
         num_actors: The number of workers.
         actor_options: Ray's options for each actor. By default it reserves one CPU.
         wait_timeout: Seconds after which waiting for an actor is a `WorkerError`, or None.
-        **worker_options: The other arguments of `RolloutWorker`, which apply to each actor.
+        **worker_options: The other arguments of `RolloutWorker`, such as `matchmaker` and
+            `record`, which apply to each actor.
     """
 
     def __init__(
@@ -240,9 +243,13 @@ class RayRolloutPool:
             raise
 
     def set_policies(self, policies: Policies) -> None:
-        """Replaces the policies that are named. Each goes into the object store once."""
+        """Replaces the policies that are named, or with a matchmaker adds them.
+
+        Each goes into the object store once.
+        """
         self._check_running()
-        check_known(by_name(policies), self._names)
+        if self._names is not None:
+            check_known(by_name(policies), self._names)
         self._references = self._references | self._put(policies)
 
     def state_dict(self) -> dict[str, np.ndarray]:

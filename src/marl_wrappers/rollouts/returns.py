@@ -28,6 +28,12 @@ class Lives:
     def rows(self) -> list[np.ndarray]:
         return np.split(self._order, np.flatnonzero(self._ends) + 1)[:-1]
 
+    def ages(self) -> tuple[np.ndarray, np.ndarray]:
+        """The rows in order, and how many rows of its trajectory come before each."""
+        places = np.arange(len(self._order))
+        starts = np.where(np.roll(self._ends, 1), places, 0)
+        return self._order, places - np.maximum.accumulate(starts)
+
     def advantages(
         self, values: Any, next_values: Any, gamma: float, lam: float
     ) -> tuple[np.ndarray, np.ndarray]:

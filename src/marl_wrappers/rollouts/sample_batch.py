@@ -1,5 +1,6 @@
 """Rows of experience, in columns, by policy."""
 
+import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -9,8 +10,11 @@ from numpy.typing import ArrayLike
 
 from marl_wrappers.core.errors import suggest, whole_number
 from marl_wrappers.core.nests import concatenate, leaves, map_leaves, take
-from marl_wrappers.core.types import Nest
-from marl_wrappers.rollouts import storage
+from marl_wrappers.core.spaces import Space
+from marl_wrappers.core.types import Agent, EnvType, Nest
+from marl_wrappers.rollouts import padded, storage
+from marl_wrappers.rollouts.description import Description
+from marl_wrappers.rollouts.ledger import EpisodeSummary
 from marl_wrappers.rollouts.returns import Lives
 
 Columns: TypeAlias = dict[str, Nest]
@@ -60,6 +64,9 @@ class SampleBatch(Mapping[str, Columns]):
     A row is one action and its outcome. A column is an array or a nest of arrays, and you may add
     your own. Where a method takes `policy`, it may be left out if the batch has only one.
 
+    A worker's batch also describes its environment, in `env_type`, `possible_agents` and the
+    spaces. Those are None in a batch that you build. `==` compares the columns and `env_steps`.
+
     Args:
         columns: `{policy: {name: column}}`.
         env_steps: The joint steps or moves that the rows come from.
@@ -67,6 +74,9 @@ class SampleBatch(Mapping[str, Columns]):
     Attributes:
         env_steps: The joint steps or moves that the rows come from.
     """
+
+    _description: Description | None = None
+    _episode_sources: tuple[Iterable[EpisodeSummary], ...] = ()
 
     def __init__(self, columns: Mapping[str, Mapping[str, Nest]], env_steps: int) -> None:
         self._columns = {
@@ -80,6 +90,46 @@ class SampleBatch(Mapping[str, Columns]):
     def agent_steps(self) -> int:
         """The number of rows of all policies."""
         return sum(self._counts().values())
+
+    # These are cached, and not plain properties, so that a subclass may have attributes of its own
+    # under their names.
+
+    @functools.cached_property
+    def finished_episodes(self) -> list[EpisodeSummary]:
+        """Each episode is in one batch: the first by which it has ended and given all its rows."""
+        return [summary for source in self._episode_sources for summary in source]
+
+    @functools.cached_property
+    def metadata(self) -> dict[str, Any]:
+        """Yours to fill, and saved: numbers, text, None, arrays, and lists, tuples or dicts."""
+        return {}
+
+    @functools.cached_property
+    def env_type(self) -> EnvType | None:
+        """Parallel or sequential. An outside simulator counts as parallel."""
+        return self._description.env_type if self._description else None
+
+    @functools.cached_property
+    def possible_agents(self) -> list[Agent] | None:
+        """The agents that `agent_index` counts."""
+        return list(self._description.agents) if self._description else None
+
+    @functools.cached_property
+    def observation_spaces(self) -> dict[Agent, Space] | None:
+        """Each agent's Gymnasium space, after all wrappers."""
+        known = self._description
+        return dict(zip(known.agents, known.observation_spaces, strict=True)) if known else None
+
+    @functools.cached_property
+    def action_spaces(self) -> dict[Agent, Space] | None:
+        """Each agent's Gymnasium space, after all wrappers."""
+        known = self._description
+        return dict(zip(known.agents, known.action_spaces, strict=True)) if known else None
+
+    @functools.cached_property
+    def state_space(self) -> Space | None:
+        """The space of the global state, if there is one."""
+        return self._description.state_space if self._description else None
 
     def _counts(self) -> dict[str, int]:
         return {policy: _count(policy, own) for policy, own in self._columns.items()}
@@ -116,7 +166,11 @@ class SampleBatch(Mapping[str, Columns]):
 
     @classmethod
     def concatenate(cls, batches: Iterable["SampleBatch"]) -> "SampleBatch":
-        """Joins batches into a new one. Consecutive fragments of an episode become whole again."""
+        """Joins batches into a new one. Consecutive fragments of an episode become whole again.
+
+        It has all `finished_episodes`, and all `metadata`, where a later batch's entry wins.
+        """
+        batches = list(batches)
         env_steps = 0
         parts: dict[str, list[Columns]] = {}
         for batch in batches:
@@ -137,12 +191,53 @@ class SampleBatch(Mapping[str, Columns]):
                         "differ in shape. Join batches of the same environment and policies."
                     )
             joined[policy] = {name: concatenate([own[name] for own in filled]) for name in first}
-        return cls(joined, env_steps)
+        whole = cls(joined, env_steps)
+        whole._description = batches[0]._description if batches else None
+        for batch in batches:
+            if whole._description is not None:
+                other = batch._description
+                whole._description = other and whole._description.joined(other)
+            if batch.metadata:
+                whole.metadata = whole.metadata | batch.metadata
+        whole._episode_sources = tuple(each for b in batches for each in b._episode_sources)
+        return whole
 
     def trajectories(self, policy: str | None = None) -> list[Columns]:
         """Splits a policy's rows into unbroken runs of one agent's life, each in time order."""
         columns = self[self._named(policy)]
         return [_rows(columns, rows) for rows in Lives(columns).rows()]
+
+    def sequences(self, length: int, policy: str | None = None) -> Columns:
+        """Cuts each of `trajectories()` into pieces of `length` rows, for a recurrent learner.
+
+        Returns:
+            Columns of `[sequences, length, ...]`. A short piece ends in zeros, where the column
+            `"filled"` is False. `["memory"][:, 0]` is the memory with which each piece begins.
+        """
+        return padded.sequences(self[self._named(policy)], whole_number("length", length))
+
+    def episodes(self, policy: str | None = None) -> Columns:
+        """Lays the agents of a parallel game side by side, for a central critic or a mixer.
+
+        Episodes are in the order of their ids, and time starts at an episode's first row in this
+        batch. The agents are those that the policy may play, in the order of `possible_agents`.
+
+        Returns:
+            Columns of `[episodes, time, agents, ...]`, with zeros where the column `"filled"` is
+            False. `state` and `next_state` are `[episodes, time, ...]`.
+        """
+        name = self._named(policy)
+        columns = self[name]
+        known = self._description
+        waited = (columns["next_t"] > columns["t"] + 1).any()
+        if known.env_type is EnvType.SEQUENTIAL if known else waited:
+            raise ValueError(
+                "episodes() is for parallel games, and here the agents take turns. Use "
+                "sequences() or trajectories()."
+            )
+        seats = np.array(known.seats.get(name, ()) if known else (), np.int64)
+        agents = np.union1d(seats, columns["agent_index"]).tolist()
+        return padded.episodes(columns, agents, list(self.values()))
 
     def minibatches(
         self, size: int, policy: str | None = None, seed: int | np.random.Generator | None = None
@@ -193,7 +288,8 @@ class SampleBatch(Mapping[str, Columns]):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a versioned `.npz` file without pickle. A failure leaves an older file intact."""
         self._counts()
-        storage.write(path, self._columns, self.env_steps)
+        known = self._description, self.finished_episodes, self.metadata
+        storage.write(path, storage.BatchParts(self._columns, self.env_steps, *known))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "SampleBatch":
@@ -202,12 +298,21 @@ class SampleBatch(Mapping[str, Columns]):
         Raises:
             ValueError: The file is cut off, damaged, foreign or from a newer release.
         """
-        return cls(*storage.read(path))
+        return batch_from(storage.read(path), cls)
 
     def _named(self, policy: str | None) -> str:
         if policy is None and len(self) != 1:
             raise ValueError(f"This batch has the policies {list(self)}. Name one with policy=.")
         return next(iter(self)) if policy is None else policy
+
+
+def batch_from(parts: storage.BatchParts, kind: type[SampleBatch] = SampleBatch) -> SampleBatch:
+    batch = kind(parts.columns, parts.env_steps)
+    batch._description = parts.description
+    batch._episode_sources = (parts.episodes,)
+    if parts.metadata:
+        batch.metadata = parts.metadata
+    return batch
 
 
 def _rows(columns: Columns, rows: np.ndarray) -> Columns:

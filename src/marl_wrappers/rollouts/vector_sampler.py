@@ -2,96 +2,112 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from marl_wrappers.core.kernels import all_equal, any_true
+from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.lifecycle import Lifecycle
-from marl_wrappers.core.nests import concatenate, map_leaves, put, take, take_rows
-from marl_wrappers.core.rows import places_by_value
-from marl_wrappers.core.step import (
-    FIRST,
-    LAST,
-    MID,
-    Actions,
-    ArrayStep,
-    Block,
-    first_flags,
-    present_flags,
-)
-from marl_wrappers.core.types import Array, Nest
+from marl_wrappers.core.nests import map_leaves, put, take, take_rows
+from marl_wrappers.core.rows import map_blocks, places_by_value
+from marl_wrappers.core.step import FIRST, LAST, MID, Actions, ArrayStep, Block, first_flags
+from marl_wrappers.core.types import Nest, Shape
 from marl_wrappers.rollouts.fragments import Fragments
+from marl_wrappers.rollouts.memories import Memories, NewMemory
 from marl_wrappers.rollouts.pairing import AgentTimesteps
-from marl_wrappers.rollouts.policies import Decisions, PolicyCaller
+from marl_wrappers.rollouts.policies import Decisions
+from marl_wrappers.rollouts.policy import PolicyContext
+from marl_wrappers.rollouts.roster import Roster, kinds_of
+
+_fields = attrgetter("observation", "legal_actions", "terminal", "reward", "raw_reward", "discount")
 
 
-class _Share(NamedTuple):
-    """The part of one block that goes to one policy. `places` count the flattened leading axes."""
+class _Kind(NamedTuple):
+    """The blocks of a step that have equal spaces, flattened and laid end to end.
 
-    policy: str
-    block: int
-    places: np.ndarray
+    Attributes:
+        blocks: Each one's place in the step, and its leading shape.
+        envs: The environment of each entry.
+        agents: The agent of each entry, or None if agents take turns.
+        filler: The action of one that does not act.
+        policy: The only one that plays here, if there is such a one.
+    """
+
+    number: int
+    blocks: dict[int, Shape]
     envs: np.ndarray
-    agents: np.ndarray
-
-    def only(self, kept: np.ndarray) -> "_Share":
-        return _Share(
-            self.policy, self.block, self.places[kept], self.envs[kept], self.agents[kept]
-        )
+    agents: np.ndarray | None
+    filler: Nest
+    policy: int | None
 
 
 class _Question(NamedTuple):
-    share: _Share
-    observation: Nest
-    legal_actions: Nest
+    """What one policy must answer: some `rows` of `timesteps`, or all if None.
+
+    `places` has each timestep's place in its kind, or is None if no entry is left out.
+    """
+
+    policy: int
+    kind: _Kind
+    timesteps: AgentTimesteps
+    envs: np.ndarray
+    places: np.ndarray | None
+    rows: np.ndarray | None
+
+
+def _kinds(layout: Layout, fixed: np.ndarray | None) -> list[_Kind]:
+    rows = np.arange(layout.num_envs or 0)
+    positions = {name: position for position, name in enumerate(layout.block_groups)}
+    kinds: list[_Kind] = []
+    for names in [list(positions)] if layout.sequential else kinds_of(layout):
+        blocks = {positions[name]: layout.leading_shape(name) for name in names}
+        envs = np.concatenate([rows.repeat(math.prod(shape[1:])) for shape in blocks.values()])
+        agents = None
+        if not layout.sequential:
+            agents = np.concatenate([np.tile(layout.numbers[name], len(rows)) for name in names])
+        seated = fixed if fixed is None or agents is None else fixed[agents]
+        only = int(seated[0]) if seated is not None and (seated == seated[0]).all() else None
+        filler = layout.block_groups[names[0]].checker.filler
+        kinds.append(_Kind(len(kinds), blocks, envs, agents, filler, only))
+    return kinds
 
 
 def _flat(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1, *array.shape[2:])
 
 
+def _end_to_end(*arrays: np.ndarray) -> np.ndarray:
+    """One row of entries, so that the result has two leading axes like any parallel block."""
+    return np.concatenate([_flat(array) for array in arrays])[None]
+
+
 class VectorSampler:
     def __init__(
-        self,
-        env: Lifecycle,
-        callers: Mapping[str, PolicyCaller],
-        fragments: Fragments,
-        first_episode: int,
+        self, env: Lifecycle, roster: Roster, fragments: Fragments, first_episode: int
     ) -> None:
         layout = env.layout
         self._env = env
-        self._callers = callers
+        self._roster = roster
         self._fragments = fragments
         self._sequential = layout.sequential
         self._envs = np.arange(layout.num_envs or 0)
-        self._names = list(callers)
-        self._policy_of = np.zeros(len(layout.agents), int)
-        for position, caller in enumerate(callers.values()):
-            self._policy_of[caller.numbers] = position
-        self._shapes = [layout.leading_shape(name) for name in layout.block_groups]
-        self._fillers = [group.checker.filler for group in layout.block_groups.values()]
-        self._shares: list[_Share] = []
-        for block, numbers in enumerate(() if layout.sequential else layout.numbers.values()):
-            agents = np.tile(numbers, len(self._envs))
-            self._shares += self._divide(block, self._envs.repeat(len(numbers)), agents)
+        self._kinds = _kinds(layout, roster.fixed)
+        self._memories = Memories(len(layout.agents), len(self._envs))
         self._next_episode = first_episode
         self._next_step = 0
         """Moves on only once a step is recorded for all policies."""
         self._interrupted = False
         self._episodes = np.full_like(self._envs, -1)
         self._lengths = np.zeros_like(self._envs)
+        self._line_ups = np.zeros((len(self._envs), len(layout.agents)), np.int64)
+        if roster.fixed is not None:
+            self._line_ups[:] = roster.fixed
+        self._coming_line_ups: dict[int, np.ndarray] = {}
         self._latest: ArrayStep | None = None
-        self._questions: dict[str, list[_Question]] = {}
-
-    def _divide(self, block: int, envs: np.ndarray, agents: np.ndarray) -> list[_Share]:
-        if len(self._names) == 1:
-            return [_Share(self._names[0], block, np.arange(len(envs)), envs, agents)]
-        return [
-            _Share(self._names[policy], block, places, envs[places], agents[places])
-            for policy, places in places_by_value(self._policy_of[agents])
-        ]
+        self._questions: list[_Question] = []
 
     def advance(self) -> bool:
         """Takes one step. Returns whether more can follow, as they always can here."""
@@ -107,13 +123,15 @@ class VectorSampler:
         if step is None or step is not self._latest:
             self._begin(step)
             return
-        # In the order of the policies, since several may draw from one random generator.
-        names = sorted(self._questions, key=lambda name: self._callers[name].numbers[0])
-        decided = {name: self._decide(name) for name in names}
-        actions = self._spread(decided)
+        if self._roster.fixed is None:
+            self._draw_line_ups(int(step.has_type(LAST).sum()))
+        answers = [self._decide(question) for question in self._questions]
+        actions = self._spread([decisions for decisions, _ in answers])
         self._latest = None  # if anything raises from here on, the episodes cannot go on
-        for name, decisions in decided.items():
-            self._fragments.pairings[name].decisions.append(decisions)
+        for question, (decisions, memory) in zip(self._questions, answers, strict=True):
+            if self._roster.recorded[question.policy]:
+                self._fragments.pairing(question.policy).decisions.append(decisions)
+            self._memories.keep(memory)
         self._record(self._env.step(actions))
 
     def _begin(self, step: ArrayStep | None) -> None:
@@ -124,91 +142,123 @@ class VectorSampler:
             warnings.warn(
                 "The last sample() was interrupted during a step, which is dropped. Its episodes "
                 "end as truncated, and new ones begin.",
-                stacklevel=5,
+                stacklevel=6,
             )
-        for pairing in self._fragments.pairings.values():
-            pairing.truncate(before_step=self._next_step)
+        self._fragments.truncate(before_step=self._next_step)
         self._end(self._envs)
+        if self._roster.fixed is None:
+            self._draw_line_ups(len(self._envs))
         if step is None or not all_equal(step.step_type, FIRST):
             step = self._env.reset(self._env.status.options)
         self._record(step)
 
+    def _draw_line_ups(self, count: int) -> None:
+        """Before the step that starts the episodes, so that a matchmaker's error loses nothing."""
+        for episode in range(self._next_episode, self._next_episode + count):
+            if episode not in self._coming_line_ups:
+                self._coming_line_ups[episode] = self._roster.line_up(episode)
+
+    def _start(self, envs: np.ndarray) -> None:
+        first = self._next_episode
+        self._next_episode += len(envs)  # before all else, so that no id is ever given twice
+        self._episodes[envs] = np.arange(first, self._next_episode)
+        if self._roster.fixed is None:
+            coming = self._coming_line_ups
+            self._line_ups[envs] = [coming.pop(each) for each in range(first, self._next_episode)]
+
     def _end(self, envs: np.ndarray) -> None:
-        self._fragments.end(self._episodes[envs].tolist(), int(self._lengths[envs].sum()))
+        line_ups = self._line_ups.take(envs, 0)
+        self._fragments.end(self._episodes[envs], line_ups, int(self._lengths[envs].sum()))
         self._lengths[envs] = 0
 
-    def _decide(self, name: str) -> Decisions:
-        rows = [(seen, legal, share.agents) for share, seen, legal in self._questions[name]]
-        decisions = self._callers[name](*(rows[0] if len(rows) == 1 else concatenate(rows)))
-        self._fragments.pairings[name].admit(decisions.columns)
-        return decisions
+    def _decide(self, question: _Question) -> tuple[Decisions, NewMemory | None]:
+        policy, _, timesteps, envs, _, rows = question
+        caller = self._roster.callers[policy]
+        observation = timesteps.observation
+        legal = timesteps.legal_actions
+        agents = timesteps.agent_index
+        if rows is not None:
+            observation = take_rows(observation, rows)
+            legal = take_rows(legal, rows)
+            agents = agents[rows]
+        memory = None
+        if caller.takes_context:
+            rows = np.arange(len(envs)) if rows is None else rows
+            context = PolicyContext(
+                envs[rows],
+                timesteps.agent_index[rows],
+                timesteps.episode_id[rows],
+                timesteps.t[rows],
+                timesteps.first[rows],
+                None if timesteps.state is None else take_rows(timesteps.state, rows),
+                None,
+            )
+            decisions, memory = self._memories.ask(caller, observation, legal, context)
+        else:
+            decisions, _ = caller(observation, legal, agents)
+        if self._roster.recorded[policy]:
+            self._fragments.pairing(policy).admit(decisions.columns)
+        return decisions, memory
 
-    def _spread(self, decided: Mapping[str, Decisions]) -> Actions:
+    def _spread(self, decided: Sequence[Decisions]) -> Actions:
         """Puts each policy's actions where the blocks have its agents."""
-        actions: Actions = [None] * len(self._shapes)
-        for name, questions in self._questions.items():
+        by_kind: list[Nest] = [None] * len(self._kinds)
+        for question, decisions in zip(self._questions, decided, strict=True):
+            _, kind, _, _, places, rows = question
+            if rows is not None:
+                places = rows if places is None else places[rows]
+            if places is None:
+                by_kind[kind.number] = decisions.action
+                continue
+            if by_kind[kind.number] is None:
+                by_kind[kind.number] = _idle(kind)
+            put(by_kind[kind.number], places, decisions.action)
+        actions: Actions = [None] * len(self._env.layout.block_groups)
+        for kind, chosen in zip(self._kinds, by_kind, strict=True):
+            values = _idle(kind) if chosen is None else chosen
             start = 0
-            for share, _, _ in questions:
-                shape = self._shapes[share.block]
-                values = take(decided[name].action, slice(start, start + len(share.places)))
-                start += len(share.places)
-                if len(share.places) == math.prod(shape):
-                    actions[share.block] = map_leaves(
-                        lambda leaf, shape=shape: leaf.reshape(shape + leaf.shape[1:]), values
-                    )
-                    continue
-                if actions[share.block] is None:
-                    actions[share.block] = self._idle(share.block)
-                put(actions[share.block], np.unravel_index(share.places, shape), values)
-        return [self._idle(block) if each is None else each for block, each in enumerate(actions)]
-
-    def _idle(self, block: int) -> Nest:
-        shape = self._shapes[block]
-        return map_leaves(lambda leaf: np.full(shape + leaf.shape, leaf), self._fillers[block])
+            for position, shape in kind.blocks.items():
+                own = take(values, slice(start, start := start + math.prod(shape)))
+                actions[position] = map_leaves(
+                    lambda leaf, shape=shape: leaf.reshape(shape + leaf.shape[1:]), own
+                )
+        return actions
 
     def _record(self, step: ArrayStep) -> None:
         eventful = not all_equal(step.step_type, MID)
-        if eventful:
-            (started,) = step.has_type(FIRST).nonzero()
-            self._next_episode += len(started)  # first, so that no id is ever given twice
-            self._episodes[started] = self._next_episode + np.arange(-len(started), 0)
-        if self._sequential:
-            self._shares = self._divide(0, self._envs, step.agent)
-        self._questions = {}
-        for share in self._shares:
-            self._record_share(share, step.blocks[share.block], step)
+        if eventful and len(started := step.has_type(FIRST).nonzero()[0]):
+            self._start(started)
+        self._questions = []
+        recorded = [self._record_kind(kind, step) for kind in self._kinds]
+        if len(recorded) > 1:  # in the order of the policies, which may draw from one generator
+            self._questions.sort(key=attrgetter("policy"))
         self._next_step += len(self._envs)
-        gained = self._outcomes(step)
+        if self._fragments.by_agent_steps:
+            gained = np.sum(recorded, 0)
+        else:
+            gained = ~(first_flags(step.blocks[0]) if self._sequential else step.has_type(FIRST))
         self._lengths += gained
         self._fragments.count(int(gained.sum()))
-        if eventful:
-            self._end(step.has_type(LAST).nonzero()[0])
+        if eventful and len(ended := step.has_type(LAST).nonzero()[0]):
+            self._end(ended)
         self._latest = step
 
-    def _outcomes(self, step: ArrayStep) -> Array:
-        """How many steps each environment has added, in the unit of the fragment's length."""
-        if self._sequential:
-            return ~first_flags(step.blocks[0])
-        if self._fragments.by_agent_steps:
-            return sum((present_flags(each) & ~first_flags(each)).sum(1) for each in step.blocks)
-        return ~step.has_type(FIRST)
-
-    def _record_share(self, share: _Share, block: Block, step: ArrayStep) -> None:
-        fields = [
-            block.observation,
-            block.legal_actions,
-            block.terminal,
-            block.reward,
-            block.discount,
-        ]
-        if not self._sequential:
+    def _record_kind(self, kind: _Kind, step: ArrayStep) -> Nest:
+        """Returns the rows that each environment has added, if the fragment counts those."""
+        block = _joined([step.blocks[position] for position in kind.blocks])
+        fields = [*_fields(block), first_flags(block)]
+        envs = kind.envs
+        agents = step.agent
+        places = None
+        if kind.agents is not None:
+            agents = kind.agents
             fields = [map_leaves(_flat, field) for field in fields]
             if block.present is not None:
-                share = share.only(block.present.ravel()[share.places])
-        if len(share.places) < block.terminal.size:
-            fields = [take_rows(field, share.places) for field in fields]
-        observation, legal, terminal, reward, discount = fields
-        first = np.zeros_like(terminal) if block.first is None else block.first.take(share.places)
+                places = np.flatnonzero(block.present)
+                envs, agents, *fields = (take_rows(x, places) for x in (envs, agents, *fields))
+                if not len(places):
+                    return np.zeros_like(self._envs)
+        observation, legal, terminal, reward, raw_reward, discount, first = fields
         timesteps = AgentTimesteps(
             observation,
             legal,
@@ -216,16 +266,36 @@ class VectorSampler:
             reward,
             discount,
             first,
-            share.agents,
-            self._episodes[share.envs],
-            step.moves[share.envs],
-            share.envs + self._next_step,
-            None if step.state is None else take_rows(step.state, share.envs),
+            agents,
+            self._episodes[envs],
+            step.moves[envs],
+            envs + self._next_step,
+            None if step.state is None else take_rows(step.state, envs),
         )
-        self._fragments.pairings[share.policy].timesteps.append(timesteps)
-        question = _Question(share, observation, legal)
-        if any_true(terminal):
-            (acting,) = (~terminal).nonzero()
-            question = _Question(share.only(acting), *take_rows((observation, legal), acting))
-        if len(question.share.places):
-            self._questions.setdefault(share.policy, []).append(question)
+        policy = self._line_ups[envs, agents] if kind.policy is None else kind.policy
+        self._fragments.record(kind.number, policy, timesteps, raw_reward)
+        for number, rows in _acting(policy, terminal):
+            self._questions.append(_Question(number, kind, timesteps, envs, places, rows))
+        if not self._fragments.by_agent_steps:
+            return None
+        return np.bincount(envs[~first & self._roster.recorded[policy]], minlength=len(self._envs))
+
+
+def _joined(blocks: list[Block]) -> Block:
+    return blocks[0] if len(blocks) == 1 else map_blocks(_end_to_end, "", ..., *blocks)
+
+
+def _idle(kind: _Kind) -> Nest:
+    return map_leaves(lambda leaf: np.full((len(kind.envs), *leaf.shape), leaf), kind.filler)
+
+
+def _acting(
+    policy: int | np.ndarray, terminal: np.ndarray
+) -> Sequence[tuple[int, np.ndarray | None]]:
+    """Each policy that must act, with its rows, or with None if it has all."""
+    if not any_true(terminal):
+        return [(policy, None)] if isinstance(policy, int) else places_by_value(policy)
+    (acting,) = (~terminal).nonzero()
+    if isinstance(policy, int):
+        return [(policy, acting)] if len(acting) else []
+    return [(number, acting[places]) for number, places in places_by_value(policy[acting])]

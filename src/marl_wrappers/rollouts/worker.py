@@ -2,19 +2,20 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self
 
+from marl_wrappers.adapters.registry import parameters_of
 from marl_wrappers.core.environment import array_env, refuse_overrides
-from marl_wrappers.core.errors import WorkerError, check_timeout, whole_number
+from marl_wrappers.core.errors import check_timeout, whole_number
 from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.core.types import Raw
 from marl_wrappers.factory import Recipe, WrapperEntry, close_quietly, wrap
 from marl_wrappers.rollouts.external.serving import SimulatorServer
 from marl_wrappers.rollouts.external.simulator import ExternalMultiAgentEnv, mailbox_of
-from marl_wrappers.rollouts.fragments import Fragments
-from marl_wrappers.rollouts.pairing import BatchedPairing
-from marl_wrappers.rollouts.policies import Policies, PolicyMapping, assign, by_name, check_known
+from marl_wrappers.rollouts.fragments import BatchMode, Fragments, FragmentSize, StepUnit
+from marl_wrappers.rollouts.policies import Policies, PolicyMapping
+from marl_wrappers.rollouts.roster import Matchmaker, Roster
 from marl_wrappers.rollouts.sample_batch import SampleBatch
 from marl_wrappers.rollouts.vector_sampler import VectorSampler
 from marl_wrappers.vector.factory import make_vector
@@ -27,7 +28,8 @@ class RolloutWorker:
     """Plays policies in a vector environment or an outside simulator, and returns batches.
 
     A policy is a function from an `OLT` with one leading axis to an action for each row, or to
-    `(actions, {name: column})`. It is called once a step, with all the rows that must act.
+    `(actions, {name: column})`. A `Policy` also gets a context, and may have memory. Each is
+    called once a step, with all the rows that must act.
 
     Args:
         id_or_factory: As for `make`, or a factory of an `ExternalMultiAgentEnv`.
@@ -49,6 +51,9 @@ class RolloutWorker:
             seed, different episodes.
         timeout: Seconds after which a silent simulator or process is a `WorkerError`, or None.
         restart: As for `make_vector`.
+        matchmaker: Replaces `policy_mapping_fn`. It is called once for each episode, as
+            `matchmaker(episode_id, rng, names)`, and returns a policy's name by agent or by group.
+        record: The names of the policies that give rows. By default all do.
         **make_options: As for `make`.
 
     Attributes:
@@ -61,8 +66,8 @@ class RolloutWorker:
         policies: Policies = None,
         policy_mapping_fn: PolicyMapping = None,
         rollout_fragment_length: int = 200,
-        batch_mode: str = "truncate_episodes",
-        count_steps_by: str = "env_steps",
+        batch_mode: BatchMode = "truncate_episodes",
+        count_steps_by: StepUnit = "env_steps",
         num_envs: int = 1,
         num_workers: int = 0,
         seed: int | None = None,
@@ -71,9 +76,11 @@ class RolloutWorker:
         worker_index: int = 0,
         timeout: float | None = 60,
         restart: bool = False,
+        matchmaker: Matchmaker | None = None,
+        record: Collection[str] | None = None,
         **make_options: Any,
     ) -> None:
-        self._fragments = fragments = Fragments(rollout_fragment_length, batch_mode, count_steps_by)
+        size = FragmentSize.of(rollout_fragment_length, batch_mode, count_steps_by)
         index = whole_number("worker_index", worker_index, 0)
         if index > _MAX_WORKER_INDEX:
             raise ValueError(f"worker_index must be at most {_MAX_WORKER_INDEX}, not {index}.")
@@ -82,6 +89,8 @@ class RolloutWorker:
         check_timeout("timeout", timeout)
         first_episode = index * _EPISODES_PER_WORKER
         recipe = Recipe.of(id_or_factory, make_options)
+        recipe, own = _divide_options(recipe, matchmaker=matchmaker, record=record)
+        seating = policies, policy_mapping_fn, own.get("matchmaker"), _names(own.get("record"))
         backend = recipe.backend()
         self.env: Any
         self._sampler: VectorSampler | SimulatorServer
@@ -92,10 +101,9 @@ class RolloutWorker:
                 unfit = {"num_envs": num_envs != 1, "num_workers": num_workers, "restart": restart}
                 _refuse(unfit | {"vector_wrappers": vector_wrappers, **recipe.wrap_options})
                 self.env = backend
-                self._callers = assign(layout, policies, policy_mapping_fn, seed)
-                self._sampler = SimulatorServer(
-                    backend, self._callers, fragments, first_episode, timeout
-                )
+                self._roster = roster = Roster(layout, *seating, seed)
+                self._fragments = fragments = Fragments(size, roster)
+                self._sampler = SimulatorServer(backend, roster, fragments, first_episode, timeout)
             else:
                 unused = [backend]
                 on_failure.callback(_close_all, unused)
@@ -106,53 +114,31 @@ class RolloutWorker:
                 on_failure.enter_context(vector)
                 self.env = env = wrap(vector, env_preprocess_wrappers=vector_wrappers)
                 refuse_overrides(env, ["step", "reset"], "a RolloutWorker")
-                layout = array_env(env).layout
-                self._callers = assign(layout, policies, policy_mapping_fn, seed)
+                self._roster = roster = Roster(array_env(env).layout, *seating, seed)
+                self._fragments = fragments = Fragments(size, roster)
                 if seed is not None:
                     env.seed(seed)
-                self._sampler = VectorSampler(
-                    array_env(env), self._callers, fragments, first_episode
-                )
+                self._sampler = VectorSampler(array_env(env), roster, fragments, first_episode)
             on_failure.pop_all()
-        fragments.pairings = {
-            name: BatchedPairing(name, caller.group, layout.state_space)
-            for name, caller in self._callers.items()
-        }
         self._closed = False
 
     def sample(self) -> SampleBatch:
         """Plays until a batch is full, and returns it.
 
-        If a policy raises or gives an illegal action, nothing is lost and you can call again. If
-        the environment raises, its episodes end as truncated and the next call starts new ones.
-        So does Ctrl-C during a step, with a warning. All complete rows are kept.
+        If a policy or the matchmaker raises or gives a bad answer, nothing is lost and you can
+        call again. If the environment raises, its episodes end as truncated and the next call
+        starts new ones. So does Ctrl-C during a step, with a warning. All complete rows are kept.
         """
         if self._closed:
             raise RuntimeError("This worker is closed. Make a new one.")
-        fragments = self._fragments
-        while True:
-            more = True
-            while more and not fragments.full:
-                more = self._sampler.advance()
-            uncut = fragments.savepoint()
-            try:
-                if (batch := fragments.cut(short=not more)) is not None:
-                    return batch
-            except BaseException:  # the caller has not got these rows
-                uncut.restore()
-                raise
-            if not more:
-                raise WorkerError(
-                    "The simulator's run() has returned, and has left no more rows. Make a new "
-                    "worker, or let run() loop for ever."
-                )
+        return self._fragments.next_batch(self._sampler.advance)
 
     def set_policies(self, policies: Policies) -> None:
-        """Replaces the policies that are named, from the next action on."""
-        named = by_name(policies)
-        check_known(named, self._callers)
-        for name, policy in named.items():
-            self._callers[name].policy = policy
+        """Replaces the policies that are named, from the next action on. Their memory stays.
+
+        With a matchmaker, a new name adds a policy.
+        """
+        self._roster.set_policies(policies)
 
     def close(self) -> None:
         """Releases the environments or the simulator's thread. Closing again does nothing."""
@@ -165,6 +151,21 @@ class RolloutWorker:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _divide_options(recipe: Recipe, **options: Any) -> tuple[Recipe, dict[str, Any]]:
+    """Hands the factory the options for which it has a parameter, and returns the others."""
+    given = {name: value for name, value in options.items() if value is not None}
+    taken = {name: given.pop(name) for name in list(given) if name in parameters_of(recipe.factory)}
+    return dataclasses.replace(recipe, backend_options={**recipe.backend_options, **taken}), given
+
+
+def _names(record: Raw) -> list[str] | None:
+    if record is None:
+        return None
+    if isinstance(record, str) or not isinstance(record, Collection) or not len(record):
+        raise ValueError(f"record must list one or more names of policies, not {record!r:.100}.")
+    return list(record)
 
 
 def _starting_with(unused: list[Raw], recipe: Recipe) -> Recipe:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import heapq
 import itertools
 import queue
 import threading
@@ -32,12 +33,14 @@ class Call(NamedTuple):
     """One call of the simulator, which waits for `reply`."""
 
     timesteps: dict[Agent, AgentTimesteps]
+    rewards: dict[Agent, float]
+    """What each of those agents has been paid since its previous timestep."""
     actions: dict[Agent, Any] | None
     """None asks the policies."""
-    training: bool
+    episode: "OpenEpisode"
     gained: tuple[int, int]
     """The environment steps and agent steps whose outcomes this call is the first to show."""
-    ended: "_OpenEpisode | None"
+    ending: bool
     reply: Reply
 
 
@@ -48,9 +51,13 @@ class _Step:
 
 
 @dataclasses.dataclass
-class _OpenEpisode:
+class OpenEpisode:
     number: int
     training: bool
+    env_index: int
+    """No other open episode has it."""
+    line_up: np.ndarray | None = None
+    """Set by the worker."""
     steps: int = 0
     rows: int = 0
     rewards: dict[Agent, float] = dataclasses.field(default_factory=dict)
@@ -68,8 +75,9 @@ class Mailbox:
         self.thread: threading.Thread | None = None
         self.closed = False
         self._lock = threading.Lock()
-        self._open: dict[Hashable, _OpenEpisode] = {}
+        self._open: dict[Hashable, OpenEpisode] = {}
         self._recent: collections.deque[Hashable] = collections.deque(maxlen=_REMEMBERED_IDS)
+        self._free_indices: list[int] = []
         self._replies: set[Reply] = set()
         self._episode_numbers = itertools.count()
         self._step_numbers = itertools.count()
@@ -88,7 +96,8 @@ class Mailbox:
                     f"Too many episodes are open: the limit is {self._max_open}. Call "
                     "end_episode() on those that are over, or raise max_open_episodes."
                 )
-            self._open[episode_id] = _OpenEpisode(next(self._episode_numbers), training)
+            index = heapq.heappop(self._free_indices) if self._free_indices else len(self._open)
+            self._open[episode_id] = OpenEpisode(next(self._episode_numbers), training, index)
 
     def pay(self, episode_id: Hashable, rewards: Mapping[Agent, float]) -> None:
         with self._lock:
@@ -114,8 +123,12 @@ class Mailbox:
             episode = self._episode(episode_id)
             del self._open[episode_id]
             self._recent.append(episode_id)
+            heapq.heappush(self._free_indices, episode.env_index)
             waiting = episode.pairing.waiting.items()
             final = {agent: views.get(agent, latest) for agent, (_, latest) in waiting}
+            for agent in episode.rewards:  # one that never acted has no row, but has a return
+                group = self.layout.group_of(agent)
+                final.setdefault(agent, View(group.blank_observation, group.mask_reader.nothing))
             reply = self._post(episode, final, {}, ending=True, discount=bool(truncated))
         self._wait(reply)
 
@@ -132,16 +145,17 @@ class Mailbox:
 
     def _post(
         self,
-        episode: _OpenEpisode,
+        episode: OpenEpisode,
         views: dict[Agent, View],
         actions: dict[Agent, Any] | None,
         ending: bool,
         discount: int,
     ) -> Reply:
         timesteps = {}
+        rewards = {agent: episode.rewards.pop(agent, 0.0) for agent in views}
         steps = rows = 0
         for agent, (observation, legal) in views.items():
-            paired = episode.pairing.observe(agent, np.float32(episode.rewards.pop(agent, 0)))
+            paired = episode.pairing.observe(agent, np.float32(rewards[agent]))
             if paired is not None:
                 step, _ = paired.note
                 rows += 1
@@ -162,8 +176,7 @@ class Mailbox:
                 state=None,
             )
         episode.rows += rows
-        ended = episode if ending else None
-        call = Call(timesteps, actions, episode.training, (steps, rows), ended, Reply())
+        call = Call(timesteps, rewards, actions, episode, (steps, rows), ending, Reply())
         self._replies.add(call.reply)
         self.calls.put(call)
         return call.reply
@@ -176,7 +189,7 @@ class Mailbox:
             raise answer
         return answer
 
-    def _episode(self, episode_id: Hashable) -> _OpenEpisode:
+    def _episode(self, episode_id: Hashable) -> OpenEpisode:
         self._check_served()
         if episode_id not in self._open:
             state = "has ended" if episode_id in self._recent else "is unknown"

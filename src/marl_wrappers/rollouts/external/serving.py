@@ -3,7 +3,7 @@
 import itertools
 import queue
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,11 @@ from marl_wrappers.core.types import Agent
 from marl_wrappers.rollouts.external.mailbox import Call, Reply
 from marl_wrappers.rollouts.external.simulator import ExternalMultiAgentEnv, mailbox_of
 from marl_wrappers.rollouts.fragments import Fragments
+from marl_wrappers.rollouts.memories import Memories, NewMemory
 from marl_wrappers.rollouts.pairing import AgentTimesteps, timesteps_spec
-from marl_wrappers.rollouts.policies import Decisions, PolicyCaller, policy_names
+from marl_wrappers.rollouts.policies import Decisions
+from marl_wrappers.rollouts.policy import PolicyContext
+from marl_wrappers.rollouts.roster import Roster
 
 _Rows = list[tuple[Call, Agent]]
 
@@ -25,25 +28,27 @@ class SimulatorServer:
     def __init__(
         self,
         simulator: ExternalMultiAgentEnv,
-        callers: Mapping[str, PolicyCaller],
+        roster: Roster,
         fragments: Fragments,
         first_episode: int,
         timeout: float | None,
     ) -> None:
         self._simulator = simulator
         self._mailbox = mailbox_of(simulator)
-        self._callers = callers
+        self._roster = roster
         self._fragments = fragments
         self._first_episode = first_episode
         self._timeout = timeout and min(timeout, threading.TIMEOUT_MAX)
-        self._names = policy_names(self._mailbox.layout, callers)
-        self._readers = {n: reader_for(timesteps_spec(c.group)[:-1]) for n, c in callers.items()}
-        self._action_readers = {n: reader_for(c.group.action_spec) for n, c in callers.items()}
+        groups = roster.layout.groups.values()
+        self._readers = {group: reader_for(timesteps_spec(group)[:-1]) for group in groups}
+        self._action_readers = {group: reader_for(group.action_spec) for group in groups}
+        self._memories = Memories(len(roster.layout.agents), 1)
+        self._new_memories: list[NewMemory | None] = []
         self._thread = threading.Thread(target=self._run, name="simulator", daemon=True)
         self._inbox: list[Call | BaseException | None] = []
         self._outbox: dict[Reply, dict[Agent, Any]] = {}
         self._asking: list[Call] = []
-        self._questions: dict[str, tuple[_Rows, AgentTimesteps]] = {}
+        self._questions: dict[int, tuple[_Rows, AgentTimesteps]] = {}
         self._returned = False
         self._failure: BaseException | None = None
 
@@ -83,6 +88,9 @@ class SimulatorServer:
             raise
 
     def _send(self) -> None:
+        for memory in self._new_memories:
+            self._memories.keep(memory)
+        self._new_memories = []
         for reply, actions in self._outbox.items():
             reply.put(actions)
         self._outbox = {}
@@ -96,11 +104,16 @@ class SimulatorServer:
         calls = [message for message in self._inbox if isinstance(message, Call)]
         self._inbox = []
         told = [call for call in calls if call.actions is not None]
-        for name, (rows, _) in self._record(told).items():
-            logged = [(c.actions or {})[agent] for c, agent in rows if c.training and not c.ended]
-            if logged:
-                actions = self._action_readers[name].many(logged, (len(logged),))
-                self._fragments.pairings[name].decisions.append(Decisions(actions, None))
+        for policy, (rows, _) in self._record(told).items():
+            logged = [
+                (call.actions or {})[agent]
+                for call, agent in rows
+                if call.episode.training and not call.ending
+            ]
+            if logged and self._roster.recorded[policy]:
+                pairing = self._fragments.pairing(policy)
+                actions = self._action_readers[pairing.group].many(logged, (len(logged),))
+                pairing.decisions.append(Decisions(actions, None))
         self._outbox = {call.reply: {} for call in told}
         # These are answered by the next call, so after a full batch by the next policies.
         self._asking = [call for call in calls if call.actions is None]
@@ -129,48 +142,68 @@ class SimulatorServer:
             ) from None
         self._inbox.extend(map(calls.get, itertools.repeat(False, calls.qsize())))
 
-    def _record(self, calls: list[Call]) -> dict[str, tuple[_Rows, AgentTimesteps]]:
+    def _record(self, calls: list[Call]) -> dict[int, tuple[_Rows, AgentTimesteps]]:
         fragments = self._fragments
-        members: dict[str, _Rows] = {}
+        members: dict[int, _Rows] = {}
         for call in calls:
-            for agent in call.timesteps:
-                members.setdefault(self._names[agent], []).append((call, agent))
-            if call.training:
+            episode = call.episode
+            episode_id = self._first_episode + episode.number
+            if episode.line_up is None:  # it outlasts an interrupt, so it is asked for once
+                episode.line_up = self._roster.line_up(episode_id)
+            for agent, timestep in call.timesteps.items():
+                policy = episode.line_up.item(timestep.agent_index)
+                members.setdefault(policy, []).append((call, agent))
+            if episode.training:
                 fragments.count(call.gained[fragments.by_agent_steps])
-                if episode := call.ended:
+                if call.ending:
                     length = episode.rows if fragments.by_agent_steps else episode.steps
-                    fragments.end([self._first_episode + episode.number], length)
+                    fragments.end(np.array([episode_id]), episode.line_up[None], length)
         recorded = {}
-        for name, rows in members.items():
+        for policy, rows in members.items():
             values = [call.timesteps[agent][:-1] for call, agent in rows]
-            seen = AgentTimesteps(*self._readers[name].many(values, (len(rows),)), state=None)  # type: ignore[misc]
+            reader = self._readers[self._roster.callers[policy].group]
+            seen = AgentTimesteps(*reader.many(values, (len(rows),)), state=None)  # type: ignore[misc]
             seen.episode_id[:] += self._first_episode
-            if (training := _training(seen, rows)) is not None:
-                fragments.pairings[name].timesteps.append(training)
-            recorded[name] = rows, seen
+            paid = np.array([call.rewards[agent] for call, agent in rows])
+            if (training := _training((seen, paid), rows)) is not None:
+                fragments.record(policy, policy, *training)
+            recorded[policy] = rows, seen
         return recorded
 
     def _answer(self) -> None:
-        decided = {}
-        for name, (_, seen) in self._questions.items():
-            caller = self._callers[name]
-            decided[name] = caller(seen.observation, seen.legal_actions, seen.agent_index)
-            self._fragments.pairings[name].admit(decided[name].columns)
         replies = {call.reply: dict.fromkeys(call.timesteps) for call in self._asking}
-        for name, (rows, _) in self._questions.items():
-            if (training := _training(decided[name], rows)) is not None:
-                self._fragments.pairings[name].decisions.append(training)
-            actions = self._callers[name].group.checker.for_backends(decided[name].action, 1)
+        for policy, (rows, seen) in self._questions.items():
+            decisions = self._decide(policy, rows, seen)
+            if self._roster.recorded[policy]:
+                pairing = self._fragments.pairing(policy)
+                pairing.admit(decisions.columns)
+                if (training := _training(decisions, rows)) is not None:
+                    pairing.decisions.append(training)
+            actions = self._roster.callers[policy].group.checker.for_backends(decisions.action, 1)
             for (call, agent), action in zip(rows, actions, strict=True):
                 replies[call.reply][agent] = action
         self._outbox = replies
         self._asking = []
         self._questions = {}
 
+    def _decide(self, policy: int, rows: _Rows, seen: AgentTimesteps) -> Decisions:
+        caller = self._roster.callers[policy]
+        if not caller.takes_context:
+            return caller(seen.observation, seen.legal_actions, seen.agent_index)[0]
+        envs = np.array([call.episode.env_index for call, _ in rows], np.int64)
+        self._memories.reserve(int(envs.max()) + 1)
+        known = (seen.agent_index, seen.episode_id, seen.t, seen.first)
+        context = PolicyContext(envs, *map(np.array, known), state=None, memory=None)  # type: ignore[misc]
+        decisions, memory = self._memories.ask(
+            caller, seen.observation, seen.legal_actions, context
+        )
+        self._new_memories.append(memory)
+        return decisions
+
 
 def _training(values: Any, rows: _Rows) -> Any:
     """The rows that belong in batches, or None if none does."""
-    kept = [call.training for call, _ in rows]
+    kept = [call.episode.training for call, _ in rows]
     if all(kept):
         return values
     return take(values, np.array(kept)) if any(kept) else None

@@ -1,0 +1,177 @@
+"""`evaluate`: plays a set number of episodes without learning, and scores the players."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from marl_wrappers.core.environment import Environment, array_env, refuse_overrides
+from marl_wrappers.core.errors import whole_number
+from marl_wrappers.core.layout import Layout
+from marl_wrappers.core.types import Agent
+from marl_wrappers.loops.executor import Executor, for_evaluation, is_executor
+from marl_wrappers.loops.loop import make_loop
+from marl_wrappers.loops.random import RandomExecutor, in_evaluation_phase
+from marl_wrappers.loops.raw_returns import RawReturns
+from marl_wrappers.rollouts.fragments import Fragments, FragmentSize
+from marl_wrappers.rollouts.policies import (
+    DEFAULT,
+    PolicyCaller,
+    PolicyMapping,
+    by_name,
+    check_alike,
+    random_play_seed,
+    seating,
+)
+from marl_wrappers.rollouts.policy_executor import SeatedPolicy
+from marl_wrappers.rollouts.roster import Roster
+from marl_wrappers.rollouts.scores import Evaluation, score
+from marl_wrappers.rollouts.vector_sampler import VectorSampler
+
+LineUps: TypeAlias = list[dict[Agent, str]]
+"""Each agent's player, for one episode after another. Then they begin again."""
+
+_STEPS_BETWEEN_LOOKS = 8
+
+
+def evaluate(
+    env: Environment,
+    players: Any = None,
+    episodes: int = 100,
+    *,
+    policy_mapping_fn: PolicyMapping = None,
+    rotate_seats: bool = False,
+    seed: int | None = None,
+) -> Evaluation:
+    """Plays exactly `episodes` episodes, in which nobody learns and statistics are frozen.
+
+    In a vector the first episodes to begin count, not the first to end, so short ones are not
+    favoured. An executor gets `set_phase("eval")` if it has that method, `observe_first` and no
+    outcomes, and `set_phase("train")` afterwards.
+
+    Args:
+        env: A single environment or a vector. It is reset, and left open.
+        players: As a `RolloutWorker`'s policies: a dict by name, or one alone. None plays at
+            random. In a single environment, a player may also be an executor.
+        episodes: How many count.
+        policy_mapping_fn: As for `RolloutWorker`.
+        rotate_seats: Takes one player for each of `possible_agents`, under any name. They start
+            in the order of the dict, and move up one seat from episode to episode.
+        seed: Fixes the episodes and the play of None. Other players keep their own generators.
+
+    Returns:
+        A `PlayerResult` for each name.
+    """
+    if not isinstance(env, Environment):
+        raise TypeError(f"evaluate takes an environment or a vector first, not {env!r:.100}.")
+    episodes = whole_number("episodes", episodes)
+    seed = None if seed is None else whole_number("seed", seed, 0)
+    is_dict = isinstance(players, Mapping) and not is_executor(players)
+    named = dict(players) if is_dict else {DEFAULT: players}
+    by_name({name: None if is_executor(each) else each for name, each in named.items()})
+    layout = array_env(env).layout
+    if rotate_seats:
+        line_ups = _rotating(layout, list(named), policy_mapping_fn)
+    else:
+        members = seating(layout, None if players is None else named, policy_mapping_fn)
+        named = dict.fromkeys(members) if players is None else named
+        if unseated := [name for name in named if name not in members]:
+            raise ValueError(
+                f"No agent plays {unseated}. Name the players after agents or groups, or give a "
+                "policy_mapping_fn or rotate_seats=True."
+            )
+        line_ups = [{agent: name for name, agents in members.items() for agent in agents}]
+    play = _play_in_vector if env.num_envs else _play_one_by_one
+    returns = np.zeros((episodes, len(named)))
+    with _statistics_frozen(env):
+        for episode, by_agent in play(env, named, line_ups, episodes, seed):
+            by_player: dict[str, list[float]] = {name: [] for name in named}
+            for agent, name in line_ups[episode % len(line_ups)].items():
+                by_player[name].append(by_agent[agent])
+            returns[episode] = [sum(own) / len(own) for own in by_player.values()]
+    return score(list(named), returns)
+
+
+def _rotating(layout: Layout, names: list[str], mapping: PolicyMapping) -> LineUps:
+    if mapping is not None:
+        raise ValueError("rotate_seats seats the players itself, so leave out policy_mapping_fn.")
+    if len(names) != len(layout.agents):
+        raise ValueError(
+            f"rotate_seats needs one player for each of the {len(layout.agents)} agents, but got "
+            f"{names}. To have a player in several seats, give it under several names."
+        )
+    return [
+        {agent: names[seat - turn] for seat, agent in enumerate(layout.agents)}
+        for turn in range(len(names))
+    ]
+
+
+@contextlib.contextmanager
+def _statistics_frozen(env: Environment) -> Iterator[None]:
+    before = array_env(env).get_statistics()
+    try:
+        env.freeze()
+        yield
+    except BaseException:
+        with contextlib.suppress(Exception):  # a broken vector must not hide the cause
+            array_env(env).set_statistics(before)
+        raise
+    array_env(env).set_statistics(before)
+
+
+def _play_one_by_one(
+    env: Environment, players: dict[str, Any], line_ups: LineUps, episodes: int, seed: int | None
+) -> list[tuple[int, dict[Agent, float]]]:
+    layout = array_env(env).layout
+    executors: dict[str, Executor] = {}
+    raw = RawReturns()
+    results = []
+    with contextlib.ExitStack() as phases:
+        for position, (name, player) in enumerate(players.items()):
+            if player is None:
+                executors[name] = RandomExecutor(env, random_play_seed(seed, position))
+            elif is_executor(player):
+                phases.enter_context(in_evaluation_phase(player))
+                executors[name] = for_evaluation(player)
+            else:
+                agents = [agent for each in line_ups for agent in each if each[agent] == name]
+                check_alike(name, agents, layout)
+                executors[name] = SeatedPolicy(env, PolicyCaller(name, layout, agents, 0, player))
+        loops = [
+            make_loop(env, {agent: executors[each[agent]] for agent in each}, observers=[raw])
+            for each in line_ups[:episodes]
+        ]
+        if seed is not None:
+            env.seed(seed)
+        for episode in range(episodes):
+            loops[episode % len(loops)].run_episode()
+            results.append((episode, raw.by_agent))
+    return results
+
+
+def _play_in_vector(
+    env: Environment, players: dict[str, Any], line_ups: LineUps, episodes: int, seed: int | None
+) -> Iterator[tuple[int, dict[Agent, float]]]:
+    refuse_overrides(env, ["step", "reset"], "evaluate()")
+    if executors := [name for name, player in players.items() if is_executor(player)]:
+        raise TypeError(
+            f"{executors} are executors, which play one environment. Give evaluate() a single "
+            "environment, or policies."
+        )
+    arrays = array_env(env)
+    if len(line_ups) == 1:
+        roster = Roster(arrays.layout, players, line_ups[0].__getitem__, None, (), seed)
+    else:
+        roster = Roster(
+            arrays.layout, players, None, lambda n, *_: line_ups[n % len(line_ups)], (), seed
+        )
+    fragments = Fragments(FragmentSize((env.num_envs or 1) * _STEPS_BETWEEN_LOOKS), roster)
+    sampler = VectorSampler(arrays, roster, fragments, first_episode=0)
+    env.reset(seed, arrays.status.options)
+    missing = episodes
+    while missing:
+        for summary in fragments.next_batch(sampler.advance).finished_episodes:
+            if summary.episode_id < episodes:
+                missing -= 1
+                yield summary.episode_id, summary.returns

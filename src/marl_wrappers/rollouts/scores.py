@@ -1,0 +1,90 @@
+"""The result of an evaluation."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+_CONFIDENCE = 0.95
+_LARGEST_T = 13
+"""Above the quantile for one degree of freedom, which is the largest."""
+_GRID_POINTS = 20_001
+_ROUNDING = 1e-12
+"""Means of equal returns over teams of unequal size can differ by this share."""
+
+
+@dataclasses.dataclass(frozen=True)
+class PlayerResult:
+    """How one player did. Its return in an episode is the mean raw return of its agents.
+
+    Attributes:
+        mean_return: The mean over the episodes.
+        interval: The ends of Student's 95% interval for that mean. They are infinite after a
+            single episode.
+        wins: Episodes in which it alone had the highest return.
+        draws: Those in which it shared the highest.
+        losses: The others.
+        episodes: All of them.
+    """
+
+    mean_return: float
+    interval: tuple[float, float]
+    wins: int
+    draws: int
+    losses: int
+    episodes: int
+
+
+class Evaluation(Mapping[str, PlayerResult]):
+    """A `PlayerResult` for each player's name. It prints as a table."""
+
+    def __init__(self, results: Mapping[str, PlayerResult]) -> None:
+        self._results = dict(results)
+
+    def __getitem__(self, name: str) -> PlayerResult:
+        return self._results[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._results)
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    def __repr__(self) -> str:
+        rows = [["player", "mean return", "95% interval", "wins", "draws", "losses", "episodes"]]
+        for name, each in self.items():
+            counts = map(str, (each.wins, each.draws, each.losses, each.episodes))
+            interval = "{:.4g} to {:.4g}".format(*each.interval)
+            rows.append([name, f"{each.mean_return:.4g}", interval, *counts])
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        return "\n".join(
+            "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows
+        )
+
+
+def score(names: Sequence[str], returns: np.ndarray) -> Evaluation:
+    """`returns` is `[episodes, players]`."""
+    count = len(returns)
+    highest = np.isclose(returns, returns.max(1, keepdims=True), rtol=_ROUNDING, atol=0)
+    alone = highest.sum(1) == 1
+    scale = student_quantile(count - 1) / math.sqrt(count) if count > 1 else None
+    results = {}
+    for name, own, best in zip(names, returns.T, highest.T, strict=True):
+        mean = float(own.mean())
+        margin = math.inf if scale is None else scale * float(own.std(ddof=1))
+        outcomes = (int(each.sum()) for each in (best & alone, best & ~alone, ~best))
+        wins, draws, losses = outcomes
+        interval = mean - margin, mean + margin
+        results[name] = PlayerResult(mean, interval, wins, draws, losses, count)
+    return Evaluation(results)
+
+
+def student_quantile(degrees: int) -> float:
+    """The t that |T| stays below with the chance `_CONFIDENCE`, by integrating the density."""
+    t = np.linspace(0, _LARGEST_T, _GRID_POINTS)
+    peak = math.exp(math.lgamma((degrees + 1) / 2) - math.lgamma(degrees / 2))
+    shape = np.exp(-(degrees + 1) / 2 * np.log1p(t**2 / degrees))
+    density = peak / math.sqrt(degrees * math.pi) * shape
+    within = np.append(0, np.cumsum(density[1:] + density[:-1]) * t[1])
+    return float(np.interp(_CONFIDENCE, within, t))
