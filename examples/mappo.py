@@ -29,7 +29,6 @@ class Recall(mw.ParallelAdapter):
         agents = ["agent_0", "agent_1"]
         seen = dict.fromkeys(agents, spaces.Box(0, 1, (3,)))
         super().__init__(seen, dict.fromkeys(agents, spaces.Discrete(3)))
-        self.state_space = spaces.Box(0, 4, (3,))
 
     def reset(self, seed, options):
         first, second = np.random.default_rng(seed).integers(3, size=2)
@@ -43,6 +42,9 @@ class Recall(mw.ParallelAdapter):
         rewards = {agent: over and actions[agent] == self.signs[agent] for agent in actions}
         nothing = dict.fromkeys(actions, np.zeros(3))
         return mw.JointStep(nothing, rewards, dict.fromkeys(actions, over))
+
+    def state_space(self):
+        return spaces.Box(0, 4, (3,))
 
     def state(self):
         return [*self.signs.values(), self.time]
@@ -120,7 +122,10 @@ def train(game, iterations, workers=0, remembers=True):
         num_envs=ENVS,
         num_workers=workers,
         seed=0,
-        vector_wrappers=[(mw.StandardizeObservation, None), (mw.StandardizeReward, None)],
+        vector_wrappers=[
+            (mw.StandardizeObservation, {"include_state": True}),
+            (mw.StandardizeReward, None),
+        ],
         with_state=True,
     ) as worker:
         learner = Learner(worker.env, remembers)

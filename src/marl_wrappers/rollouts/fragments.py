@@ -6,10 +6,15 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 import numpy as np
 
 from marl_wrappers.core.errors import WorkerError, suggest, whole_number
-from marl_wrappers.core.nests import concatenate, take_rows
+from marl_wrappers.core.nests import take_rows
 from marl_wrappers.core.rows import places_by_value
 from marl_wrappers.rollouts.ledger import Ledger
-from marl_wrappers.rollouts.pairing import AgentTimesteps, BatchedPairing, RowPairing
+from marl_wrappers.rollouts.pairing import (
+    AgentTimesteps,
+    BatchedPairing,
+    RowPairing,
+    joined_timesteps,
+)
 from marl_wrappers.rollouts.roster import Roster
 from marl_wrappers.rollouts.sample_batch import SampleBatch, batch_from
 from marl_wrappers.rollouts.savepoint import Savepoint
@@ -64,6 +69,7 @@ class Fragments:
     def __init__(self, size: FragmentSize, roster: Roster) -> None:
         self._length, self._whole_episodes, self.by_agent_steps = size
         self._roster = roster
+        self._records_all = roster.record is None
         self._entries: list[_Entry] = []
         self._pairings: dict[int, RowPairing] = {}
         self._unrecorded = BatchedPairing()
@@ -107,8 +113,7 @@ class Fragments:
         self, kind: int, policy: int | np.ndarray, timesteps: AgentTimesteps, raw_reward: np.ndarray
     ) -> None:
         """Takes one or more timesteps. Within a `kind`, `policy` is always one number or never."""
-        recorded = self._roster.recorded[policy]
-        if recorded if isinstance(policy, int) else recorded.all():
+        if self._records_all or (recorded := self._roster.recorded[policy]).all():
             self._entries.append(_Entry(kind, policy, timesteps, raw_reward))
             return
         others = (timesteps._replace(observation=(), legal_actions=(), state=None), raw_reward)
@@ -153,9 +158,9 @@ class Fragments:
                 pairing = self._unrecorded if only == _UNRECORDED else self.pairing(only)
                 pairing.timesteps += timesteps
                 continue
-            joined = concatenate(timesteps)
+            joined = joined_timesteps(timesteps)
             for policy, places in places_by_value(np.concatenate(policies)):
-                self.pairing(policy).timesteps.append(take_rows(joined, places))
+                self.pairing(policy).timesteps.append(joined.only(places))
         paid = ((s.episode_id, s.agent_index, s.t, reward) for _, _, s, reward in self._entries)
         self._ledger.add(*map(np.concatenate, zip(*paid, strict=True)))
         self._entries = []

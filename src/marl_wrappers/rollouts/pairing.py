@@ -4,6 +4,7 @@ A step only appends arrays to lists. The pairing is done once for a whole fragme
 way for parallel games, turn-based games and outside simulators.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from marl_wrappers.core.nests import concatenate, leaves, map_leaves, take, take
 from marl_wrappers.core.spaces import Space, spec_of
 from marl_wrappers.core.types import Array, Nest
 from marl_wrappers.rollouts.policies import Decisions
+from marl_wrappers.rollouts.policy import PolicyContext
 from marl_wrappers.rollouts.sample_batch import COLUMNS, Columns, form_of
 
 
@@ -35,6 +37,29 @@ class AgentTimesteps(NamedTuple):
     step: Array
     """Numbers the environment step whose outcome this shows. Later steps have higher numbers."""
     state: Nest
+
+    def context(self, envs: np.ndarray, rows: np.ndarray) -> PolicyContext:
+        """A policy's own copy for some rows, without memory. `envs` has an entry for every row."""
+        return PolicyContext(
+            envs[rows],
+            self.agent_index[rows],
+            self.episode_id[rows],
+            self.t[rows],
+            self.first[rows],
+            None if self.state is None else take_rows(self.state, rows),
+            None,
+        )
+
+    def only(self, rows: np.ndarray) -> "AgentTimesteps":
+        return AgentTimesteps(*(None if each is None else take_rows(each, rows) for each in self))
+
+
+def joined_timesteps(parts: Sequence[AgentTimesteps]) -> AgentTimesteps:
+    """Field by field, which is faster than one walk over all the parts."""
+    if len(parts) == 1:
+        return parts[0]
+    fields = zip(*parts, strict=True)
+    return AgentTimesteps(*(None if each[0] is None else concatenate(each) for each in fields))
 
 
 def timesteps_spec(group: Group | None, state_space: Space | None = None) -> AgentTimesteps:
@@ -61,7 +86,7 @@ class BatchedPairing:
 
     def pair(self) -> tuple[np.ndarray, np.ndarray]:
         """Finds the rows whose outcome is known, and gives the step and the episode of each."""
-        self.timesteps = [seen := concatenate(self.timesteps)]
+        self.timesteps = [seen := joined_timesteps(self.timesteps)]
         order = np.lexsort((seen.agent_index, seen.episode_id))
         earlier = order[:-1]
         later = order[1:]
@@ -80,11 +105,11 @@ class BatchedPairing:
         """Forgets the chosen ones of the rows that `pair` has just found."""
         needed = self._still_open(chosen)
         needed[self._after[~chosen]] = True
-        self.timesteps = [take_rows(self.timesteps[0], np.flatnonzero(needed))]
+        self.timesteps = [self.timesteps[0].only(needed.nonzero()[0])]
 
     def truncate(self, before_step: int) -> None:
         """Forgets later steps, and ends every life at its latest timestep."""
-        seen = concatenate(self.timesteps)
+        seen = joined_timesteps(self.timesteps)
         self.timesteps = [take(seen, seen.step < before_step)]
         self.pair()
         answered = np.zeros_like(self.timesteps[0].terminal)
@@ -137,7 +162,7 @@ class RowPairing(BatchedPairing):
         decided = self._decided()
         before = self._before[chosen]
         after = self._after[chosen]
-        action, attached = take(decided, np.cumsum(~seen.terminal)[before] - 1)
+        action, attached = take_rows(decided, np.cumsum(~seen.terminal)[before] - 1)
         rows = {
             "observation": take_rows(seen.observation, before),
             "legal_actions": take_rows(seen.legal_actions, before),
@@ -164,7 +189,9 @@ class RowPairing(BatchedPairing):
         super()._keep_only(answered)
 
     def _decided(self) -> Decisions:
-        return concatenate([self._filled(chunk) for chunk in self.decisions])  # type: ignore[no-any-return]
+        actions, columns = zip(*map(self._filled, self.decisions), strict=True)
+        joined = {name: concatenate([each[name] for each in columns]) for name in self._model}
+        return Decisions(concatenate(actions), joined)
 
     def _filled(self, chunk: Decisions) -> Decisions:
         """Gives random or logged actions the policy's columns: NaN, or else zeros."""

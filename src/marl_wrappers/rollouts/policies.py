@@ -1,5 +1,6 @@
 """Assigns agents to named policies, and calls a policy on a batch of rows."""
 
+import functools
 import pprint
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -87,40 +88,41 @@ class PolicyCaller:
         """It is asked for anew, since a policy may learn it."""
         return self._checked_memory(self.policy.initial_memory(), ())
 
-    def __call__(
-        self,
-        observation: Nest,
-        legal: Nest,
-        agents: np.ndarray,
-        context: PolicyContext | None = None,
-    ) -> tuple[Decisions, Nest]:
-        """The decisions, and the agents' next memory or None."""
-        count = len(agents)
-        idle = np.zeros(count, bool)
-        columns: dict[str, Nest] | None = None if self.policy is None else {}
-        used = None
+    def answer(
+        self, seen: OLT, context: PolicyContext | None
+    ) -> tuple[Raw, dict[str, Nest] | None, Nest]:
+        """Actions that are yet to be checked, the columns, and the next memory or None."""
         if self.policy is None:
-            answer = random_actions(self.group.action_space, legal, self._rng)
+            return random_actions(self.group.action_space, seen[1], self._rng), None, None
+        count = len(seen.terminal)
+        used = None
+        if context is None:
+            answer = self.policy(seen)
         else:
-            # Copies, since a policy may work in place and these arrays go into the batch.
-            seen = OLT(map_leaves(np.array, observation), map_leaves(np.array, legal), idle.copy())
-            if context is None:
-                answer = self.policy(seen)
-            else:
-                used = None if context.memory is None else map_leaves(np.array, context.memory)
-                answer = self.policy.act(seen, context)
+            used = None if context.memory is None else map_leaves(np.array, context.memory)
+            answer = self.policy.act(seen, context)
+        columns = {}
         memory = None
         if isinstance(answer, Decision):
             memory = answer.memory
-            columns = {} if answer.columns is None else self._copied(answer.columns, count)
+            if answer.columns is not None:
+                columns = self._copied(answer.columns, count)
             answer = answer.actions
         elif self._has_columns(answer):
             columns = self._copied(answer[1], count)
             answer = answer[0]
-        if used is not None or memory is not None:
-            memory = self._checked_memory(memory, (count,))
-            columns = self._with_memory(columns or {}, used)
+        if used is None and memory is None:
+            return answer, columns, None
+        memory = self._checked_memory(memory, (count,))
+        if MEMORY in columns:
+            raise ValueError(
+                f"Policy {self.name!r} has memory, which the worker records as {MEMORY!r}. "
+                "Give its own column another name."
+            )
+        columns[MEMORY] = used
+        return answer, columns, memory
 
+    def check(self, actions: Raw, legal: Nest, agents: np.ndarray) -> Nest:
         def whose(place: tuple[int, ...]) -> str:
             if not place:
                 return f"group {self.name!r}"
@@ -128,7 +130,7 @@ class PolicyCaller:
 
         masks = legal if self._check_masks else None
         try:
-            return Decisions(self.group.checker.check(answer, masks, idle, whose), columns), memory
+            return self.group.checker.check(actions, masks, np.zeros(len(agents), bool), whose)
         except IllegalActionError as error:
             raise IllegalActionError(f"Policy {self.name!r} gave a bad answer. {error}") from None
 
@@ -138,32 +140,13 @@ class PolicyCaller:
                 f"Policy {self.name!r} returned memory, but has none to start from. Subclass "
                 "Policy, and give it an initial_memory()."
             )
-
-        def checked(model: np.ndarray, value: Raw) -> np.ndarray:
-            array = np.asarray(value)
-            if value is None or array.shape != leading + model.shape:
-                found = "none" if value is None else f"the shape {array.shape}"
-                raise ValueError(f"it gave {found} for the shape {leading + model.shape}")
-            kept = array.astype(model.dtype)
-            if model.dtype.kind != "f" and not np.array_equal(kept, array):
-                raise ValueError(f"its values do not fit {model.dtype}")
-            return kept
-
         try:
-            return map_leaves(checked, self.memory_model, memory)
+            return map_leaves(functools.partial(_like, leading), self.memory_model, memory)
         except (ValueError, TypeError) as error:
             raise ValueError(
                 f"Policy {self.name!r} must return Decision(actions, memory=...), with a memory of "
                 f"{self.memory_form} for each row, but {error}."
             ) from None
-
-    def _with_memory(self, columns: dict[str, Nest], used: Nest) -> dict[str, Nest]:
-        if MEMORY in columns:
-            raise ValueError(
-                f"Policy {self.name!r} has memory, which the worker records as {MEMORY!r}. "
-                "Give its own column another name."
-            )
-        return columns | {MEMORY: used}
 
     def _has_columns(self, answer: Raw) -> bool:
         if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], Mapping)):
@@ -191,6 +174,18 @@ class PolicyCaller:
 def _initial_memory(policy: AnyPolicy) -> Nest:
     memory = policy.initial_memory() if isinstance(policy, Policy) else None
     return None if memory is None else map_leaves(lambda leaf: np.asarray(leaf).copy(), memory)
+
+
+def _like(leading: Shape, model: np.ndarray, value: Raw) -> np.ndarray:
+    """A copy with the model's dtype."""
+    array = np.asarray(value)
+    if value is None or array.shape != leading + model.shape:
+        found = "none" if value is None else f"the shape {array.shape}"
+        raise ValueError(f"it gave {found} for the shape {leading + model.shape}")
+    kept = array.astype(model.dtype)
+    if array.dtype != model.dtype and model.dtype.kind != "f" and not np.array_equal(kept, array):
+        raise ValueError(f"its values do not fit {model.dtype}")
+    return kept
 
 
 def _form(memory: Nest) -> str:

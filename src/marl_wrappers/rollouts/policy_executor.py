@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from marl_wrappers.core.environment import Environment, array_env
-from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.types import OLT, Agent
 from marl_wrappers.loops.executor import Executor
 from marl_wrappers.rollouts.contexts import Contexts
@@ -17,6 +16,7 @@ from marl_wrappers.rollouts.policies import (
     assign,
     policy_names,
 )
+from marl_wrappers.rollouts.sheet import Sheet
 
 
 class PolicyExecutor(Executor):
@@ -44,7 +44,7 @@ class PolicyExecutor(Executor):
         self._seat_callers(env, assign(array_env(env).layout, policies, policy_mapping_fn, seed))
 
     def _seat_callers(self, env: Environment, callers: dict[str, PolicyCaller]) -> None:
-        layout: Layout = array_env(env).layout
+        layout = array_env(env).layout
         self._seats = layout.seats
         self._callers = callers
         self._names = policy_names(layout, callers)
@@ -61,25 +61,23 @@ class PolicyExecutor(Executor):
         for agent in observations:
             members.setdefault(self._names[agent], []).append(agent)
         actions: dict[Agent, Any] = {}
-        new_memories = []
+        sheets = []
         for name, agents in members.items():
             caller = self._callers[name]
             group = caller.group
             seen = [observations[agent] for agent in agents]
             observation = group.observation_reader.many([each[0] for each in seen], (len(seen),))
             legal = group.mask_reader.many([each[1] for each in seen], (len(seen),))
+            numbers = np.array([self._seats[agent].number for agent in agents])
+            context = memories = None
             if caller.takes_context:
-                contexts = self._policy_contexts
-                context = contexts.of(agents)
-                decisions, memory = contexts.memories.ask(caller, observation, legal, context)
-                new_memories.append(memory)
-            else:
-                numbers = np.array([self._seats[agent].number for agent in agents])
-                decisions, _ = caller(observation, legal, numbers)
-            chosen = group.checker.for_backends(decisions.action, 1)
+                context = self._policy_contexts.of(agents)
+                memories = self._policy_contexts.memories
+            sheets.append(Sheet(observation, legal, numbers, context, memories))
+            chosen = group.checker.for_backends(sheets[-1].ask_alone(caller).action, 1)
             actions.update(zip(agents, chosen, strict=True))
-        for memory in new_memories:  # only now, so that a call that fails can be made again
-            self._policy_contexts.memories.keep(memory)
+        for sheet in sheets:  # only now, so that a call that fails can be made again
+            sheet.keep_memories()
         return actions
 
 

@@ -52,6 +52,7 @@ class Roster:
     Attributes:
         callers: By number.
         recorded: By number, whether a policy gives rows.
+        record: Their names, or None if all do.
         fixed: The line-up of every episode, or None with a matchmaker.
     """
 
@@ -70,7 +71,7 @@ class Roster:
         self.fixed: np.ndarray | None = None
         self._numbers: dict[str, int] = {}
         self._matchmaker = matchmaker
-        self._record = record if record is None else set(record)
+        self.record = record if record is None else set(record)
         self._seed = seed if seed is None else whole_number("seed", seed, 0)
         self._unrecorded_episodes = 0
         kinds = {group: n for n, groups in enumerate(kinds_of(layout)) for group in groups}
@@ -154,7 +155,7 @@ class Roster:
         for caller in callers:
             self._numbers[caller.name] = len(self.callers)
             self.callers.append(caller)
-        record = self._numbers if self._record is None else self._record
+        record = self._numbers if self.record is None else self.record
         self.recorded = np.array([name in record for name in self._numbers], bool)
 
     def _number_of(self, name: object, agent: Agent) -> int:
@@ -179,13 +180,13 @@ class Roster:
             self._first_seats[number] = seat
 
     def _watch_for_rows(self, numbers: list[int]) -> None:
-        if not self._record or self.recorded[numbers].any():
+        if not self.record or self.recorded[numbers].any():
             self._unrecorded_episodes = 0
             return
         self._unrecorded_episodes += 1
         if self._unrecorded_episodes == _MOST_UNRECORDED_EPISODES:
             warnings.warn(
-                f"The matchmaker has seated none of {sorted(self._record)} in "
+                f"The matchmaker has seated none of {sorted(self.record)} in "
                 f"{_MOST_UNRECORDED_EPISODES} episodes in a row, and only they give rows.",
                 stacklevel=1,
             )

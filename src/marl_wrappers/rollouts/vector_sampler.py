@@ -1,9 +1,10 @@
 """Steps a vector environment with policies, and records it."""
 
+import functools
+import itertools
 import math
 import warnings
-from collections.abc import Sequence
-from operator import attrgetter
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -12,17 +13,15 @@ from marl_wrappers.core.kernels import all_equal, any_true
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.lifecycle import Lifecycle
 from marl_wrappers.core.nests import map_leaves, put, take, take_rows
-from marl_wrappers.core.rows import map_blocks, places_by_value
-from marl_wrappers.core.step import FIRST, LAST, MID, Actions, ArrayStep, Block, first_flags
+from marl_wrappers.core.rows import map_blocks
+from marl_wrappers.core.step import FIRST, LAST, MID, Actions, ArrayStep, first_flags
 from marl_wrappers.core.types import Nest, Shape
 from marl_wrappers.rollouts.fragments import Fragments
-from marl_wrappers.rollouts.memories import Memories, NewMemory
+from marl_wrappers.rollouts.memories import Memories
 from marl_wrappers.rollouts.pairing import AgentTimesteps
 from marl_wrappers.rollouts.policies import Decisions
-from marl_wrappers.rollouts.policy import PolicyContext
 from marl_wrappers.rollouts.roster import Roster, kinds_of
-
-_fields = attrgetter("observation", "legal_actions", "terminal", "reward", "raw_reward", "discount")
+from marl_wrappers.rollouts.sheet import Sheet
 
 
 class _Kind(NamedTuple):
@@ -45,17 +44,21 @@ class _Kind(NamedTuple):
 
 
 class _Question(NamedTuple):
-    """What one policy must answer: some `rows` of `timesteps`, or all if None.
+    """The timesteps of one kind that need an action.
 
-    `places` has each timestep's place in its kind, or is None if no entry is left out.
+    Attributes:
+        envs: The environment of each of `timesteps`.
+        rows: Those that act, sorted by policy, or None if all do and one policy has them.
+        places: Where those are in the kind, or None if they fill it in order.
+        shares: Each policy's slice of `rows`.
     """
 
-    policy: int
     kind: _Kind
     timesteps: AgentTimesteps
     envs: np.ndarray
-    places: np.ndarray | None
     rows: np.ndarray | None
+    places: np.ndarray | None
+    shares: dict[int, slice]
 
 
 def _kinds(layout: Layout, fixed: np.ndarray | None) -> list[_Kind]:
@@ -125,13 +128,15 @@ class VectorSampler:
             return
         if self._roster.fixed is None:
             self._draw_line_ups(int(step.has_type(LAST).sum()))
-        answers = [self._decide(question) for question in self._questions]
-        actions = self._spread([decisions for decisions, _ in answers])
+        sheets = [self._sheet(question) for question in self._questions]
+        decided = self._decide(sheets)
+        actions = self._spread(sheets, decided)
         self._latest = None  # if anything raises from here on, the episodes cannot go on
-        for question, (decisions, memory) in zip(self._questions, answers, strict=True):
-            if self._roster.recorded[question.policy]:
-                self._fragments.pairing(question.policy).decisions.append(decisions)
-            self._memories.keep(memory)
+        for policy, decisions in decided.items():
+            if self._roster.recorded[policy]:
+                self._fragments.pairing(policy).decisions.append(decisions)
+        for sheet in sheets:
+            sheet.keep_memories()
         self._record(self._env.step(actions))
 
     def _begin(self, step: ArrayStep | None) -> None:
@@ -171,57 +176,49 @@ class VectorSampler:
         self._fragments.end(self._episodes[envs], line_ups, int(self._lengths[envs].sum()))
         self._lengths[envs] = 0
 
-    def _decide(self, question: _Question) -> tuple[Decisions, NewMemory | None]:
-        policy, _, timesteps, envs, _, rows = question
-        caller = self._roster.callers[policy]
+    def _sheet(self, question: _Question) -> Sheet:
+        _, timesteps, envs, rows, _, shares = question
+        callers = self._roster.callers
+        context = None
+        if any(callers[policy].takes_context for policy in shares):
+            context = timesteps.context(envs, np.arange(len(envs)) if rows is None else rows)
         observation = timesteps.observation
         legal = timesteps.legal_actions
         agents = timesteps.agent_index
-        if rows is not None:
-            observation = take_rows(observation, rows)
-            legal = take_rows(legal, rows)
-            agents = agents[rows]
-        memory = None
-        if caller.takes_context:
-            rows = np.arange(len(envs)) if rows is None else rows
-            context = PolicyContext(
-                envs[rows],
-                timesteps.agent_index[rows],
-                timesteps.episode_id[rows],
-                timesteps.t[rows],
-                timesteps.first[rows],
-                None if timesteps.state is None else take_rows(timesteps.state, rows),
-                None,
-            )
-            decisions, memory = self._memories.ask(caller, observation, legal, context)
-        else:
-            decisions, _ = caller(observation, legal, agents)
-        if self._roster.recorded[policy]:
-            self._fragments.pairing(policy).admit(decisions.columns)
-        return decisions, memory
+        if rows is None:
+            return Sheet(map_leaves(np.array, observation), legal, agents, context, self._memories)
+        observation = take_rows(observation, rows)
+        return Sheet(observation, take_rows(legal, rows), agents[rows], context, self._memories)
 
-    def _spread(self, decided: Sequence[Decisions]) -> Actions:
-        """Puts each policy's actions where the blocks have its agents."""
-        by_kind: list[Nest] = [None] * len(self._kinds)
-        for question, decisions in zip(self._questions, decided, strict=True):
-            _, kind, _, _, places, rows = question
-            if rows is not None:
-                places = rows if places is None else places[rows]
-            if places is None:
-                by_kind[kind.number] = decisions.action
-                continue
-            if by_kind[kind.number] is None:
-                by_kind[kind.number] = _idle(kind)
-            put(by_kind[kind.number], places, decisions.action)
+    def _decide(self, sheets: list[Sheet]) -> dict[int, Decisions]:
+        turns = [
+            (policy, sheet, rows if len(question.shares) > 1 else None)
+            for question, sheet in zip(self._questions, sheets, strict=True)
+            for policy, rows in question.shares.items()
+        ]
+        turns.sort(key=itemgetter(0))  # since several policies may draw from one generator
+        decided = {}
+        for policy, sheet, rows in turns:
+            caller = self._roster.callers[policy]
+            decided[policy] = sheet.ask_alone(caller) if rows is None else sheet.ask(caller, rows)
+            if self._roster.recorded[policy]:
+                self._fragments.pairing(policy).admit(decided[policy].columns)
+        return decided
+
+    def _spread(self, sheets: list[Sheet], decided: dict[int, Decisions]) -> Actions:
+        """Puts the actions where the blocks have their agents."""
         actions: Actions = [None] * len(self._env.layout.block_groups)
-        for kind, chosen in zip(self._kinds, by_kind, strict=True):
-            values = _idle(kind) if chosen is None else chosen
-            start = 0
-            for position, shape in kind.blocks.items():
-                own = take(values, slice(start, start := start + math.prod(shape)))
-                actions[position] = map_leaves(
-                    lambda leaf, shape=shape: leaf.reshape(shape + leaf.shape[1:]), own
-                )
+        for question, sheet in zip(self._questions, sheets, strict=True):
+            kind, _, _, _, places, shares = question
+            values = sheet.actions() if len(shares) > 1 else decided[next(iter(shares))].action
+            if places is not None:
+                put(everyone := _idle(kind), places, values)
+                values = everyone
+            _divide(kind, values, actions)
+        if len(sheets) < len(self._kinds):
+            for kind in self._kinds:
+                if actions[next(iter(kind.blocks))] is None:
+                    _divide(kind, _idle(kind), actions)
         return actions
 
     def _record(self, step: ArrayStep) -> None:
@@ -230,72 +227,91 @@ class VectorSampler:
             self._start(started)
         self._questions = []
         recorded = [self._record_kind(kind, step) for kind in self._kinds]
-        if len(recorded) > 1:  # in the order of the policies, which may draw from one generator
-            self._questions.sort(key=attrgetter("policy"))
         self._next_step += len(self._envs)
         if self._fragments.by_agent_steps:
-            gained = np.sum(recorded, 0)
+            gained = functools.reduce(np.add, recorded)
+            total = gained.sum()
         else:
             gained = ~(first_flags(step.blocks[0]) if self._sequential else step.has_type(FIRST))
+            total = np.count_nonzero(gained)
         self._lengths += gained
-        self._fragments.count(int(gained.sum()))
+        self._fragments.count(int(total))
         if eventful and len(ended := step.has_type(LAST).nonzero()[0]):
             self._end(ended)
         self._latest = step
 
     def _record_kind(self, kind: _Kind, step: ArrayStep) -> Nest:
         """Returns the rows that each environment has added, if the fragment counts those."""
-        block = _joined([step.blocks[position] for position in kind.blocks])
-        fields = [*_fields(block), first_flags(block)]
-        envs = kind.envs
+        blocks = [step.blocks[position] for position in kind.blocks]
+        block = blocks[0] if len(blocks) == 1 else map_blocks(_end_to_end, "", ..., *blocks)
+        observation = block.observation
+        legal = block.legal_actions
         agents = step.agent
-        places = None
         if kind.agents is not None:
+            observation = map_leaves(_flat, observation)
+            legal = map_leaves(_flat, legal)
             agents = kind.agents
-            fields = [map_leaves(_flat, field) for field in fields]
-            if block.present is not None:
-                places = np.flatnonzero(block.present)
-                envs, agents, *fields = (take_rows(x, places) for x in (envs, agents, *fields))
-                if not len(places):
-                    return np.zeros_like(self._envs)
-        observation, legal, terminal, reward, raw_reward, discount, first = fields
+        envs = kind.envs
         timesteps = AgentTimesteps(
             observation,
             legal,
-            terminal,
-            reward,
-            discount,
-            first,
+            block.terminal.ravel(),
+            block.reward.ravel(),
+            block.discount.ravel(),
+            first_flags(block).ravel(),
             agents,
             self._episodes[envs],
             step.moves[envs],
             envs + self._next_step,
             None if step.state is None else take_rows(step.state, envs),
         )
-        policy = self._line_ups[envs, agents] if kind.policy is None else kind.policy
+        raw_reward = block.raw_reward.ravel()
+        places = None
+        if kind.agents is not None and block.present is not None:
+            places = np.flatnonzero(block.present)
+            if not len(places):
+                return np.zeros_like(self._envs)
+            timesteps = timesteps.only(places)
+            envs = envs[places]
+            raw_reward = raw_reward[places]
+        policy = self._line_ups[envs, timesteps.agent_index] if kind.policy is None else kind.policy
         self._fragments.record(kind.number, policy, timesteps, raw_reward)
-        for number, rows in _acting(policy, terminal):
-            self._questions.append(_Question(number, kind, timesteps, envs, places, rows))
+        rows, shares = _acting(policy, timesteps.terminal)
+        if shares:
+            if rows is not None:
+                places = rows if places is None else places[rows]
+            self._questions.append(_Question(kind, timesteps, envs, rows, places, shares))
         if not self._fragments.by_agent_steps:
             return None
-        return np.bincount(envs[~first & self._roster.recorded[policy]], minlength=len(self._envs))
-
-
-def _joined(blocks: list[Block]) -> Block:
-    return blocks[0] if len(blocks) == 1 else map_blocks(_end_to_end, "", ..., *blocks)
+        counted = ~timesteps.first & self._roster.recorded[policy]
+        return np.bincount(envs[counted], minlength=len(self._envs))
 
 
 def _idle(kind: _Kind) -> Nest:
     return map_leaves(lambda leaf: np.full((len(kind.envs), *leaf.shape), leaf), kind.filler)
 
 
+def _divide(kind: _Kind, values: Nest, actions: Actions) -> None:
+    """Gives each block of a kind its part of the values."""
+    start = 0
+    for position, shape in kind.blocks.items():
+        stop = start + math.prod(shape)
+        own = take(values, slice(start, stop))
+        actions[position] = map_leaves(lambda x, shape=shape: x.reshape(shape + x.shape[1:]), own)
+        start = stop
+
+
 def _acting(
     policy: int | np.ndarray, terminal: np.ndarray
-) -> Sequence[tuple[int, np.ndarray | None]]:
-    """Each policy that must act, with its rows, or with None if it has all."""
-    if not any_true(terminal):
-        return [(policy, None)] if isinstance(policy, int) else places_by_value(policy)
-    (acting,) = (~terminal).nonzero()
+) -> tuple[np.ndarray | None, dict[int, slice]]:
+    """The `rows` and `shares` of a question."""
+    acting = (~terminal).nonzero()[0] if any_true(terminal) else None
     if isinstance(policy, int):
-        return [(policy, acting)] if len(acting) else []
-    return [(number, acting[places]) for number, places in places_by_value(policy[acting])]
+        return acting, {policy: slice(None)} if acting is None or len(acting) else {}
+    if acting is not None:
+        policy = policy[acting]
+    order = policy.argsort(kind="stable")
+    ordered = policy[order]
+    stops = [*((ordered[1:] != ordered[:-1]).nonzero()[0] + 1).tolist(), len(order)]
+    shares = {ordered.item(a): slice(a, b) for a, b in itertools.pairwise([0, *stops]) if a < b}
+    return order if acting is None else acting[order], shares

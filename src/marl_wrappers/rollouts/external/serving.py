@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from marl_wrappers.core.errors import WorkerError
-from marl_wrappers.core.nests import take
+from marl_wrappers.core.nests import map_leaves, take
 from marl_wrappers.core.reading import reader_for
 from marl_wrappers.core.types import Agent
 from marl_wrappers.rollouts.external.mailbox import Call, Reply
 from marl_wrappers.rollouts.external.simulator import ExternalMultiAgentEnv, mailbox_of
 from marl_wrappers.rollouts.fragments import Fragments
-from marl_wrappers.rollouts.memories import Memories, NewMemory
+from marl_wrappers.rollouts.memories import Memories
 from marl_wrappers.rollouts.pairing import AgentTimesteps, timesteps_spec
 from marl_wrappers.rollouts.policies import Decisions
-from marl_wrappers.rollouts.policy import PolicyContext
 from marl_wrappers.rollouts.roster import Roster
+from marl_wrappers.rollouts.sheet import Sheet
 
 _Rows = list[tuple[Call, Agent]]
 
@@ -43,7 +43,7 @@ class SimulatorServer:
         self._readers = {group: reader_for(timesteps_spec(group)[:-1]) for group in groups}
         self._action_readers = {group: reader_for(group.action_spec) for group in groups}
         self._memories = Memories(len(roster.layout.agents), 1)
-        self._new_memories: list[NewMemory | None] = []
+        self._answered: list[Sheet] = []
         self._thread = threading.Thread(target=self._run, name="simulator", daemon=True)
         self._inbox: list[Call | BaseException | None] = []
         self._outbox: dict[Reply, dict[Agent, Any]] = {}
@@ -88,9 +88,9 @@ class SimulatorServer:
             raise
 
     def _send(self) -> None:
-        for memory in self._new_memories:
-            self._memories.keep(memory)
-        self._new_memories = []
+        for sheet in self._answered:
+            sheet.keep_memories()
+        self._answered = []
         for reply, actions in self._outbox.items():
             reply.put(actions)
         self._outbox = {}
@@ -188,17 +188,15 @@ class SimulatorServer:
 
     def _decide(self, policy: int, rows: _Rows, seen: AgentTimesteps) -> Decisions:
         caller = self._roster.callers[policy]
-        if not caller.takes_context:
-            return caller(seen.observation, seen.legal_actions, seen.agent_index)[0]
-        envs = np.array([call.episode.env_index for call, _ in rows], np.int64)
-        self._memories.reserve(int(envs.max()) + 1)
-        known = (seen.agent_index, seen.episode_id, seen.t, seen.first)
-        context = PolicyContext(envs, *map(np.array, known), state=None, memory=None)  # type: ignore[misc]
-        decisions, memory = self._memories.ask(
-            caller, seen.observation, seen.legal_actions, context
-        )
-        self._new_memories.append(memory)
-        return decisions
+        context = None
+        if caller.takes_context:
+            envs = np.array([call.episode.env_index for call, _ in rows], np.int64)
+            self._memories.reserve(int(envs.max()) + 1)
+            context = seen.context(envs, np.arange(len(rows)))
+        observation = map_leaves(np.array, seen.observation)
+        sheet = Sheet(observation, seen.legal_actions, seen.agent_index, context, self._memories)
+        self._answered.append(sheet)
+        return sheet.ask_alone(caller)
 
 
 def _training(values: Any, rows: _Rows) -> Any:
