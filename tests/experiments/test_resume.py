@@ -110,9 +110,9 @@ def test_without_a_whole_checkpoint_the_rows_are_kept(run):
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(run):
     folder = run(episodes=4, save_freq=3)
-    rewrite(checkpoints(folder)[-1], {"version": 2})
+    rewrite(checkpoints(folder)[-1], {"version": 3})
     before = contents(folder)
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
         run(resume=True)
     assert contents(folder) == before
 
@@ -178,7 +178,7 @@ def test_q_learning_carries_its_state_through_a_file():
     env = mw.make("openspiel:tic_tac_toe")
     first, second = mw.QLearningExecutor(env, seed=0), mw.QLearningExecutor(env, seed=1)
     mw.make_loop(env, first).run(num_episodes=30)
-    np.savez(file := io.BytesIO(), allow_pickle=False, **first.state_dict())
+    np.savez(file := io.BytesIO(), **first.state_dict())
     second.load_state_dict(np.load(io.BytesIO(file.getvalue())))
     for executor in (first, second):
         mw.make_loop(env, executor).run(num_episodes=30)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import marl_wrappers as mw
+from tests.experiments.reading import scalars
 
 FILLS_THE_DISK = """
 import resource, marl_wrappers as mw
@@ -106,3 +107,26 @@ def test_a_full_disk_leaves_no_half_row(tmp_path):
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert "File too large" in result.stderr
     assert table(tmp_path / "log.csv") == [["n"], ["123456789"], ["123456789"]]
+
+
+def test_a_loop_takes_a_function_or_a_list(tmp_path):
+    env, kept, called = mw.make("openspiel:kuhn_poker"), mw.InMemoryLogger(), []
+    executor = mw.RandomExecutor(env)
+    with mw.TensorBoardLogger(tmp_path, "train") as board:
+        loop = mw.make_loop(env, executor, logger=[dict.clear, kept, called.append, board])
+        results = [loop.run_episode() for _ in range(3)]
+        points = [(row["steps"], row["return/player_0"]) for row in results]
+        assert scalars(tmp_path, "train/return/player_0") == points
+    assert kept.data == called == results
+    assert [mw.make_loop(env, executor, logger=called.append).run_episode()] == called[3:]
+    with pytest.raises(TypeError, match="or a list of those: 'log.csv'"):
+        mw.make_loop(env, executor, logger=[kept, "log.csv"])
+
+
+def test_tensorboard_gets_numbers_and_keeps_earlier_files(tmp_path):
+    for value in (1, 2):
+        with mw.TensorBoardLogger(tmp_path / "new") as board:
+            for _ in range(2):
+                board.write({"x": np.array(value), "text": "3", "array": np.ones(1), "no": None})
+    assert sorted(scalars(tmp_path, "x")) == [(0, 1), (0, 2), (1, 1), (1, 2)]
+    assert not any(scalars(tmp_path, tag) for tag in ("text", "array", "no"))

@@ -11,7 +11,7 @@ import pytest
 
 import marl_wrappers as mw
 from benchmarks.isolated_ray import ROOT, local_cluster, namespace_command
-from tests.rollouts.games import SPREAD, Clock, Simulator, always, play_clock
+from tests.rollouts.games import SPREAD, Clock, Counting, Simulator, always, play_clock
 from tests.support.interrupts import interrupted_at
 from tests.test_docs import BLOCK
 
@@ -54,6 +54,28 @@ def test_actors_give_what_local_workers_give(cluster):
         assert set(pool.sample()["default"]["action"]) == {2}
     with pytest.raises(RuntimeError, match="closed"):
         pool.sample()
+
+
+def test_a_league_with_memory_is_what_a_local_worker_gives(cluster):
+    options = {
+        "rollout_fragment_length": 15,
+        "seed": 3,
+        "length": 4,
+        "record": ["learner"],
+        "matchmaker": lambda _, rng, names: {"agent": rng.choice(names), "agent_0": "learner"},
+    }
+    with (
+        mw.RayRolloutPool(Clock, {"learner": Counting()}, num_actors=1, **options) as pool,
+        mw.RolloutWorker(Clock, {"learner": Counting()}, **options) as worker,
+    ):
+        for name in ("learner", "old", "older"):
+            pool.set_policies({name: Counting()})
+            worker.set_policies({name: Counting()})
+            remote, local = pool.sample(), worker.sample()
+            assert remote == local
+            assert remote.finished_episodes == local.finished_episodes
+            assert remote.observation_spaces == local.observation_spaces
+    assert {each.policies["agent_1"] for each in remote.finished_episodes} - {"learner"}
 
 
 def test_policies_statistics_and_streams(cluster, tmp_path):

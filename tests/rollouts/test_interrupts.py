@@ -121,6 +121,64 @@ def test_a_worker_keeps_its_complete_rows_and_starts_new_episodes(game, mode):
     assert warned > 50
 
 
+class Remembering(mw.Policy):
+    """Its memory is what it saw last, or -1."""
+
+    def initial_memory(self):
+        return np.full(2, -1, np.float32)
+
+    def act(self, seen, context):
+        return mw.Decision(choice(seen.observation), seen.observation, {"seen": seen.observation})
+
+
+def league(game, mode, **options):
+    """Agent b's rows are recorded in every other episode."""
+    return mw.RolloutWorker(
+        game,
+        {name: Remembering() for name in ("a", "b", "unrecorded")},
+        rollout_fragment_length=4,
+        batch_mode=mode,
+        matchmaker=lambda episode, *_: {"a": "a", "b": ["b", "unrecorded"][episode % 2]},
+        record=AGENTS,
+        **options,
+    )
+
+
+def check_league(batches):
+    checked_rows(batches)
+    whole = mw.SampleBatch.concatenate(batches)
+    assert not (whole["b"]["episode_id"] % 2).any()
+    paid = {}
+    for agent in AGENTS:
+        for life in whole.trajectories(agent):
+            assert life["memory"].tolist() == [[-1, -1], *life["observation"][:-1].tolist()]
+            paid[life["episode_id"][0], agent] = life["reward"].sum()
+    finished = {each.episode_id: each for each in whole.finished_episodes}
+    assert len(finished) == len(whole.finished_episodes)
+    assert set(sorted({episode for episode, _ in paid})[:-4]) <= finished.keys()
+    for (episode, agent), total in paid.items():
+        if episode in finished:
+            assert finished[episode].returns[agent] == total
+            assert finished[episode].policies[agent] == agent
+
+
+@pytest.mark.filterwarnings("ignore:The last sample")
+@pytest.mark.parametrize("game", [Together, InTurns, None])
+@pytest.mark.parametrize("mode", ["truncate_episodes", "complete_episodes"])
+def test_memory_line_ups_and_summaries_stay_right(game, mode):
+    batches = []
+    with league(lambda: game([]), mode, num_envs=2) if game else league(Simulator, mode) as worker:
+        for line in itertools.count(0, 23 if game else 47):
+            interrupted = interrupted_at(line, lambda: batches.append(worker.sample()))
+            # Again, early on, where the worker recovers from the first.
+            interrupted_at(line % 397, lambda: batches.append(worker.sample()))
+            batches.append(worker.sample())
+            if not interrupted:
+                break
+    assert line > 1000
+    check_league(batches)
+
+
 class Simulator(mw.ExternalMultiAgentEnv):
     def __init__(self):
         super().__init__(SEEN, ACTS, AGENTS)

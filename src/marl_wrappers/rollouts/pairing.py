@@ -78,6 +78,17 @@ def _no_rows(spec: Nest) -> Nest:
     return map_leaves(lambda leaf: np.zeros((0, *leaf.shape), leaf.dtype), spec)
 
 
+def narrowed(numbers: np.ndarray) -> np.ndarray:
+    """Numbers from 0 in their smallest dtype. Up to 16 bits, NumPy sorts them in linear time."""
+    return numbers.astype(np.min_scalar_type(numbers.max(initial=0)))
+
+
+def _life_numbers(seen: AgentTimesteps) -> np.ndarray:
+    """Equal for the timesteps of one agent in one episode."""
+    episodes = seen.episode_id.max(initial=0) - seen.episode_id
+    return narrowed(episodes * (seen.agent_index.max(initial=0) + 1) + seen.agent_index)
+
+
 class BatchedPairing:
     """The timesteps that no batch has used up yet. By itself it serves only to count steps."""
 
@@ -87,14 +98,11 @@ class BatchedPairing:
     def pair(self) -> tuple[np.ndarray, np.ndarray]:
         """Finds the rows whose outcome is known, and gives the step and the episode of each."""
         self.timesteps = [seen := joined_timesteps(self.timesteps)]
-        order = np.lexsort((seen.agent_index, seen.episode_id))
+        lives = _life_numbers(seen)
+        order = lives.argsort(kind="stable")
         earlier = order[:-1]
         later = order[1:]
-        linked = (
-            ~seen.terminal[earlier]
-            & (seen.agent_index[earlier] == seen.agent_index[later])
-            & (seen.episode_id[earlier] == seen.episode_id[later])
-        )
+        linked = ~seen.terminal[earlier] & (lives[earlier] == lives[later])
         previous = np.full(len(order), -1)
         previous[later[linked]] = earlier[linked]
         self._after = np.flatnonzero(previous >= 0)
@@ -162,7 +170,7 @@ class RowPairing(BatchedPairing):
         decided = self._decided()
         before = self._before[chosen]
         after = self._after[chosen]
-        action, attached = take_rows(decided, np.cumsum(~seen.terminal)[before] - 1)
+        action, attached = take_rows(decided, (~seen.terminal).cumsum()[before] - 1)
         rows = {
             "observation": take_rows(seen.observation, before),
             "legal_actions": take_rows(seen.legal_actions, before),
@@ -208,6 +216,6 @@ class RowPairing(BatchedPairing):
     def _kept(self, decided: Decisions, needed: np.ndarray) -> Decisions:
         count = len(leaves(decided.action)[0])
         rows = np.flatnonzero(needed[~self.timesteps[0].terminal][:count])
-        kept: Decisions = take(decided, rows)
+        kept: Decisions = take_rows(decided, rows)
         # Where no row has columns, the policy is free to attach others from now on.
         return kept if len(rows) and self._form is not None else Decisions(kept.action, None)
