@@ -146,7 +146,7 @@ def test_load_run_opens_version_1():
 
 
 def test_a_stored_run_of_version_2_resumes_to_the_rows_it_had(run, tmp_path):
-    """Its only checkpoint is from half way, and its opponent's run is gone. Never write it again."""
+    """Its only checkpoint is from half way, and its opponent's run is gone. Never rewrite it."""
     shutil.copytree(STORED / "v2", tmp_path / "runs/a")
     assert rows(run(env=KUHN, resume=True)) == rows(STORED / "v2")
 

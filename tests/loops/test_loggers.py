@@ -119,7 +119,7 @@ def test_a_loop_takes_a_function_or_a_list(tmp_path):
         assert scalars(tmp_path, "train/return/player_0") == points
     assert kept.data == called == results
     assert [mw.make_loop(env, executor, logger=called.append).run_episode()] == called[3:]
-    with pytest.raises(TypeError, match="or a list of those: 'log.csv'"):
+    with pytest.raises(TypeError, match=r"or a list of those: 'log\.csv'"):
         mw.make_loop(env, executor, logger=[kept, "log.csv"])
 
 

@@ -60,17 +60,7 @@ def test_seats_rotate_and_the_interval_is_students(num_envs):
     assert (mine.mean_return, *mine.interval) == pytest.approx(
         1 / 3 + np.array([0, -1, 1]) * margin
     )
-    assert str(result).splitlines()[2].split() == [
-        "yours",
-        "-0.3333",
-        "-3.202",
-        "to",
-        "2.535",
-        "1",
-        "0",
-        "2",
-        "3",
-    ]
+    assert " ".join(str(result).split()).endswith("yours -0.3333 -3.202 to 2.535 1 0 2 3")
 
 
 @both_forms

@@ -185,7 +185,7 @@ def test_a_policy_keeps_the_spaces_of_its_first_seat():
     policies = dict.fromkeys(["prey", "hunter", "idle"])
     with mw.RolloutWorker(TAG, policies, None, 2, matchmaker=matchmaker, max_cycles=2) as worker:
         batch = worker.sample()
-        with pytest.raises(ValueError, match="'hunter'.*unequal spaces"):
+        with pytest.raises(ValueError, match=r"'hunter'.*unequal spaces"):
             worker.sample()
     shapes = [batch.episodes(name)["observation"].shape for name in policies]
     assert shapes == [(1, 2, 1, 14), (1, 2, 3, 16), (0, 0, 0, 16)]

@@ -179,7 +179,7 @@ def test_no_memory_moves_on_when_a_later_policy_fails(game):
 
     policies = {"first": Counting(), "second": fragile}
     with mw.RolloutWorker(game, policies, lambda a: "second" if "1" in a else "first", 5) as worker:
-        with pytest.raises(mw.IllegalActionError, match="Policy 'second'.*'agent_1' in row 0"):
+        with pytest.raises(mw.IllegalActionError, match=r"Policy 'second'.*'agent_1' in row 0"):
             worker.sample()
         rows = worker.sample()["first"]
     assert (rows["memory"]["count"] == rows["t"] + 5).all()

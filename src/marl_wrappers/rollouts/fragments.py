@@ -14,6 +14,7 @@ from marl_wrappers.rollouts.pairing import (
     BatchedPairing,
     RowPairing,
     joined_timesteps,
+    narrowed,
 )
 from marl_wrappers.rollouts.roster import Roster
 from marl_wrappers.rollouts.sample_batch import SampleBatch, batch_from
@@ -159,7 +160,7 @@ class Fragments:
                 pairing.timesteps += timesteps
                 continue
             joined = joined_timesteps(timesteps)
-            for policy, places in places_by_value(np.concatenate(policies)):
+            for policy, places in places_by_value(narrowed(np.concatenate(policies))):
                 self.pairing(policy).timesteps.append(joined.only(places))
         paid = ((s.episode_id, s.agent_index, s.t, reward) for _, _, s, reward in self._entries)
         self._ledger.add(*map(np.concatenate, zip(*paid, strict=True)))

@@ -33,7 +33,7 @@ class Memories:
         self._episodes = np.append(self._episodes, np.full(added, -1))
 
     def slots(self, envs: np.ndarray, agents: np.ndarray) -> np.ndarray:
-        return envs * self._num_agents + agents
+        return envs * self._num_agents + agents  # type: ignore[no-any-return]
 
     def holds(self, slots: np.ndarray, episode_id: np.ndarray) -> np.ndarray:
         """Whether each slot has a memory from that episode."""

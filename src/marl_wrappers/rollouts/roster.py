@@ -53,6 +53,7 @@ class Roster:
         callers: By number.
         recorded: By number, whether a policy gives rows.
         record: Their names, or None if all do.
+        takes_context: Whether any policy does.
         fixed: The line-up of every episode, or None with a matchmaker.
     """
 
@@ -68,6 +69,7 @@ class Roster:
         self.layout = layout
         self.callers: list[PolicyCaller] = []
         self.recorded = np.zeros(0, bool)
+        self.takes_context = False
         self.fixed: np.ndarray | None = None
         self._numbers: dict[str, int] = {}
         self._matchmaker = matchmaker
@@ -156,6 +158,7 @@ class Roster:
             self._numbers[caller.name] = len(self.callers)
             self.callers.append(caller)
         record = self._numbers if self.record is None else self.record
+        self.takes_context = any(caller.takes_context for caller in self.callers)
         self.recorded = np.array([name in record for name in self._numbers], bool)
 
     def _number_of(self, name: object, agent: Agent) -> int:

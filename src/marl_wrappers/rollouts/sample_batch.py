@@ -40,10 +40,11 @@ COLUMNS = (
 
 def form_of(columns: Columns) -> dict[str, Any]:
     """The shape of one row of each column."""
-    return {
-        name: map_leaves(lambda leaf: np.shape(leaf)[1:], column)
-        for name, column in columns.items()
-    }
+    return {name: map_leaves(_row_shape, column) for name, column in columns.items()}
+
+
+def _row_shape(leaf: ArrayLike) -> tuple[int, ...]:
+    return np.asarray(leaf).shape[1:]
 
 
 def _count(policy: str, columns: Columns) -> int:

@@ -18,10 +18,12 @@ from marl_wrappers.core.step import FIRST, LAST, MID, Actions, ArrayStep, first_
 from marl_wrappers.core.types import Nest, Shape
 from marl_wrappers.rollouts.fragments import Fragments
 from marl_wrappers.rollouts.memories import Memories
-from marl_wrappers.rollouts.pairing import AgentTimesteps
+from marl_wrappers.rollouts.pairing import AgentTimesteps, RowPairing
 from marl_wrappers.rollouts.policies import Decisions
 from marl_wrappers.rollouts.roster import Roster, kinds_of
 from marl_wrappers.rollouts.sheet import Sheet
+
+_ToRecord = list[tuple[RowPairing, Decisions]]
 
 
 class _Kind(NamedTuple):
@@ -128,13 +130,12 @@ class VectorSampler:
             return
         if self._roster.fixed is None:
             self._draw_line_ups(int(step.has_type(LAST).sum()))
-        sheets = [self._sheet(question) for question in self._questions]
-        decided = self._decide(sheets)
+        sheets = list(map(self._sheet, self._questions))
+        decided, to_record = self._decide(sheets)
         actions = self._spread(sheets, decided)
         self._latest = None  # if anything raises from here on, the episodes cannot go on
-        for policy, decisions in decided.items():
-            if self._roster.recorded[policy]:
-                self._fragments.pairing(policy).decisions.append(decisions)
+        for pairing, decisions in to_record:
+            pairing.decisions.append(decisions)
         for sheet in sheets:
             sheet.keep_memories()
         self._record(self._env.step(actions))
@@ -177,10 +178,9 @@ class VectorSampler:
         self._lengths[envs] = 0
 
     def _sheet(self, question: _Question) -> Sheet:
-        _, timesteps, envs, rows, _, shares = question
-        callers = self._roster.callers
+        _, timesteps, envs, rows, _, _ = question
         context = None
-        if any(callers[policy].takes_context for policy in shares):
+        if self._roster.takes_context:
             context = timesteps.context(envs, np.arange(len(envs)) if rows is None else rows)
         observation = timesteps.observation
         legal = timesteps.legal_actions
@@ -190,7 +190,8 @@ class VectorSampler:
         observation = take_rows(observation, rows)
         return Sheet(observation, take_rows(legal, rows), agents[rows], context, self._memories)
 
-    def _decide(self, sheets: list[Sheet]) -> dict[int, Decisions]:
+    def _decide(self, sheets: list[Sheet]) -> tuple[dict[int, Decisions], _ToRecord]:
+        """Each policy's decisions, and those that its pairing has admitted."""
         turns = [
             (policy, sheet, rows if len(question.shares) > 1 else None)
             for question, sheet in zip(self._questions, sheets, strict=True)
@@ -198,12 +199,15 @@ class VectorSampler:
         ]
         turns.sort(key=itemgetter(0))  # since several policies may draw from one generator
         decided = {}
+        to_record = []
         for policy, sheet, rows in turns:
             caller = self._roster.callers[policy]
             decided[policy] = sheet.ask_alone(caller) if rows is None else sheet.ask(caller, rows)
             if self._roster.recorded[policy]:
-                self._fragments.pairing(policy).admit(decided[policy].columns)
-        return decided
+                pairing = self._fragments.pairing(policy)
+                pairing.admit(decided[policy].columns)
+                to_record.append((pairing, decided[policy]))
+        return decided, to_record
 
     def _spread(self, sheets: list[Sheet], decided: dict[int, Decisions]) -> Actions:
         """Puts the actions where the blocks have their agents."""
@@ -293,10 +297,13 @@ def _idle(kind: _Kind) -> Nest:
 
 def _divide(kind: _Kind, values: Nest, actions: Actions) -> None:
     """Gives each block of a kind its part of the values."""
+    if kind.agents is None:  # in turns, the only block is flat already
+        actions[0] = values
+        return
     start = 0
     for position, shape in kind.blocks.items():
         stop = start + math.prod(shape)
-        own = take(values, slice(start, stop))
+        own = values if len(kind.blocks) == 1 else take(values, slice(start, stop))
         actions[position] = map_leaves(lambda x, shape=shape: x.reshape(shape + x.shape[1:]), own)
         start = stop
 
