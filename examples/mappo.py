@@ -3,7 +3,7 @@
 It needs PyTorch.
 
 python examples/mappo.py [--env ID] [--iterations N] [--workers N] [--no-memory]
-python examples/mappo.py --env recall --iterations 30 --workers 0
+python examples/mappo.py --env recall --iterations 15 --workers 0
 """
 
 import argparse

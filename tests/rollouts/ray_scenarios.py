@@ -11,7 +11,8 @@ import pytest
 
 import marl_wrappers as mw
 from benchmarks.isolated_ray import ROOT, local_cluster, namespace_command
-from tests.rollouts.games import SPREAD, Clock, Counting, Simulator, always, play_clock
+from tests.rollouts.counting import Counting
+from tests.rollouts.games import SPREAD, Clock, Simulator, always, play_clock
 from tests.support.interrupts import interrupted_at
 from tests.test_docs import BLOCK
 

@@ -6,13 +6,12 @@ import pytest
 
 import marl_wrappers as mw
 from examples import league
+from tests.rollouts.counting import Counting, assert_counts_each_life
 from tests.rollouts.games import (
     TIC_TAC_TOE,
     Clock,
-    Counting,
     Simulator,
     always,
-    assert_counts_each_life,
     clock_faces,
     first_legal,
     play_clock,

@@ -8,14 +8,13 @@ import numpy as np
 import pytest
 
 import marl_wrappers as mw
+from tests.rollouts.counting import Counting, assert_counts_each_life
 from tests.rollouts.games import (
     SPREAD,
     TIC_TAC_TOE,
     Clock,
-    Counting,
     Phoenix,
     Simulator,
-    assert_counts_each_life,
     clock_faces,
     first_legal,
     play_clock,

@@ -5,7 +5,8 @@ import pytest
 
 import marl_wrappers as mw
 from marl_wrappers.core.nests import leaves, take
-from tests.rollouts.games import TIC_TAC_TOE, Clock, Counting, Nested, Phoenix
+from tests.rollouts.counting import Counting
+from tests.rollouts.games import TIC_TAC_TOE, Clock, Nested, Phoenix
 from tests.support.scripted import FORMS
 
 

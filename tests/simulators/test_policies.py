@@ -3,7 +3,7 @@
 import pytest
 
 import marl_wrappers as mw
-from tests.rollouts.games import Counting, assert_counts_each_life
+from tests.rollouts.counting import Counting, assert_counts_each_life
 
 
 @pytest.mark.parametrize(

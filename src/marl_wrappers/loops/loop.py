@@ -92,10 +92,10 @@ class EnvironmentLoop:
             raw_return += sum(sum(block.raw_reward.ravel().tolist()) for block in step.blocks)
 
         first = self._env.reset()
+        transitions = Transitions(self._env, self._executor)
         # It listens, since a wrapper that overrides `step` may take several steps for one.
         status = array_env(self._env).status
         status.listener = add_raw_rewards
-        transitions = Transitions(self._env, self._executor)
         running = RUNNING.set(transitions)
         try:
             length, returns = self._play(transitions, first)
