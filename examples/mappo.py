@@ -86,7 +86,8 @@ class Learner(nn.Module, mw.Policy):
         now = (torch.as_tensor(array)[:, None] for array in seen[:2])
         policy, memory = self.unroll(*now, torch.as_tensor(context.memory))
         action = policy.sample()
-        return mw.Decision(action[:, 0], memory, {"log_prob": policy.log_prob(action)[:, 0]})
+        columns = {"log_prob": policy.log_prob(action)[:, 0]}
+        return mw.Decision(action[:, 0].numpy(), memory, columns)
 
     def learn(self, batch):
         rows = batch["default"]
