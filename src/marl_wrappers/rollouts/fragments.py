@@ -1,6 +1,6 @@
 """Holds what has been recorded, and decides which rows make up the next batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
@@ -159,12 +159,19 @@ class Fragments:
                 pairing = self._unrecorded if only == _UNRECORDED else self.pairing(only)
                 pairing.timesteps += timesteps
                 continue
-            joined = joined_timesteps(timesteps)
-            for policy, places in places_by_value(narrowed(np.concatenate(policies))):
-                self.pairing(policy).timesteps.append(joined.only(places))
+            self._divide(np.concatenate(policies), timesteps)
         paid = ((s.episode_id, s.agent_index, s.t, reward) for _, _, s, reward in self._entries)
         self._ledger.add(*map(np.concatenate, zip(*paid, strict=True)))
         self._entries = []
+
+    def _divide(self, policies: np.ndarray, timesteps: Sequence[AgentTimesteps]) -> None:
+        """What the pairings hold is joined in here, so that they need not copy it all again."""
+        present = np.bincount(policies).nonzero()[0].tolist()
+        held = [(policy, part) for policy in present for part in self.pairing(policy).timesteps]
+        owners = [np.full(len(part.t), policy) for policy, part in held]
+        joined = joined_timesteps([*(part for _, part in held), *timesteps])
+        for policy, places in places_by_value(narrowed(np.concatenate([*owners, policies]))):
+            self.pairing(policy).timesteps = [joined.only(places)]
 
     def _cut(self, short: bool) -> SampleBatch | None:
         """The next batch, or None if it is not full after all. With `short`, any row will do."""

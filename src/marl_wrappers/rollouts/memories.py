@@ -1,10 +1,19 @@
 """Keeps each agent's memory from one action to the next."""
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 import numpy as np
 
 from marl_wrappers.core.nests import map_leaves, put, take_rows
 from marl_wrappers.core.types import Nest
 from marl_wrappers.rollouts.policies import PolicyCaller
+
+
+class NewMemory(NamedTuple):
+    form: str
+    slots: np.ndarray
+    values: Nest
 
 
 class Memories:
@@ -35,9 +44,9 @@ class Memories:
     def slots(self, envs: np.ndarray, agents: np.ndarray) -> np.ndarray:
         return envs * self._num_agents + agents  # type: ignore[no-any-return]
 
-    def holds(self, slots: np.ndarray, episode_id: np.ndarray) -> np.ndarray:
-        """Whether each slot has a memory from that episode."""
-        return self._episodes[slots] == episode_id  # type: ignore[no-any-return]
+    def episodes(self, slots: np.ndarray) -> np.ndarray:
+        """The episode from which each slot has its memory."""
+        return self._episodes.take(slots)
 
     def recall(self, caller: PolicyCaller, slots: np.ndarray) -> Nest:
         """A copy of what these slots hold, in the form of a policy's memory."""
@@ -48,6 +57,8 @@ class Memories:
             )
         return take_rows(self._tables[caller.memory_form], slots)
 
-    def keep(self, form: str, slots: np.ndarray, episode_id: np.ndarray, values: Nest) -> None:
-        put(self._tables[form], slots, values)
-        self._episodes[slots] = episode_id
+    def keep(self, new: Iterable[NewMemory], slots: np.ndarray, episodes: np.ndarray) -> None:
+        """Stores memories, and then the `episodes` of all the slots that they are among."""
+        for form, own_slots, values in new:
+            put(self._tables[form], own_slots, values)
+        self._episodes[slots] = episodes

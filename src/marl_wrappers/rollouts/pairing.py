@@ -170,7 +170,11 @@ class RowPairing(BatchedPairing):
         decided = self._decided()
         before = self._before[chosen]
         after = self._after[chosen]
-        action, attached = take_rows(decided, (~seen.terminal).cumsum()[before] - 1)
+        answers = (~seen.terminal).cumsum()[before] - 1
+        in_order = np.array_equal(answers, np.arange(len(answers)))  # which needs no copy
+        action, attached = (
+            take(decided, slice(len(answers))) if in_order else take_rows(decided, answers)
+        )
         rows = {
             "observation": take_rows(seen.observation, before),
             "legal_actions": take_rows(seen.legal_actions, before),

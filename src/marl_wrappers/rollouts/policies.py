@@ -135,13 +135,17 @@ class PolicyCaller:
             raise IllegalActionError(f"Policy {self.name!r} gave a bad answer. {error}") from None
 
     def _checked_memory(self, memory: Raw, leading: Shape) -> Nest:
-        if self.memory_model is None:
+        model = self.memory_model
+        arrays = type(memory) is type(model) is np.ndarray
+        if arrays and memory.dtype == model.dtype and memory.shape == leading + model.shape:
+            return memory.copy()  # the usual case, without a walk over the nest
+        if model is None:
             raise ValueError(
                 f"Policy {self.name!r} returned memory, but has none to start from. Subclass "
                 "Policy, and give it an initial_memory()."
             )
         try:
-            return map_leaves(functools.partial(_like, leading), self.memory_model, memory)
+            return map_leaves(functools.partial(_like, leading), model, memory)
         except (ValueError, TypeError) as error:
             raise ValueError(
                 f"Policy {self.name!r} must return Decision(actions, memory=...), with a memory of "

@@ -9,7 +9,6 @@ import numpy as np
 from marl_wrappers.core.errors import suggest, whole_number
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.nests import leaves
-from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.core.types import Agent
 from marl_wrappers.loops.seating import by_agent
 from marl_wrappers.rollouts.description import Description
@@ -132,7 +131,7 @@ class Roster:
         """Asks the matchmaker, with a generator that follows from the seed and the id alone."""
         if self._matchmaker is None:
             return self.fixed  # type: ignore[return-value]
-        seed = None if self._seed is None else derive_seed(self._seed, _LINE_UPS, episode_id)
+        seed = np.random.SeedSequence(self._seed, spawn_key=(_LINE_UPS, episode_id))
         answer = self._matchmaker(episode_id, np.random.default_rng(seed), self.names)
         if not isinstance(answer, Mapping):
             raise TypeError(

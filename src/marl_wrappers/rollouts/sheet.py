@@ -1,22 +1,14 @@
 """Asks policies for the actions of one step."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from marl_wrappers.core.errors import IllegalActionError
 from marl_wrappers.core.kernels import any_true, new_tuple
 from marl_wrappers.core.nests import map_leaves, put, take
 from marl_wrappers.core.types import OLT, Nest
-from marl_wrappers.rollouts.memories import Memories
+from marl_wrappers.rollouts.memories import Memories, NewMemory
 from marl_wrappers.rollouts.policies import Decisions, PolicyCaller
 from marl_wrappers.rollouts.policy import PolicyContext
-
-
-class _NewMemory(NamedTuple):
-    form: str
-    rows: slice
-    values: Nest
 
 
 class Sheet:
@@ -42,13 +34,14 @@ class Sheet:
         self._agents = agents
         self._unchecked: list[tuple[PolicyCaller, slice]] = []
         self._actions: Nest = None
-        self._new_memories: list[_NewMemory] = []
+        self._new_memories: list[NewMemory] = []
         if context is not None and memories is not None:
             self._context = context
             self._memories = memories
             self._episode_id = context.episode_id.copy()
             self._slots = memories.slots(context.env_index, agents)
-            fresh = context.first | ~memories.holds(self._slots, context.episode_id)
+            self._written_in = memories.episodes(self._slots)
+            fresh = context.first | (self._written_in != self._episode_id)
             self._fresh = fresh if any_true(fresh) else None
 
     def ask_alone(self, caller: PolicyCaller) -> Decisions:
@@ -89,8 +82,8 @@ class Sheet:
 
     def keep_memories(self) -> None:
         """For when the actions are certain to be played. Doing it twice does no harm."""
-        for form, rows, values in self._new_memories:
-            self._memories.keep(form, self._slots[rows], self._episode_id[rows], values)
+        if self._new_memories:
+            self._memories.keep(self._new_memories, self._slots, self._written_in)
 
     def _answer(
         self, caller: PolicyCaller, seen: OLT, rows: slice
@@ -100,12 +93,14 @@ class Sheet:
         env_index, agent_index, episode_id, t, first, state, _ = self._context
         memory = None
         if caller.memory_form is not None:
-            memory = self._memories.recall(caller, self._slots[rows])
+            slots = self._slots[rows]
+            memory = self._memories.recall(caller, slots)
             if self._fresh is not None and any_true(fresh := self._fresh[rows]):
                 put(memory, fresh, caller.initial_memory())
         state = None if state is None else take(state, rows)
         own = env_index[rows], agent_index[rows], episode_id[rows], t[rows], first[rows]
         actions, columns, new = caller.answer(seen, new_tuple(PolicyContext, (*own, state, memory)))
         if caller.memory_form is not None:
-            self._new_memories.append(new_tuple(_NewMemory, (caller.memory_form, rows, new)))
+            self._new_memories.append(new_tuple(NewMemory, (caller.memory_form, slots, new)))
+            self._written_in[rows] = self._episode_id[rows]
         return actions, columns

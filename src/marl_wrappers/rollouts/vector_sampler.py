@@ -18,7 +18,7 @@ from marl_wrappers.core.step import FIRST, LAST, MID, Actions, ArrayStep, first_
 from marl_wrappers.core.types import Nest, Shape
 from marl_wrappers.rollouts.fragments import Fragments
 from marl_wrappers.rollouts.memories import Memories
-from marl_wrappers.rollouts.pairing import AgentTimesteps, RowPairing
+from marl_wrappers.rollouts.pairing import AgentTimesteps, RowPairing, narrowed
 from marl_wrappers.rollouts.policies import Decisions
 from marl_wrappers.rollouts.roster import Roster, kinds_of
 from marl_wrappers.rollouts.sheet import Sheet
@@ -317,7 +317,7 @@ def _acting(
         return acting, {policy: slice(None)} if acting is None or len(acting) else {}
     if acting is not None:
         policy = policy[acting]
-    order = policy.argsort(kind="stable")
+    order = narrowed(policy).argsort(kind="stable")
     ordered = policy[order]
     stops = [*((ordered[1:] != ordered[:-1]).nonzero()[0] + 1).tolist(), len(order)]
     shares = {ordered.item(a): slice(a, b) for a, b in itertools.pairwise([0, *stops]) if a < b}
