@@ -4,6 +4,7 @@ A step only appends arrays to lists. The pairing is done once for a whole fragme
 way for parallel games, turn-based games and outside simulators.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from marl_wrappers.core.nests import concatenate, leaves, map_leaves, take, take
 from marl_wrappers.core.spaces import Space, spec_of
 from marl_wrappers.core.types import Array, Nest
 from marl_wrappers.rollouts.policies import Decisions
+from marl_wrappers.rollouts.policy import PolicyContext
 from marl_wrappers.rollouts.sample_batch import COLUMNS, Columns, form_of
 
 
@@ -36,12 +38,35 @@ class AgentTimesteps(NamedTuple):
     """Numbers the environment step whose outcome this shows. Later steps have higher numbers."""
     state: Nest
 
+    def context(self, envs: np.ndarray, rows: np.ndarray) -> PolicyContext:
+        """A policy's own copy for some rows, without memory. `envs` has an entry for every row."""
+        return PolicyContext(
+            envs[rows],
+            self.agent_index[rows],
+            self.episode_id[rows],
+            self.t[rows],
+            self.first[rows],
+            None if self.state is None else take_rows(self.state, rows),
+            None,
+        )
 
-def timesteps_spec(group: Group, state_space: Space | None = None) -> AgentTimesteps:
+    def only(self, rows: np.ndarray) -> "AgentTimesteps":
+        return AgentTimesteps(*(None if each is None else take_rows(each, rows) for each in self))
+
+
+def joined_timesteps(parts: Sequence[AgentTimesteps]) -> AgentTimesteps:
+    """Field by field, which is faster than one walk over all the parts."""
+    if len(parts) == 1:
+        return parts[0]
+    fields = zip(*parts, strict=True)
+    return AgentTimesteps(*(None if each[0] is None else concatenate(each) for each in fields))
+
+
+def timesteps_spec(group: Group | None, state_space: Space | None = None) -> AgentTimesteps:
     flag, amount, number = (specs.Array((), dtype) for dtype in (bool, np.float32, np.int64))
     return AgentTimesteps(
-        group.observation_spec,
-        group.legal_spec,
+        () if group is None else group.observation_spec,
+        () if group is None else group.legal_spec,
         **dict.fromkeys(("terminal", "first"), flag),
         **dict.fromkeys(("reward", "discount"), amount),
         **dict.fromkeys(("agent_index", "episode_id", "t", "step"), number),
@@ -53,11 +78,68 @@ def _no_rows(spec: Nest) -> Nest:
     return map_leaves(lambda leaf: np.zeros((0, *leaf.shape), leaf.dtype), spec)
 
 
+def narrowed(numbers: np.ndarray) -> np.ndarray:
+    """Numbers from 0 in their smallest dtype. Up to 16 bits, NumPy sorts them in linear time."""
+    return numbers.astype(np.min_scalar_type(numbers.max(initial=0)))
+
+
+def _life_numbers(seen: AgentTimesteps) -> np.ndarray:
+    """Equal for the timesteps of one agent in one episode."""
+    episodes = seen.episode_id.max(initial=0) - seen.episode_id
+    return narrowed(episodes * (seen.agent_index.max(initial=0) + 1) + seen.agent_index)
+
+
 class BatchedPairing:
-    """The timesteps and decisions that no batch has used up yet."""
+    """The timesteps that no batch has used up yet. By itself it serves only to count steps."""
+
+    def __init__(self) -> None:
+        self.timesteps = [_no_rows(timesteps_spec(None))]
+
+    def pair(self) -> tuple[np.ndarray, np.ndarray]:
+        """Finds the rows whose outcome is known, and gives the step and the episode of each."""
+        self.timesteps = [seen := joined_timesteps(self.timesteps)]
+        lives = _life_numbers(seen)
+        order = lives.argsort(kind="stable")
+        earlier = order[:-1]
+        later = order[1:]
+        linked = ~seen.terminal[earlier] & (lives[earlier] == lives[later])
+        previous = np.full(len(order), -1)
+        previous[later[linked]] = earlier[linked]
+        self._after = np.flatnonzero(previous >= 0)
+        self._before = previous[self._after]
+        return seen.step[self._after], seen.episode_id[self._after]
+
+    def forget(self, chosen: np.ndarray) -> None:
+        """Forgets the chosen ones of the rows that `pair` has just found."""
+        needed = self._still_open(chosen)
+        needed[self._after[~chosen]] = True
+        self.timesteps = [self.timesteps[0].only(needed.nonzero()[0])]
+
+    def truncate(self, before_step: int) -> None:
+        """Forgets later steps, and ends every life at its latest timestep."""
+        seen = joined_timesteps(self.timesteps)
+        self.timesteps = [take(seen, seen.step < before_step)]
+        self.pair()
+        answered = np.zeros_like(self.timesteps[0].terminal)
+        answered[self._before] = True
+        self._keep_only(answered)
+
+    def _keep_only(self, answered: np.ndarray) -> None:
+        self.timesteps = [self.timesteps[0]._replace(terminal=~answered)]
+
+    def _still_open(self, chosen: np.ndarray) -> np.ndarray:
+        """Marks the timesteps whose action is in none of the chosen rows."""
+        acted: np.ndarray = ~self.timesteps[0].terminal
+        acted[self._before[chosen]] = False
+        return acted
+
+
+class RowPairing(BatchedPairing):
+    """One policy's timesteps and decisions, from which it makes rows."""
 
     def __init__(self, name: str, group: Group, state_space: Space | None) -> None:
-        self._name = name
+        self.name = name
+        self.group = group
         self.timesteps = [_no_rows(timesteps_spec(group, state_space))]
         self.decisions = [Decisions(_no_rows(group.action_spec), None)]
         """Their rows answer the timesteps that are not terminal, in order. The last may wait."""
@@ -71,33 +153,16 @@ class BatchedPairing:
             return
         if taken := [name for name in columns if name in COLUMNS or not isinstance(name, str)]:
             raise ValueError(
-                f"Policy {self._name!r} cannot attach columns named {taken}. A name must be a "
+                f"Policy {self.name!r} cannot attach columns named {taken}. A name must be a "
                 f"string other than {list(COLUMNS)}."
             )
         if any(chunk.columns is not None for chunk in self.decisions):
             raise ValueError(
-                f"Policy {self._name!r} attached columns with the shapes {form}, but actions that "
+                f"Policy {self.name!r} attached columns with the shapes {form}, but actions that "
                 f"still await their batch have {self._form}. Attach the same columns every time."
             )
         self._model = map_leaves(lambda leaf: leaf[:0].copy(), columns)
         self._form = form
-
-    def pair(self) -> tuple[np.ndarray, np.ndarray]:
-        """Finds the rows whose outcome is known, and gives the step and the episode of each."""
-        self.timesteps = [seen := concatenate(self.timesteps)]
-        order = np.lexsort((seen.agent_index, seen.episode_id))
-        earlier = order[:-1]
-        later = order[1:]
-        linked = (
-            ~seen.terminal[earlier]
-            & (seen.agent_index[earlier] == seen.agent_index[later])
-            & (seen.episode_id[earlier] == seen.episode_id[later])
-        )
-        previous = np.full(len(order), -1)
-        previous[later[linked]] = earlier[linked]
-        self._after = np.flatnonzero(previous >= 0)
-        self._before = previous[self._after]
-        return seen.step[self._after], seen.episode_id[self._after]
 
     def remove(self, chosen: np.ndarray) -> Columns:
         """Gives the chosen ones of the rows that `pair` has just found, and forgets them."""
@@ -105,7 +170,11 @@ class BatchedPairing:
         decided = self._decided()
         before = self._before[chosen]
         after = self._after[chosen]
-        action, attached = take(decided, np.cumsum(~seen.terminal)[before] - 1)
+        answers = (~seen.terminal).cumsum()[before] - 1
+        in_order = np.array_equal(answers, np.arange(len(answers)))  # which needs no copy
+        action, attached = (
+            take(decided, slice(len(answers))) if in_order else take_rows(decided, answers)
+        )
         rows = {
             "observation": take_rows(seen.observation, before),
             "legal_actions": take_rows(seen.legal_actions, before),
@@ -123,27 +192,18 @@ class BatchedPairing:
         if seen.state is not None:
             rows["state"] = take_rows(seen.state, before)
             rows["next_state"] = take_rows(seen.state, after)
-        needed = ~seen.terminal
-        needed[before] = False
-        self.decisions = [self._kept(decided, needed)]
-        needed[self._after[~chosen]] = True
-        self.timesteps = [take_rows(seen, np.flatnonzero(needed))]
+        self.decisions = [self._kept(decided, self._still_open(chosen))]
+        self.forget(chosen)
         return rows | (attached or {})
 
-    def truncate(self, before_step: int) -> None:
-        """Forgets later steps, and ends every life at its latest timestep."""
-        seen = concatenate(self.timesteps)
-        self.timesteps = [take(seen, seen.step < before_step)]
-        self.pair()
-        (seen,) = self.timesteps
-        answered = np.zeros_like(seen.terminal)
-        answered[self._before] = True
-        decisions = self._kept(self._decided(), answered)
-        # In one statement, so that an interrupt cannot part the actions from their timesteps.
-        self.timesteps, self.decisions = [seen._replace(terminal=~answered)], [decisions]
+    def _keep_only(self, answered: np.ndarray) -> None:
+        self.decisions = [self._kept(self._decided(), answered)]
+        super()._keep_only(answered)
 
     def _decided(self) -> Decisions:
-        return concatenate([self._filled(chunk) for chunk in self.decisions])  # type: ignore[no-any-return]
+        actions, columns = zip(*map(self._filled, self.decisions), strict=True)
+        joined = {name: concatenate([each[name] for each in columns]) for name in self._model}
+        return Decisions(concatenate(actions), joined)
 
     def _filled(self, chunk: Decisions) -> Decisions:
         """Gives random or logged actions the policy's columns: NaN, or else zeros."""
@@ -160,6 +220,6 @@ class BatchedPairing:
     def _kept(self, decided: Decisions, needed: np.ndarray) -> Decisions:
         count = len(leaves(decided.action)[0])
         rows = np.flatnonzero(needed[~self.timesteps[0].terminal][:count])
-        kept: Decisions = take(decided, rows)
+        kept: Decisions = take_rows(decided, rows)
         # Where no row has columns, the policy is free to attach others from now on.
         return kept if len(rows) and self._form is not None else Decisions(kept.action, None)

@@ -8,11 +8,22 @@ import numpy as np
 from marl_wrappers.core.environment import Environment, array_env
 from marl_wrappers.core.types import OLT, Agent
 from marl_wrappers.loops.executor import Executor
-from marl_wrappers.rollouts.policies import Policies, PolicyMapping, assign, policy_names
+from marl_wrappers.rollouts.contexts import Contexts
+from marl_wrappers.rollouts.policies import (
+    Policies,
+    PolicyCaller,
+    PolicyMapping,
+    assign,
+    policy_names,
+)
+from marl_wrappers.rollouts.sheet import Sheet
 
 
 class PolicyExecutor(Executor):
     """Calls each policy once a step, on all its agents that act. Attached columns are dropped.
+
+    A `Policy` gets its context from the environment of the loop that is running, or from `env`
+    outside a loop. Its `episode_id` counts this executor's episodes.
 
     Args:
         env: The environment, whose agents and spaces are read.
@@ -30,10 +41,15 @@ class PolicyExecutor(Executor):
     ) -> None:
         if not isinstance(env, Environment):
             raise TypeError(f"PolicyExecutor takes the environment first, not {env!r:.100}.")
+        self._seat_callers(env, assign(array_env(env).layout, policies, policy_mapping_fn, seed))
+
+    def _seat_callers(self, env: Environment, callers: dict[str, PolicyCaller]) -> None:
         layout = array_env(env).layout
         self._seats = layout.seats
-        self._callers = assign(layout, policies, policy_mapping_fn, seed)
-        self._names = policy_names(layout, self._callers)
+        self._callers = callers
+        self._names = policy_names(layout, callers)
+        if any(caller.takes_context for caller in callers.values()):
+            self._policy_contexts = Contexts(env)
 
     def select_action(self, agent: Agent, observation: OLT) -> Any:
         """Returns one agent's action, from a batch of one row."""
@@ -45,6 +61,7 @@ class PolicyExecutor(Executor):
         for agent in observations:
             members.setdefault(self._names[agent], []).append(agent)
         actions: dict[Agent, Any] = {}
+        sheets = []
         for name, agents in members.items():
             caller = self._callers[name]
             group = caller.group
@@ -52,6 +69,20 @@ class PolicyExecutor(Executor):
             observation = group.observation_reader.many([each[0] for each in seen], (len(seen),))
             legal = group.mask_reader.many([each[1] for each in seen], (len(seen),))
             numbers = np.array([self._seats[agent].number for agent in agents])
-            chosen = caller(observation, legal, numbers).action
-            actions.update(zip(agents, group.checker.for_backends(chosen, 1), strict=True))
+            context = memories = None
+            if caller.takes_context:
+                context = self._policy_contexts.of(agents)
+                memories = self._policy_contexts.memories
+            sheets.append(Sheet(observation, legal, numbers, context, memories))
+            chosen = group.checker.for_backends(sheets[-1].ask_alone(caller).action, 1)
+            actions.update(zip(agents, chosen, strict=True))
+        for sheet in sheets:  # only now, so that a call that fails can be made again
+            sheet.keep_memories()
         return actions
+
+
+class SeatedPolicy(PolicyExecutor):
+    """One policy, for some of the agents."""
+
+    def __init__(self, env: Environment, caller: PolicyCaller) -> None:
+        self._seat_callers(env, {caller.name: caller})

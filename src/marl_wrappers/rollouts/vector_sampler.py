@@ -1,97 +1,118 @@
 """Steps a vector environment with policies, and records it."""
 
+import functools
+import itertools
 import math
 import warnings
-from collections.abc import Mapping
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from marl_wrappers.core.kernels import all_equal, any_true
+from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.lifecycle import Lifecycle
-from marl_wrappers.core.nests import concatenate, map_leaves, put, take, take_rows
-from marl_wrappers.core.rows import places_by_value
-from marl_wrappers.core.step import (
-    FIRST,
-    LAST,
-    MID,
-    Actions,
-    ArrayStep,
-    Block,
-    first_flags,
-    present_flags,
-)
-from marl_wrappers.core.types import Array, Nest
+from marl_wrappers.core.nests import map_leaves, put, take, take_rows
+from marl_wrappers.core.rows import map_blocks
+from marl_wrappers.core.step import FIRST, LAST, MID, Actions, ArrayStep, first_flags
+from marl_wrappers.core.types import Nest, Shape
 from marl_wrappers.rollouts.fragments import Fragments
-from marl_wrappers.rollouts.pairing import AgentTimesteps
-from marl_wrappers.rollouts.policies import Decisions, PolicyCaller
+from marl_wrappers.rollouts.memories import Memories
+from marl_wrappers.rollouts.pairing import AgentTimesteps, RowPairing, narrowed
+from marl_wrappers.rollouts.policies import Decisions
+from marl_wrappers.rollouts.roster import Roster, kinds_of
+from marl_wrappers.rollouts.sheet import Sheet
+
+_ToRecord = list[tuple[RowPairing, Decisions]]
 
 
-class _Share(NamedTuple):
-    """The part of one block that goes to one policy. `places` count the flattened leading axes."""
+class _Kind(NamedTuple):
+    """The blocks of a step that have equal spaces, flattened and laid end to end.
 
-    policy: str
-    block: int
-    places: np.ndarray
+    Attributes:
+        blocks: Each one's place in the step, and its leading shape.
+        envs: The environment of each entry.
+        agents: The agent of each entry, or None if agents take turns.
+        filler: The action of one that does not act.
+        policy: The only one that plays here, if there is such a one.
+    """
+
+    number: int
+    blocks: dict[int, Shape]
     envs: np.ndarray
-    agents: np.ndarray
-
-    def only(self, kept: np.ndarray) -> "_Share":
-        return _Share(
-            self.policy, self.block, self.places[kept], self.envs[kept], self.agents[kept]
-        )
+    agents: np.ndarray | None
+    filler: Nest
+    policy: int | None
 
 
 class _Question(NamedTuple):
-    share: _Share
-    observation: Nest
-    legal_actions: Nest
+    """The timesteps of one kind that need an action.
+
+    Attributes:
+        envs: The environment of each of `timesteps`.
+        rows: Those that act, sorted by policy, or None if all do and one policy has them.
+        places: Where those are in the kind, or None if they fill it in order.
+        shares: Each policy's slice of `rows`.
+    """
+
+    kind: _Kind
+    timesteps: AgentTimesteps
+    envs: np.ndarray
+    rows: np.ndarray | None
+    places: np.ndarray | None
+    shares: dict[int, slice]
+
+
+def _kinds(layout: Layout, fixed: np.ndarray | None) -> list[_Kind]:
+    rows = np.arange(layout.num_envs or 0)
+    positions = {name: position for position, name in enumerate(layout.block_groups)}
+    kinds: list[_Kind] = []
+    for names in [list(positions)] if layout.sequential else kinds_of(layout):
+        blocks = {positions[name]: layout.leading_shape(name) for name in names}
+        envs = np.concatenate([rows.repeat(math.prod(shape[1:])) for shape in blocks.values()])
+        agents = None
+        if not layout.sequential:
+            agents = np.concatenate([np.tile(layout.numbers[name], len(rows)) for name in names])
+        seated = fixed if fixed is None or agents is None else fixed[agents]
+        only = int(seated[0]) if seated is not None and (seated == seated[0]).all() else None
+        filler = layout.block_groups[names[0]].checker.filler
+        kinds.append(_Kind(len(kinds), blocks, envs, agents, filler, only))
+    return kinds
 
 
 def _flat(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1, *array.shape[2:])
 
 
+def _end_to_end(*arrays: np.ndarray) -> np.ndarray:
+    """One row of entries, so that the result has two leading axes like any parallel block."""
+    return np.concatenate([_flat(array) for array in arrays])[None]
+
+
 class VectorSampler:
     def __init__(
-        self,
-        env: Lifecycle,
-        callers: Mapping[str, PolicyCaller],
-        fragments: Fragments,
-        first_episode: int,
+        self, env: Lifecycle, roster: Roster, fragments: Fragments, first_episode: int
     ) -> None:
         layout = env.layout
         self._env = env
-        self._callers = callers
+        self._roster = roster
         self._fragments = fragments
         self._sequential = layout.sequential
         self._envs = np.arange(layout.num_envs or 0)
-        self._names = list(callers)
-        self._policy_of = np.zeros(len(layout.agents), int)
-        for position, caller in enumerate(callers.values()):
-            self._policy_of[caller.numbers] = position
-        self._shapes = [layout.leading_shape(name) for name in layout.block_groups]
-        self._fillers = [group.checker.filler for group in layout.block_groups.values()]
-        self._shares: list[_Share] = []
-        for block, numbers in enumerate(() if layout.sequential else layout.numbers.values()):
-            agents = np.tile(numbers, len(self._envs))
-            self._shares += self._divide(block, self._envs.repeat(len(numbers)), agents)
+        self._kinds = _kinds(layout, roster.fixed)
+        self._memories = Memories(len(layout.agents), len(self._envs))
         self._next_episode = first_episode
         self._next_step = 0
         """Moves on only once a step is recorded for all policies."""
         self._interrupted = False
         self._episodes = np.full_like(self._envs, -1)
         self._lengths = np.zeros_like(self._envs)
+        self._line_ups = np.zeros((len(self._envs), len(layout.agents)), np.int64)
+        if roster.fixed is not None:
+            self._line_ups[:] = roster.fixed
+        self._coming_line_ups: dict[int, np.ndarray] = {}
         self._latest: ArrayStep | None = None
-        self._questions: dict[str, list[_Question]] = {}
-
-    def _divide(self, block: int, envs: np.ndarray, agents: np.ndarray) -> list[_Share]:
-        if len(self._names) == 1:
-            return [_Share(self._names[0], block, np.arange(len(envs)), envs, agents)]
-        return [
-            _Share(self._names[policy], block, places, envs[places], agents[places])
-            for policy, places in places_by_value(self._policy_of[agents])
-        ]
+        self._questions: list[_Question] = []
 
     def advance(self) -> bool:
         """Takes one step. Returns whether more can follow, as they always can here."""
@@ -107,13 +128,16 @@ class VectorSampler:
         if step is None or step is not self._latest:
             self._begin(step)
             return
-        # In the order of the policies, since several may draw from one random generator.
-        names = sorted(self._questions, key=lambda name: self._callers[name].numbers[0])
-        decided = {name: self._decide(name) for name in names}
-        actions = self._spread(decided)
+        if self._roster.fixed is None:
+            self._draw_line_ups(int(step.has_type(LAST).sum()))
+        sheets = list(map(self._sheet, self._questions))
+        decided, to_record = self._decide(sheets)
+        actions = self._spread(sheets, decided)
         self._latest = None  # if anything raises from here on, the episodes cannot go on
-        for name, decisions in decided.items():
-            self._fragments.pairings[name].decisions.append(decisions)
+        for pairing, decisions in to_record:
+            pairing.decisions.append(decisions)
+        for sheet in sheets:
+            sheet.keep_memories()
         self._record(self._env.step(actions))
 
     def _begin(self, step: ArrayStep | None) -> None:
@@ -124,108 +148,177 @@ class VectorSampler:
             warnings.warn(
                 "The last sample() was interrupted during a step, which is dropped. Its episodes "
                 "end as truncated, and new ones begin.",
-                stacklevel=5,
+                stacklevel=6,
             )
-        for pairing in self._fragments.pairings.values():
-            pairing.truncate(before_step=self._next_step)
+        self._fragments.truncate(before_step=self._next_step)
         self._end(self._envs)
+        if self._roster.fixed is None:
+            self._draw_line_ups(len(self._envs))
         if step is None or not all_equal(step.step_type, FIRST):
             step = self._env.reset(self._env.status.options)
         self._record(step)
 
+    def _draw_line_ups(self, count: int) -> None:
+        """Before the step that starts the episodes, so that a matchmaker's error loses nothing."""
+        for episode in range(self._next_episode, self._next_episode + count):
+            if episode not in self._coming_line_ups:
+                self._coming_line_ups[episode] = self._roster.line_up(episode)
+
+    def _start(self, envs: np.ndarray) -> None:
+        first = self._next_episode
+        self._next_episode += len(envs)  # before all else, so that no id is ever given twice
+        self._episodes[envs] = np.arange(first, self._next_episode)
+        if self._roster.fixed is None:
+            coming = self._coming_line_ups
+            self._line_ups[envs] = [coming.pop(each) for each in range(first, self._next_episode)]
+
     def _end(self, envs: np.ndarray) -> None:
-        self._fragments.end(self._episodes[envs].tolist(), int(self._lengths[envs].sum()))
+        line_ups = self._line_ups.take(envs, 0)
+        self._fragments.end(self._episodes[envs], line_ups, int(self._lengths[envs].sum()))
         self._lengths[envs] = 0
 
-    def _decide(self, name: str) -> Decisions:
-        rows = [(seen, legal, share.agents) for share, seen, legal in self._questions[name]]
-        decisions = self._callers[name](*(rows[0] if len(rows) == 1 else concatenate(rows)))
-        self._fragments.pairings[name].admit(decisions.columns)
-        return decisions
+    def _sheet(self, question: _Question) -> Sheet:
+        _, timesteps, envs, rows, _, _ = question
+        context = None
+        if self._roster.takes_context:
+            context = timesteps.context(envs, np.arange(len(envs)) if rows is None else rows)
+        observation = timesteps.observation
+        legal = timesteps.legal_actions
+        agents = timesteps.agent_index
+        if rows is None:
+            return Sheet(map_leaves(np.array, observation), legal, agents, context, self._memories)
+        observation = take_rows(observation, rows)
+        return Sheet(observation, take_rows(legal, rows), agents[rows], context, self._memories)
 
-    def _spread(self, decided: Mapping[str, Decisions]) -> Actions:
-        """Puts each policy's actions where the blocks have its agents."""
-        actions: Actions = [None] * len(self._shapes)
-        for name, questions in self._questions.items():
-            start = 0
-            for share, _, _ in questions:
-                shape = self._shapes[share.block]
-                values = take(decided[name].action, slice(start, start + len(share.places)))
-                start += len(share.places)
-                if len(share.places) == math.prod(shape):
-                    actions[share.block] = map_leaves(
-                        lambda leaf, shape=shape: leaf.reshape(shape + leaf.shape[1:]), values
-                    )
-                    continue
-                if actions[share.block] is None:
-                    actions[share.block] = self._idle(share.block)
-                put(actions[share.block], np.unravel_index(share.places, shape), values)
-        return [self._idle(block) if each is None else each for block, each in enumerate(actions)]
+    def _decide(self, sheets: list[Sheet]) -> tuple[dict[int, Decisions], _ToRecord]:
+        """Each policy's decisions, and those that its pairing has admitted."""
+        turns = [
+            (policy, sheet, rows if len(question.shares) > 1 else None)
+            for question, sheet in zip(self._questions, sheets, strict=True)
+            for policy, rows in question.shares.items()
+        ]
+        turns.sort(key=itemgetter(0))  # since several policies may draw from one generator
+        decided = {}
+        to_record = []
+        for policy, sheet, rows in turns:
+            caller = self._roster.callers[policy]
+            decided[policy] = sheet.ask_alone(caller) if rows is None else sheet.ask(caller, rows)
+            if self._roster.recorded[policy]:
+                pairing = self._fragments.pairing(policy)
+                pairing.admit(decided[policy].columns)
+                to_record.append((pairing, decided[policy]))
+        return decided, to_record
 
-    def _idle(self, block: int) -> Nest:
-        shape = self._shapes[block]
-        return map_leaves(lambda leaf: np.full(shape + leaf.shape, leaf), self._fillers[block])
+    def _spread(self, sheets: list[Sheet], decided: dict[int, Decisions]) -> Actions:
+        """Puts the actions where the blocks have their agents."""
+        actions: Actions = [None] * len(self._env.layout.block_groups)
+        for question, sheet in zip(self._questions, sheets, strict=True):
+            kind, _, _, _, places, shares = question
+            values = sheet.actions() if len(shares) > 1 else decided[next(iter(shares))].action
+            if places is not None:
+                put(everyone := _idle(kind), places, values)
+                values = everyone
+            _divide(kind, values, actions)
+        if len(sheets) < len(self._kinds):
+            for kind in self._kinds:
+                if actions[next(iter(kind.blocks))] is None:
+                    _divide(kind, _idle(kind), actions)
+        return actions
 
     def _record(self, step: ArrayStep) -> None:
         eventful = not all_equal(step.step_type, MID)
-        if eventful:
-            (started,) = step.has_type(FIRST).nonzero()
-            self._next_episode += len(started)  # first, so that no id is ever given twice
-            self._episodes[started] = self._next_episode + np.arange(-len(started), 0)
-        if self._sequential:
-            self._shares = self._divide(0, self._envs, step.agent)
-        self._questions = {}
-        for share in self._shares:
-            self._record_share(share, step.blocks[share.block], step)
+        if eventful and len(started := step.has_type(FIRST).nonzero()[0]):
+            self._start(started)
+        self._questions = []
+        recorded = [self._record_kind(kind, step) for kind in self._kinds]
         self._next_step += len(self._envs)
-        gained = self._outcomes(step)
+        if self._fragments.by_agent_steps:
+            gained = functools.reduce(np.add, recorded)
+            total = gained.sum()
+        else:
+            gained = ~(first_flags(step.blocks[0]) if self._sequential else step.has_type(FIRST))
+            total = np.count_nonzero(gained)
         self._lengths += gained
-        self._fragments.count(int(gained.sum()))
-        if eventful:
-            self._end(step.has_type(LAST).nonzero()[0])
+        self._fragments.count(int(total))
+        if eventful and len(ended := step.has_type(LAST).nonzero()[0]):
+            self._end(ended)
         self._latest = step
 
-    def _outcomes(self, step: ArrayStep) -> Array:
-        """How many steps each environment has added, in the unit of the fragment's length."""
-        if self._sequential:
-            return ~first_flags(step.blocks[0])
-        if self._fragments.by_agent_steps:
-            return sum((present_flags(each) & ~first_flags(each)).sum(1) for each in step.blocks)
-        return ~step.has_type(FIRST)
-
-    def _record_share(self, share: _Share, block: Block, step: ArrayStep) -> None:
-        fields = [
-            block.observation,
-            block.legal_actions,
-            block.terminal,
-            block.reward,
-            block.discount,
-        ]
-        if not self._sequential:
-            fields = [map_leaves(_flat, field) for field in fields]
-            if block.present is not None:
-                share = share.only(block.present.ravel()[share.places])
-        if len(share.places) < block.terminal.size:
-            fields = [take_rows(field, share.places) for field in fields]
-        observation, legal, terminal, reward, discount = fields
-        first = np.zeros_like(terminal) if block.first is None else block.first.take(share.places)
+    def _record_kind(self, kind: _Kind, step: ArrayStep) -> Nest:
+        """Returns the rows that each environment has added, if the fragment counts those."""
+        blocks = [step.blocks[position] for position in kind.blocks]
+        block = blocks[0] if len(blocks) == 1 else map_blocks(_end_to_end, "", ..., *blocks)
+        observation = block.observation
+        legal = block.legal_actions
+        agents = step.agent
+        if kind.agents is not None:
+            observation = map_leaves(_flat, observation)
+            legal = map_leaves(_flat, legal)
+            agents = kind.agents
+        envs = kind.envs
         timesteps = AgentTimesteps(
             observation,
             legal,
-            terminal,
-            reward,
-            discount,
-            first,
-            share.agents,
-            self._episodes[share.envs],
-            step.moves[share.envs],
-            share.envs + self._next_step,
-            None if step.state is None else take_rows(step.state, share.envs),
+            block.terminal.ravel(),
+            block.reward.ravel(),
+            block.discount.ravel(),
+            first_flags(block).ravel(),
+            agents,
+            self._episodes[envs],
+            step.moves[envs],
+            envs + self._next_step,
+            None if step.state is None else take_rows(step.state, envs),
         )
-        self._fragments.pairings[share.policy].timesteps.append(timesteps)
-        question = _Question(share, observation, legal)
-        if any_true(terminal):
-            (acting,) = (~terminal).nonzero()
-            question = _Question(share.only(acting), *take_rows((observation, legal), acting))
-        if len(question.share.places):
-            self._questions.setdefault(share.policy, []).append(question)
+        raw_reward = block.raw_reward.ravel()
+        places = None
+        if kind.agents is not None and block.present is not None:
+            places = np.flatnonzero(block.present)
+            if not len(places):
+                return np.zeros_like(self._envs)
+            timesteps = timesteps.only(places)
+            envs = envs[places]
+            raw_reward = raw_reward[places]
+        policy = self._line_ups[envs, timesteps.agent_index] if kind.policy is None else kind.policy
+        self._fragments.record(kind.number, policy, timesteps, raw_reward)
+        rows, shares = _acting(policy, timesteps.terminal)
+        if shares:
+            if rows is not None:
+                places = rows if places is None else places[rows]
+            self._questions.append(_Question(kind, timesteps, envs, rows, places, shares))
+        if not self._fragments.by_agent_steps:
+            return None
+        counted = ~timesteps.first & self._roster.recorded[policy]
+        return np.bincount(envs[counted], minlength=len(self._envs))
+
+
+def _idle(kind: _Kind) -> Nest:
+    return map_leaves(lambda leaf: np.full((len(kind.envs), *leaf.shape), leaf), kind.filler)
+
+
+def _divide(kind: _Kind, values: Nest, actions: Actions) -> None:
+    """Gives each block of a kind its part of the values."""
+    if kind.agents is None:  # in turns, the only block is flat already
+        actions[0] = values
+        return
+    start = 0
+    for position, shape in kind.blocks.items():
+        stop = start + math.prod(shape)
+        own = values if len(kind.blocks) == 1 else take(values, slice(start, stop))
+        actions[position] = map_leaves(lambda x, shape=shape: x.reshape(shape + x.shape[1:]), own)
+        start = stop
+
+
+def _acting(
+    policy: int | np.ndarray, terminal: np.ndarray
+) -> tuple[np.ndarray | None, dict[int, slice]]:
+    """The `rows` and `shares` of a question."""
+    acting = (~terminal).nonzero()[0] if any_true(terminal) else None
+    if isinstance(policy, int):
+        return acting, {policy: slice(None)} if acting is None or len(acting) else {}
+    if acting is not None:
+        policy = policy[acting]
+    order = narrowed(policy).argsort(kind="stable")
+    ordered = policy[order]
+    stops = [*((ordered[1:] != ordered[:-1]).nonzero()[0] + 1).tolist(), len(order)]
+    shares = {ordered.item(a): slice(a, b) for a, b in itertools.pairwise([0, *stops]) if a < b}
+    return order if acting is None else acting[order], shares

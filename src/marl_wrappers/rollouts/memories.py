@@ -1,0 +1,64 @@
+"""Keeps each agent's memory from one action to the next."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from marl_wrappers.core.nests import map_leaves, put, take_rows
+from marl_wrappers.core.types import Nest
+from marl_wrappers.rollouts.policies import PolicyCaller
+
+
+class NewMemory(NamedTuple):
+    form: str
+    slots: np.ndarray
+    values: Nest
+
+
+class Memories:
+    """A slot for each agent in each environment.
+
+    One policy at a time plays in a slot, so all whose memories have one form share a table.
+    """
+
+    def __init__(self, num_agents: int, num_envs: int) -> None:
+        self._num_agents = num_agents
+        self._tables: dict[str | None, Nest] = {}
+        self._episodes = np.full(num_agents * num_envs, -1)
+        """The episode in which each slot was last written."""
+
+    def reserve(self, num_envs: int) -> None:
+        """Makes room for at least this many environments."""
+        missing = num_envs * self._num_agents - len(self._episodes)
+        if missing <= 0:
+            return
+        added = max(missing, len(self._episodes))
+
+        def longer(leaf: np.ndarray) -> np.ndarray:
+            return np.concatenate([leaf, np.zeros((added, *leaf.shape[1:]), leaf.dtype)])
+
+        self._tables = {form: map_leaves(longer, table) for form, table in self._tables.items()}
+        self._episodes = np.append(self._episodes, np.full(added, -1))
+
+    def slots(self, envs: np.ndarray, agents: np.ndarray) -> np.ndarray:
+        return envs * self._num_agents + agents  # type: ignore[no-any-return]
+
+    def episodes(self, slots: np.ndarray) -> np.ndarray:
+        """The episode from which each slot has its memory."""
+        return self._episodes.take(slots)
+
+    def recall(self, caller: PolicyCaller, slots: np.ndarray) -> Nest:
+        """A copy of what these slots hold, in the form of a policy's memory."""
+        if caller.memory_form not in self._tables:
+            self._tables[caller.memory_form] = map_leaves(
+                lambda leaf: np.zeros((len(self._episodes), *leaf.shape), leaf.dtype),
+                caller.memory_model,
+            )
+        return take_rows(self._tables[caller.memory_form], slots)
+
+    def keep(self, new: Iterable[NewMemory], slots: np.ndarray, episodes: np.ndarray) -> None:
+        """Stores memories, and then the `episodes` of all the slots that they are among."""
+        for form, own_slots, values in new:
+            put(self._tables[form], own_slots, values)
+        self._episodes[slots] = episodes
