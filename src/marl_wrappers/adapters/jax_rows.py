@@ -90,6 +90,15 @@ class JaxRows:
         compiled = jax.jit(lambda leaves, given: function(self._structure.unflatten(leaves), given))
         return lambda given: compiled(self._leaves, given)
 
+    def snapshot(self) -> tuple[list[Raw], Raw]:
+        return self._leaves, self._counts  # JAX's arrays never change
+
+    def restore(self, snapshot: tuple[list[Raw], Raw], seeds: np.ndarray | None) -> None:
+        self._leaves, self._counts = snapshot
+        self._orders[:] = 0
+        if seeds is not None:
+            self._counts = jnp.asarray(np.vstack([seeds, np.asarray(self._counts)[1:]]), np.int32)
+
     def step(self, actions: Nest, rows: np.ndarray) -> None:
         self._actions = jax.tree.map(
             lambda like, given: np.array(given, like.dtype), self._actions, actions

@@ -116,6 +116,12 @@ class JaxMarlAdapter(BatchedParallelAdapter):
     def report(self) -> BatchedStep:
         return BatchedStep(*self._rows.advance())
 
+    def snapshot(self) -> Any:
+        return self._rows.snapshot()
+
+    def restore(self, snapshot: Any, seeds: np.ndarray | None) -> None:
+        self._rows.restore(snapshot, seeds)
+
     def state_space(self) -> Space | None:
         return self._state_space
 

@@ -1,5 +1,6 @@
 """OpenSpiel's sequential and simultaneous games, on `pyspiel` directly."""
 
+import abc
 import copy
 import functools
 import math
@@ -12,8 +13,9 @@ import pyspiel
 from gymnasium import spaces
 from open_spiel.python import observation as observers
 
-from marl_wrappers.adapters.openspiel_chance import CHANCE, Chance
+from marl_wrappers.adapters.openspiel_chance import CHANCE, Chance, SavedChance
 from marl_wrappers.adapters.openspiel_games import refusal, try_out
+from marl_wrappers.adapters.openspiel_positions import SavedPosition, play_history
 from marl_wrappers.core.adapter import Adapter, JointStep, ParallelAdapter, SequentialAdapter, Turn
 from marl_wrappers.core.errors import BackendError, IllegalActionError, WarnOnce
 from marl_wrappers.core.kernels import any_true, mask_filler, mask_of
@@ -87,7 +89,10 @@ def _observer(game: Any, method: str, space: Space) -> Any:
     if space.shape is None or _written_in_python(game):  # whose buffers can be silently wrong
         return None
     recall = observers.INFO_STATE_OBS_TYPE if method == "information_state_tensor" else None
-    observer = observers.make_observation(game, recall)
+    try:
+        observer = observers.make_observation(game, recall)
+    except pyspiel.SpielError:  # it looks at the first state, which an EFG game's chance refuses
+        return None
     if (
         observer is None
         or observer.tensor is None
@@ -136,12 +141,33 @@ class OpenSpielAdapter(Adapter):
 
     def begin(self, seed: int | None, options: Options) -> int:
         """Starts a game, and returns its first player."""
-        if options:
-            self._warn_once(
-                "options", f"OpenSpiel takes no reset options, so {options} is ignored."
-            )
         self.position = self.chance.new_state(seed)
+        if options:
+            self._heed(options)
         return self.chance.resolve(self.position)
+
+    def _heed(self, options: dict[str, Any]) -> None:
+        if ignored := [name for name in options if name != "history"]:
+            self._warn_once(
+                "options", f"OpenSpiel's one reset option is 'history', so {ignored} is ignored."
+            )
+        if options.get("history") is not None:
+            play_history(self.position, options["history"])
+            if self.position.is_terminal():
+                raise ValueError("The history ends the game, so nobody can act after it.")
+
+    def snapshot(self) -> tuple[SavedPosition, SavedChance]:
+        return SavedPosition(self.game, self.position), self.chance.snapshot()
+
+    def restore(self, snapshot: tuple[SavedPosition, SavedChance], seed: int | None) -> None:
+        position, chance = snapshot
+        self.position = position.state_of(self.game)
+        self.chance.restore(chance, seed)
+        self._resume(self.position.current_player())
+
+    @abc.abstractmethod
+    def _resume(self, player: int) -> None:
+        """Works out again what the next `step` needs to know about the position."""
 
     def _too_many_actions(self, player: int) -> BackendError:
         return BackendError(
@@ -215,6 +241,11 @@ class _TurnAdapter(OpenSpielAdapter, SequentialAdapter):
         self._mover = self.begin(seed, options)
         return _turn(self._mover, *self._no_rewards)
 
+    def _resume(self, player: int) -> None:
+        self._mover = player
+        if player != _TERMINAL:
+            self._masks[player] = self._mask_makers[player](tuple(self.position.legal_actions()))
+
     def step(self, action: int) -> Turn:
         state = self.position
         if not self._masks[self._mover][action]:
@@ -234,6 +265,9 @@ class _TurnAdapter(OpenSpielAdapter, SequentialAdapter):
 class _SimultaneousAdapter(OpenSpielAdapter, ParallelAdapter):
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> JointStep:
         return self._report(self.begin(seed, options), {})
+
+    def _resume(self, player: int) -> None:
+        self._report(player, {})
 
     def step(self, actions: dict[Agent, Any]) -> JointStep:
         for agent, action in actions.items():

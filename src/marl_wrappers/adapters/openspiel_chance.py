@@ -1,10 +1,11 @@
 """Chance in OpenSpiel's games, and how a seed reaches it."""
 
+import copy
 import functools
 import random
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyspiel
 
@@ -26,6 +27,11 @@ def _games_within(parameters: dict[str, Any]) -> Iterator[dict[str, Any]]:
             yield from _games_within(value)
 
 
+class SavedChance(NamedTuple):
+    random_state: tuple[Any, ...]
+    sampler: Any
+
+
 class Chance:
     """Samples a game's chance, whether the game lists the outcomes or draws them inside."""
 
@@ -33,6 +39,8 @@ class Chance:
         self._game = game
         self._random = random.Random()
         self._sampler = sampler
+        self._saved: SavedChance | None = None
+        """The latest snapshot, until chance moves on. Making one takes as long as a move."""
         self._parameters = game.get_parameters() | {"name": game.get_type().short_name}
         # A nested game lists only the parameters that were given, so its type must tell.
         games = [
@@ -47,6 +55,7 @@ class Chance:
             self._seed(seed)
         if self._seedable and not self._own_seed:
             # Such games keep their generator on the Game, so seeding means loading again.
+            self._saved = None
             inner_seed = self._random.getrandbits(30) if seed is None else seed
             for parameters in self._seedable:
                 parameters["rng_seed"] = inner_seed
@@ -54,7 +63,26 @@ class Chance:
             self._game = pyspiel.load_game(given.pop("name"), given)
         return self._game.new_initial_state()
 
+    def snapshot(self) -> SavedChance:
+        if self._saved is None:
+            if self._seedable:
+                raise TypeError(
+                    f"A snapshot cannot copy {self._game}, which draws from a generator that "
+                    "OpenSpiel keeps hidden. Replay its actions after reset(seed=...) instead."
+                )
+            self._saved = SavedChance(self._random.getstate(), copy.deepcopy(self._sampler))
+        return self._saved
+
+    def restore(self, saved: SavedChance, seed: int | None) -> None:
+        if saved is not self._saved:
+            self._random.setstate(saved.random_state)
+            self._sampler = saved.sampler and copy.deepcopy(saved.sampler)
+            self._saved = saved
+        if seed is not None:
+            self._seed(seed)
+
     def _seed(self, seed: int) -> None:
+        self._saved = None
         self._random.seed(seed)
         self._own_seed = False
         if self._sampler is None or type(self._sampler).__module__.startswith("open_spiel."):
@@ -70,6 +98,7 @@ class Chance:
     def resolve(self, state: Any) -> int:
         """Plays chance nodes, and returns the player that follows them."""
         while (player := state.current_player()) == CHANCE:
+            self._saved = None
             if self._sampler is not None:
                 state.apply_action(self._sampler(state))
                 continue

@@ -97,6 +97,13 @@ class PgxAdapter(BatchedSequentialAdapter):
         terminated, truncated = turn[2:] != 0
         return BatchedTurn(self._movers, rewards, terminated, truncated)
 
+    def snapshot(self) -> Any:
+        return self._rows.snapshot(), self._viewers, self._movers, self._observations, self._masks
+
+    def restore(self, snapshot: Any, seeds: np.ndarray | None) -> None:
+        rows, self._viewers, self._movers, self._observations, self._masks = snapshot
+        self._rows.restore(rows, seeds)
+
     def observe(self, agents: np.ndarray) -> tuple[Any, Any]:
         masks = self._masks.copy()
         masks[agents != self._movers] = True  # Pgx knows only the mover's, which may show its cards

@@ -1,0 +1,74 @@
+"""Positions of OpenSpiel's games: reached by a history of actions, or copied."""
+
+import reprlib
+from collections.abc import Iterator, Sequence
+from numbers import Integral
+from typing import Any
+
+from marl_wrappers.core.errors import IllegalActionError
+
+_PASS = [0, -1]
+"""How OpenSpiel writes the part of a joint move whose player has none."""
+
+
+def moves_of(state: Any, history: Sequence[int]) -> Iterator[Sequence[int]]:
+    """Plays checked actions, and yields each move first: one action, or one for each player."""
+    done = 0
+    while done < len(history):
+        if state.is_simultaneous_node():
+            offers = [state.legal_actions(player) or _PASS for player in range(state.num_players())]
+        else:
+            offers = [state.legal_actions()]
+        move = history[done : done + len(offers)]
+        for place, (action, legal) in enumerate(zip(move, offers, strict=False), done):
+            if not isinstance(action, Integral) or action not in legal:
+                allowed = f"Allowed: {reprlib.repr(legal)}" if legal else "The game is over by then"
+                whose = ", where chance moves" if state.is_chance_node() else ""
+                raise IllegalActionError(
+                    f"The action {action!r} at index {place} of the history is illegal{whose}. "
+                    f"{allowed}."
+                )
+        if len(move) < len(offers):
+            raise IllegalActionError(
+                f"The history ends within a joint move. From index {done} on, it needs an action "
+                f"for each of the {len(offers)} players."
+            )
+        yield move
+        if state.is_simultaneous_node():
+            state.apply_actions(move)
+        else:
+            state.apply_action(move[0])
+        done += len(move)
+
+
+def play_history(state: Any, history: Any) -> None:
+    if isinstance(history, (str, dict, set)) or not hasattr(history, "__len__"):
+        raise TypeError(f"A history is a list of action numbers, not {reprlib.repr(history)}.")
+    for _ in moves_of(state, list(history)):
+        pass
+
+
+class SavedPosition:
+    """A copy of a state. It travels as its history, since some games unpickle broken."""
+
+    __slots__ = ("_game", "_history", "_state")
+
+    def __init__(self, game: Any, state: Any) -> None:
+        self._game = game  # which a state of a game written in Python does not keep alive
+        self._state = state.clone()
+
+    def state_of(self, game: Any) -> Any:
+        """A new copy, for this game or an equal one."""
+        if self._state is None:
+            state = game.new_initial_state()
+            play_history(state, self._history)
+            self._game = game
+            self._state = state
+        return self._state.clone()
+
+    def __getstate__(self) -> tuple[list[int]]:
+        return (self._history if self._state is None else self._state.history(),)
+
+    def __setstate__(self, saved: tuple[list[int]]) -> None:
+        self._history: list[int] = saved[0]
+        self._state = None

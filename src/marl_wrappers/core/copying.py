@@ -1,0 +1,163 @@
+"""Copies the attributes of live objects, such as a backend, so that they can be put back later."""
+
+import io
+import pickle
+import random
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from marl_wrappers.core.types import Raw
+
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+
+
+class _Plain:
+    """An object of a larger class has fields outside its `__dict__`."""
+
+
+class AttributeCopy:
+    """The attributes of some owners, and all that those lead to, frozen as bytes.
+
+    Args:
+        owners: They stay the same objects, and `restore` replaces their attributes.
+        kept: Objects that the owners may refer to, and that are neither copied nor changed.
+
+    Raises:
+        TypeError: Something cannot be copied.
+    """
+
+    def __init__(self, owners: Sequence[Raw], kept: Sequence[Raw] = ()) -> None:
+        file = io.BytesIO()
+        pickler = _Pickler(file, [*owners, *kept])
+        for owner in owners:
+            try:
+                if type(owner).__basicsize__ > _Plain.__basicsize__:
+                    raise TypeError("it has fields outside its __dict__")
+                pickler.dump(vars(owner))
+            except Exception as error:
+                raise TypeError(
+                    f"A snapshot cannot copy {type(owner).__name__}: {error}. An adapter with "
+                    "snapshot() and restore() methods of its own can tell what to copy."
+                ) from error
+        pickler.dump(list(pickler.generators))
+        self._bytes = file.getvalue()
+        self._code = pickler.code
+        if "pymunk" in pickler.packages:
+            # Its copies lose the solver's last guess. They agree with each other, so we play on one.
+            self.restore(owners, kept, None)
+
+    def restore(self, owners: Sequence[Raw], kept: Sequence[Raw], seed: int | None) -> None:
+        """Takes objects like those that were copied. A seed reseeds all their generators."""
+        unpickler = _Unpickler(io.BytesIO(self._bytes), [*owners, *kept, *self._code])
+        attributes = [unpickler.load() for _ in owners]
+        if seed is not None:
+            _reseed(unpickler.load(), seed)
+        for owner, own in zip(owners, attributes, strict=True):
+            vars(owner).clear()
+            vars(owner).update(own)
+
+
+def _reseed(generators: list[Raw], seed: int) -> None:
+    seeds = np.random.SeedSequence(seed).generate_state(len(generators)).tolist()
+    for generator, own in zip(generators, seeds, strict=True):
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+        else:
+            generator.seed(own)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Leaves out the live objects and all code, and notes the generators that it meets."""
+
+    def __init__(self, file: io.BytesIO, live: Sequence[Raw]) -> None:
+        super().__init__(file)
+        self._places = {id(each): place for place, each in enumerate(live)}
+        self._live_count = len(live)
+        self.code: list[Raw] = []
+        self.generators: list[Raw] = []
+        self.packages: set[str] = set()
+
+    def persistent_id(self, value: Raw) -> int | None:
+        if id(value) not in self._places and _is_code(value):
+            self._places[id(value)] = self._live_count + len(self.code)
+            self.code.append(value)
+        return self._places.get(id(value))
+
+    def reducer_override(self, value: Raw) -> Any:
+        package = getattr(type(value), "__module__", "").partition(".")[0]
+        self.packages.add(package)
+        if isinstance(value, _GENERATORS):
+            self.generators.append(value)
+        elif type(value) is np.ndarray and _is_view(value):
+            offset = value.ctypes.data - value.base.ctypes.data  # type: ignore[union-attr]
+            return np.ndarray, (value.shape, value.dtype, value.base, offset, value.strides)
+        elif "_ezpickle_args" in getattr(value, "__dict__", ()):  # it would become a new game
+            return object.__new__, (type(value),), vars(value), None, None, _set_attributes
+        elif package == "pygame":
+            return _pygame_recipe(value)
+        return super().reducer_override(value)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, left_out: list[Raw]) -> None:
+        super().__init__(file)
+        self._left_out = left_out
+
+    def persistent_load(self, place: int) -> Raw:
+        return self._left_out[place]
+
+
+def _is_code(value: Raw) -> bool:
+    """A closure is not just code, since it may hold a part of the game."""
+    if isinstance(value, types.FunctionType):
+        return not value.__closure__
+    return isinstance(value, (type, types.ModuleType))
+
+
+def _is_view(array: np.ndarray) -> bool:
+    """Whether it shares its values with another array. Plain pickling would part the two."""
+    base = array.base
+    return type(base) is np.ndarray and base.flags.forc and not base.dtype.hasobject
+
+
+def _set_attributes(owner: Raw, attributes: dict[str, Raw]) -> None:
+    vars(owner).update(attributes)
+
+
+def _pygame_recipe(value: Raw) -> Any:
+    """Games that draw hold these, whether they are rendered or not, and some observe the screen."""
+    pygame = sys.modules["pygame"]
+    if isinstance(value, pygame.Surface):
+        if value is pygame.display.get_surface():
+            return pygame.display.get_surface, ()
+        alpha = value.get_flags() & pygame.SRCALPHA
+        form = (value.get_size(), alpha, value.get_bitsize(), value.get_masks())
+        palette = value.get_palette() if value.get_bitsize() == 8 else None
+        return _surface, (form, value.get_buffer().raw, palette, value.get_colorkey())
+    if isinstance(value, pygame.time.Clock):
+        return pygame.time.Clock, ()
+    if type(value).__module__.endswith("freetype"):
+        return _font, (value.path, value.size)
+    return NotImplemented
+
+
+def _surface(form: tuple[Raw, ...], pixels: bytes, palette: Raw, colorkey: Raw) -> Raw:
+    import pygame
+
+    surface = pygame.Surface(*form)
+    surface.get_buffer().write(pixels)
+    if palette:
+        surface.set_palette(palette)
+    surface.set_colorkey(colorkey)
+    return surface
+
+
+def _font(path: str, size: float) -> Raw:
+    import pygame.freetype
+
+    return pygame.freetype.Font(path, size)
