@@ -2,13 +2,16 @@
 
 import abc
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
 
 from marl_wrappers.core.attributes import Visit, visit_rows
 from marl_wrappers.core.layout import Layout
+from marl_wrappers.core.nests import map_leaves, put
 from marl_wrappers.core.statistics import Statistic, StatisticsTree
 from marl_wrappers.core.step import Actions, ArrayStep
-from marl_wrappers.core.types import Agent, Infos, Nest, Options, Raw, Rows
+from marl_wrappers.core.types import Agent, Infos, Nest, Options, Origin, Raw, Rows, Saved
 
 
 class ArrayEnv(abc.ABC):
@@ -72,6 +75,18 @@ class ArrayEnv(abc.ABC):
         """Applies a function to the backends of some rows, in whichever process they are."""
         return visit_rows(visit, self.backends(), rows)
 
+    @abc.abstractmethod
+    def origin(self) -> Origin:
+        """What it was made from."""
+
+    @abc.abstractmethod
+    def snapshot(self) -> Saved:
+        """A copy of all that decides the steps to come, except for running statistics."""
+
+    @abc.abstractmethod
+    def restore(self, saved: Saved, seeds: Sequence[int] | None) -> None:
+        """Takes a snapshot of the same origin. With seeds, all chance to come is drawn anew."""
+
     def get_statistics(self) -> StatisticsTree:
         return ()
 
@@ -97,8 +112,12 @@ class Layer(ArrayEnv):
     Attributes:
         inner: The environment beneath.
         memory: The arrays, with an axis of environments first, that it keeps between steps.
+        remembered: The names of other attributes that a snapshot must hold. Their values are
+            replaced, and never changed in place.
         statistics: Its running statistics, by name.
     """
+
+    remembered: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, inner: ArrayEnv, layout: Layout | None = None) -> None:
         self.inner = inner
@@ -144,6 +163,21 @@ class Layer(ArrayEnv):
 
     def visit(self, visit: Visit, rows: Sequence[int]) -> list[Any]:
         return self.inner.visit(visit, rows)
+
+    def origin(self) -> Origin:
+        return self.inner.origin()
+
+    def snapshot(self) -> Saved:
+        inner = self.inner.snapshot()
+        memory = map_leaves(np.array, self.memory) if self.memory else None
+        return inner, memory, {name: getattr(self, name) for name in self.remembered}
+
+    def restore(self, saved: Saved, seeds: Sequence[int] | None) -> None:
+        inner, memory, attributes = saved
+        self.inner.restore(inner, seeds)
+        if memory:
+            put(self.memory, ..., memory)
+        vars(self).update(attributes)
 
     def get_statistics(self) -> StatisticsTree:
         return self.inner.get_statistics(), *(each.get() for each in self.statistics.values())

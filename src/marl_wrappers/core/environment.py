@@ -17,11 +17,12 @@ from marl_wrappers.core.layout import Group, Layout
 from marl_wrappers.core.lifecycle import Lifecycle
 from marl_wrappers.core.rows import chosen_rows
 from marl_wrappers.core.seeding import row_seeds
+from marl_wrappers.core.snapshots import Snapshot, check_origin
 from marl_wrappers.core.spaces import Space, batched_spec, spec_of
 from marl_wrappers.core.statistics import merged_state, with_frozen, with_state
 from marl_wrappers.core.step import LAST, ArrayStep, FinishedEpisode
 from marl_wrappers.core.timesteps import format_for
-from marl_wrappers.core.types import OLT, Agent, EnvType, Nest
+from marl_wrappers.core.types import OLT, Agent, EnvType, Nest, Origin
 
 REWARD_SPEC = specs.Array((), np.float32, "reward")
 DISCOUNT_SPEC = specs.BoundedArray((), np.float32, 0, 1, "discount")
@@ -129,6 +130,40 @@ class Environment(_Base):
         """The backend's picture or text, according to its `render_mode`."""
         self._stack.check_idle()
         return _by_row(self, self._stack.render())
+
+    def snapshot(self) -> Snapshot:
+        """A copy of the position for `restore`: the backend, chance and the wrappers' memory.
+
+        It holds what is hidden from the agents too, but no running statistics.
+
+        Raises:
+            TypeError: The backend or a wrapper cannot be copied. The episode can go on.
+        """
+        if self._stack.awaiting() is None:
+            raise RuntimeError("No episode is under way. Call reset() before snapshot().")
+        return Snapshot(self._origin, self._stack.snapshot())
+
+    def restore(self, snapshot: Snapshot, seed: int | Sequence[int] | None = None) -> TimeStep:
+        """Goes back to a snapshot, and returns the timestep that was the latest then.
+
+        Args:
+            snapshot: Of this environment, or of one that was made the same way.
+            seed: Draws all chance to come anew. Without it, the same actions give the same future.
+
+        Raises:
+            ValueError: The snapshot is of another kind of environment. Nothing has changed.
+        """
+        stack = self._stack
+        stack.check_idle()
+        check_origin(snapshot, self._origin)
+        seeds = None if seed is None else row_seeds(seed, self.num_envs)
+        try:
+            stack.restore(snapshot.saved, seeds)
+            self._first_sent = False
+            return self._timestep_format.timestep(stack.status.latest)  # type: ignore[arg-type]
+        except KeyboardInterrupt:
+            stack.abandon()
+            raise
 
     def call(
         self,
@@ -315,6 +350,14 @@ class Environment(_Base):
         """Resumes updating all running statistics."""
         self._stack.set_statistics(with_frozen(self._stack.get_statistics(), False))
 
+    @cached_property
+    def _origin(self) -> Origin:
+        if not overrides(self, "restore"):  # it would give a timestep that they have not changed
+            refuse_overrides(self, ["step", "reset"], "restore()")
+        groups = self._layout.groups.items()
+        spaces = (f"{name} {g.agents} in {g.observation_space}, {g.action_space}" for name, g in groups)
+        return f"num_envs={self.num_envs}", self._stack.origin(), tuple(spaces)
+
     @property
     def _layout(self) -> Layout:
         return self._stack.layout
@@ -366,7 +409,7 @@ def array_env(env: Environment) -> Lifecycle:
 
 def add_layer(env: Environment, layer: Layer) -> None:
     """Makes a layer around `array_env(env).inner` part of a wrapper that is being built."""
-    env._stack = Lifecycle(layer, env._stack.status)
+    env._stack = Lifecycle(layer, env._stack.status, env._stack.wrappers)
     env._timestep_format = format_for(layer.layout)
 
 

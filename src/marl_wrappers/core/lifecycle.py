@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,8 @@ from marl_wrappers.core.array_env import ArrayEnv, Layer, beneath
 from marl_wrappers.core.rows import merge_rows
 from marl_wrappers.core.seeding import wrapper_generator
 from marl_wrappers.core.step import Actions, ArrayStep
-from marl_wrappers.core.types import Options, Rows
+from marl_wrappers.core.types import Options, Origin, Rows, Saved
+from marl_wrappers.core.wrapper_memory import WrapperMemory, is_ours
 
 
 @dataclasses.dataclass(slots=True)
@@ -39,13 +41,24 @@ class Status:
     seeds: Sequence[int] | None = None
     generators: dict[int, np.random.Generator] = dataclasses.field(default_factory=dict)
 
+    def generator(self, depth: int) -> np.random.Generator:
+        if depth not in self.generators:
+            self.generators[depth] = wrapper_generator(self.seeds, depth)
+        return self.generators[depth]
+
 
 class Lifecycle(Layer):
-    """What `array_env` returns. Call `awaiting` to learn whether to step or to reset."""
+    """What `array_env` returns. Call `awaiting` to learn whether to step or to reset.
 
-    def __init__(self, inner: ArrayEnv, status: Status) -> None:
+    Attributes:
+        wrappers: Those of its environment, from the innermost out.
+    """
+
+    def __init__(self, inner: ArrayEnv, status: Status, wrappers: tuple[Any, ...] = ()) -> None:
         super().__init__(inner)
         self.status = status
+        self.wrappers = wrappers
+        self._has_foreign_wrapper = not all(map(is_ours, wrappers))
 
     def awaiting(self) -> ArrayStep | None:
         """The step that the next actions answer, or None if a reset must come first."""
@@ -61,10 +74,35 @@ class Lifecycle(Layer):
         return None
 
     def seed(self, seeds: Sequence[int]) -> None:
+        self._seed_wrappers(seeds)
+        self.inner.seed(seeds)
+
+    def _seed_wrappers(self, seeds: Sequence[int]) -> None:
         self.status.seeds = seeds
         for depth, generator in self.status.generators.items():  # in place: a wrapper may hold it
             generator.bit_generator.state = wrapper_generator(seeds, depth).bit_generator.state
-        self.inner.seed(seeds)
+
+    def origin(self) -> Origin:
+        return self.inner.origin(), *(wrapper._settings() for wrapper in self.wrappers)
+
+    def snapshot(self) -> Saved:
+        status = self.status
+        memory = WrapperMemory(self) if self._has_foreign_wrapper else None
+        latest = status.latest and status.latest.detached()
+        playable = status.driver is self.inner
+        return self.inner.snapshot(), memory, latest, playable, status.options, status.seeds
+
+    def restore(self, saved: Saved, seeds: Sequence[int] | None) -> None:
+        status = self.status
+        status.driver = None
+        inner, memory, latest, playable, status.options, status.seeds = saved
+        self.inner.restore(inner, seeds)
+        if memory is not None:
+            memory.restore(self, seeds)
+        if seeds is not None:
+            self._seed_wrappers(seeds)
+        status.latest = latest and latest.detached()
+        status.driver = self.inner if playable else None
 
     def restart(self) -> ArrayStep:
         """The reset that a step stands for when there is no episode to continue."""

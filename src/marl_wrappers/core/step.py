@@ -10,6 +10,7 @@ import numpy as np
 from dm_env import StepType
 
 from marl_wrappers.core.layout import Layout
+from marl_wrappers.core.nests import map_leaves
 from marl_wrappers.core.types import Agent, Array, Nest, Raw, Rows
 
 # Looking up an enum's member is slow enough to show on the step path.
@@ -123,6 +124,22 @@ class ArrayStep:
         """The step as it is now, with the same arrays. Layers above replace the original's."""
         blocks = [Block(*_block_fields(block)) for block in self.blocks]
         return ArrayStep(self.step_type, blocks, self.moves, self.agent, self.state, self.rows)
+
+    def detached(self) -> "ArrayStep":
+        """A copy with its own arrays, where a caller may get these and write into them."""
+        step = self.copy()
+        step.finished = self.finished
+        if step.state is not None:
+            step.state = map_leaves(own_copy, step.state)
+        for block in step.blocks:
+            block.observation = map_leaves(own_copy, block.observation)
+            block.legal_actions = map_leaves(own_copy, block.legal_actions)
+        return step
+
+
+def own_copy(leaf: Array) -> Array:
+    """Numbers and texts cannot change, and need none."""
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 _block_fields = attrgetter(*(field.name for field in dataclasses.fields(Block)))

@@ -41,3 +41,9 @@ class EnvType(enum.StrEnum):
 
     PARALLEL = "parallel"
     SEQUENTIAL = "sequential"
+
+
+Saved: TypeAlias = Any
+"""One part of a snapshot. Only its maker reads it, and nobody changes it."""
+Origin: TypeAlias = tuple["str | Origin", ...]
+"""Texts that are equal for environments that were made the same way."""

@@ -22,7 +22,7 @@ from marl_wrappers.core.rows import row_numbers
 from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.core.statistics import StatisticsTree
 from marl_wrappers.core.step import Actions, ArrayStep
-from marl_wrappers.core.types import Agent, Infos, Nest, Options, Raw, Rows
+from marl_wrappers.core.types import Agent, Infos, Nest, Options, Origin, Raw, Rows, Saved
 from marl_wrappers.vector.buffer import StepBuffer, bytes_per_step
 from marl_wrappers.vector.joined import RowRecipe
 from marl_wrappers.vector.memory import SharedMemory
@@ -174,6 +174,26 @@ class WorkerPool(ArrayEnv):
         for position, answer in answers.items():
             results.update(zip(own[position], pickle.loads(answer)))
         return [results[row] for row in rows]
+
+    def origin(self) -> Origin:
+        return f"num_workers={len(self._workers)}, restart={self._restart}", *self._call_all(methodcaller("origin"))
+
+    def snapshot(self) -> Saved:
+        shares = self._request(Share.snapshot, dict.fromkeys(range(len(self._workers)), ()))
+        for refusal in shares.values():
+            if isinstance(refusal, TypeError):
+                raise refusal
+        return shares, frozenset(self._last_moves), self._pickled_options
+
+    def restore(self, saved: Saved, seeds: Sequence[int] | None) -> None:
+        shares, last_moves, self._pickled_options = saved
+        self._last_moves = set(last_moves)
+        self._stepping = {}
+        arguments = {
+            position: (shares[position], seeds and seeds[worker.rows.start : worker.rows.stop])
+            for position, worker in enumerate(self._workers)
+        }
+        self._request(Share.restore, arguments)
 
     def get_statistics(self) -> StatisticsTree:
         if leaves(self._statistics):

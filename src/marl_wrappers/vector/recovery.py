@@ -14,6 +14,8 @@ from marl_wrappers.vector.pool import WorkerPool
 class Recovery(Layer):
     """Holds lost rows still while it makes up their closing steps, and then resets them."""
 
+    remembered = ("_options",)
+
     def __init__(self, pool: WorkerPool) -> None:
         super().__init__(pool)
         self._pool = pool
@@ -28,6 +30,7 @@ class Recovery(Layer):
             groups[name] = {"seen": seen, "playing": np.zeros(members, bool)}
         space = self.layout.state_space
         self.memory = {
+            "lost": self._lost,
             "groups": groups,
             "ended": np.ones(rows, bool),
             "moves": np.zeros(rows, np.int64),

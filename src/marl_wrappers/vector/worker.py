@@ -108,6 +108,15 @@ class Share:
         visit = pickle.loads(pickled_visit)
         return self.call(lambda env: visit_rows(visit, env.backends(), rows, self._rows.start))
 
+    def snapshot(self) -> bytes | TypeError:
+        try:
+            return cloudpickle.dumps(self._env.snapshot())  # type: ignore[no-any-return]
+        except TypeError as refusal:
+            return TypeError(str(refusal))
+
+    def restore(self, pickled: bytes, seeds: Sequence[int] | None) -> None:
+        self._env.restore(pickle.loads(pickled), seeds)
+
     def _publish(self, step: ArrayStep) -> list[np.ndarray]:
         self._buffer.write(step)
         return self._buffer.texts

@@ -1,5 +1,6 @@
 """The classes that wrappers derive from. Each adds a layer that calls its hooks."""
 
+import inspect
 import reprlib
 from collections.abc import Iterator
 from typing import Any, Self, cast
@@ -8,8 +9,9 @@ import numpy as np
 
 from marl_wrappers.core.array_env import Layer
 from marl_wrappers.core.environment import Environment, add_layer, array_env, refuse_overrides
+from marl_wrappers.core.lifecycle import Lifecycle
 from marl_wrappers.core.nests import map_leaves, zeros
-from marl_wrappers.core.seeding import wrapper_generator
+from marl_wrappers.core.snapshots import setting_text
 from marl_wrappers.core.spaces import Space, supported_space
 from marl_wrappers.core.step import Block
 from marl_wrappers.core.types import Nest
@@ -27,11 +29,8 @@ class _SeededGenerator:
     def __get__(self, wrapper: "Wrapper | None", owner: type) -> np.random.Generator:
         if wrapper is None:
             raise AttributeError("Only an instance has rng.")
-        status = array_env(wrapper).status
-        depth = len(list(wrappers_of(wrapper)))
-        if depth not in status.generators:
-            status.generators[depth] = wrapper_generator(status.seeds, depth)
-        return status.generators[depth]
+        stack = array_env(wrapper)
+        return stack.status.generator(len(stack.wrappers))
 
 
 class Wrapper(Environment):
@@ -45,19 +44,32 @@ class Wrapper(Environment):
 
     rng = _SeededGenerator()
     _arguments: str
+    _given: tuple[list[str], dict[str, str]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         wrapper = super().__new__(cls)
         shown = [reprlib.repr(value) for value in args[1:]]
         shown += [f"{key}={reprlib.repr(value)}" for key, value in kwargs.items() if key != "env"]
         wrapper._arguments = "".join(f", {text}" for text in shown)
+        by_name = {name: setting_text(value) for name, value in kwargs.items()}
+        wrapper._given = list(map(setting_text, args)), by_name
         return wrapper
 
     def __init__(self, env: Environment) -> None:
         check_adapted(self, env)
         refuse_overrides(env, ["step", "reset"], "a wrapper around it")
         self.env = env
-        super().__init__(array_env(env))
+        stack = array_env(env)
+        super().__init__(Lifecycle(stack.inner, stack.status, (*stack.wrappers, self)))
+
+    def _settings(self) -> str:
+        """Its class and its arguments, however they were given."""
+        signature = inspect.signature(type(self).__init__)
+        defaults = {name: setting_text(each.default) for name, each in signature.parameters.items()}
+        positional, by_name = self._given
+        given = defaults | signature.bind_partial("", *positional, **by_name).arguments
+        settings = [f"{name}={text}" for name, text in given.items() if name not in ("self", "env")]
+        return f"{type(self).__name__}({', '.join(settings)})"
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.env!r}{self._arguments})"

@@ -1,6 +1,5 @@
 """`FrameSkip`."""
 
-import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -102,6 +101,8 @@ class _SkipLayer(Layer):
     step stops early, the episode beneath is still running: the row is `cut`, and is reset next.
     """
 
+    remembered = ("_options",)
+
     def __init__(self, inner: ArrayEnv, n: int) -> None:
         super().__init__(inner)
         self._n = n
@@ -163,7 +164,7 @@ class _SkipLayer(Layer):
             if not any_true(going):
                 break
             if not all_equal(going, True) or any(any_true(each.terminal) for each in step.blocks):
-                _copy_views(step)
+                step = step.detached()  # with `copy=False`, the next step overwrites its arrays
             rows = row_numbers(self.layout, step.rows)[going.reshape(-1)]
             if count == self._n and any_true(last_move := self.memory["last_move"][rows]):
                 self.inner.truncate_after_move(rows[last_move].tolist())
@@ -239,9 +240,3 @@ class _SkipLayer(Layer):
         return [take(values, places) for values in self._actions]
 
 
-def _copy_views(step: ArrayStep) -> None:
-    """With `copy=False`, the next step overwrites these arrays."""
-    step.state = map_leaves(copy.copy, step.state)
-    for block in step.blocks:
-        block.observation = map_leaves(np.array, block.observation)
-        block.legal_actions = map_leaves(np.array, block.legal_actions)

@@ -17,7 +17,7 @@ from marl_wrappers.core.rows import block_index, row_numbers
 from marl_wrappers.core.seeding import RowStreams
 from marl_wrappers.core.spaces import batched_spec
 from marl_wrappers.core.step import FIRST, Actions, ArrayStep, Block, first_flags
-from marl_wrappers.core.types import Array, Nest, Rows
+from marl_wrappers.core.types import Array, Nest, Rows, Saved
 from marl_wrappers.wrappers.base import ObservationWrapper, Wrapper, declare_memory
 from marl_wrappers.wrappers.context import pushed_frames
 from marl_wrappers.wrappers.layers import trusted
@@ -54,16 +54,32 @@ class _StickyLayer(Layer):
         self.memory["streams"] = self._streams.keys
         self.memory["agent"] = np.zeros(layout.batch_shape, np.int64)
         self.memory["previous"] = {}
+        self.memory["possible"] = {}
         self.memory["sticks"] = {}
         for name, group in layout.block_groups.items():
             members = (*layout.batch_shape, len(group.agents))
             self.memory["previous"][name] = zeros(group.action_spec, members)
             put(self.memory["previous"][name], ..., group.checker.filler)
+            self.memory["possible"][name] = np.zeros(members, bool)
             self.memory["sticks"][name] = np.zeros(members, bool)
 
     def seed(self, seeds: Sequence[int]) -> None:
         self._streams.restart(seeds)
         self.inner.seed(seeds)
+
+    def restore(self, saved: Saved, seeds: Sequence[int] | None) -> None:
+        super().restore(saved, seeds)
+        if seeds is None:
+            return
+        rows = row_numbers(self.layout, None)
+        self._streams.restart(seeds)
+        self._streams.start_episodes(rows)
+        # The next action is yet to come, so it is drawn anew too, by counters that no step uses.
+        for name, group in self.layout.block_groups.items():
+            counters = np.array([[-1 - self.layout.seats[agent].number for agent in group.agents]])
+            possible = self.memory["possible"][name]
+            draws = self._streams.uniform(rows, counters).reshape(possible.shape)
+            self.memory["sticks"][name][...] = possible & (draws < self._probability)
 
     def send(self, actions: Actions | None, rows: Rows = None) -> None:
         places = [] if actions is None else self._places(rows)
@@ -98,6 +114,7 @@ class _StickyLayer(Layer):
             space = layout.group_named(block.group).action_space
             possible = allowed(space, previous, block.legal_actions)
             possible = possible & ~(block.terminal | first_flags(block))
+            self.memory["possible"][block.group][block.index] = possible
             self.memory["sticks"][block.group][block.index] = possible & (draws < self._probability)
         return step
 
