@@ -68,12 +68,11 @@ def test_keywords_reach_the_backend_or_the_adapter():
 def test_forms():
     assert mw.make("pettingzoo:classic/rps-v2").env_type is mw.EnvType.PARALLEL
     assert mw.make("pettingzoo:classic/rps_v2", env_type="sequential").env_type == "sequential"
-    for name, form in [
-        ("pettingzoo:classic/chess-v6", "parallel"),
-        ("gym:CartPole-v1", "sequential"),
-    ]:
-        with pytest.raises(ValueError, match=f"no {form} form"):
-            mw.make(name, env_type=form)
+    assert mw.make("gym:CartPole-v1", env_type="sequential").env_type == "sequential"
+    with pytest.raises(ValueError, match="no parallel form"):
+        mw.make("pettingzoo:classic/chess-v6", env_type="parallel")
+    with pytest.raises(ValueError, match="no sequential form"):
+        mw.wrap(mw.wrap(Fixed()), env_type="sequential")
     with pytest.raises(ValueError, match="'parallel' or 'sequential'"):
         mw.make("openspiel:chess", env_type="aec")
 
@@ -93,7 +92,7 @@ def test_wrap_and_make_point_to_each_other():
 def test_supersuit_goes_beneath_the_adapter_and_ours_above(form):
     def make(entries):
         options = {"env_type": form, "max_cycles": 3, "env_preprocess_wrappers": entries}
-        return mw.make("pettingzoo:sisl/pursuit-v6", **options)
+        return mw.make("pettingzoo:sisl/pursuit", **options)
 
     plain = make(None)
     stacked = make(

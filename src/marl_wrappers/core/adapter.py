@@ -33,7 +33,7 @@ class Adapter(abc.ABC):
     ) -> None:
         self.observation_spaces = dict(observation_spaces)
         self.action_spaces = dict(action_spaces)
-        self.environment = self if environment is None else environment
+        self.environment: Any = self if environment is None else environment
 
     def state_space(self) -> Space | None:
         """The space of the global state, or None if there is none. Asked for by `with_state`."""
@@ -87,6 +87,16 @@ class ParallelAdapter(Adapter):
     @abc.abstractmethod
     def step(self, actions: dict[Agent, Any]) -> JointStep:
         """Applies an action for each agent in play. The episode ends when none is left."""
+
+
+class WaitingAdapter(ParallelAdapter):
+    """For a backend in which an agent in play waits while it is not observed.
+
+    Only the sequential form can show that. There, `step` gets the actions of those observed.
+    """
+
+    takes_turns = False
+    """Whether it needs the sequential form from the start."""
 
 
 class Exit(NamedTuple):
