@@ -1,5 +1,6 @@
 """An adapter for a game engine that follows no known API."""
 
+import copy
 import random
 
 import numpy as np
@@ -43,6 +44,13 @@ class NimAdapter(mw.SequentialAdapter):
 
     def observe(self, agent):
         return self.game.stones, np.arange(1, 4) <= self.game.stones
+
+    def snapshot(self):
+        """This and `restore` are optional. They let a search try moves and take them back."""
+        return copy.copy(self.game)
+
+    def restore(self, snapshot, seed):
+        self.game = copy.copy(snapshot)  # Nim has no chance after the start, so no use for a seed
 
 
 if __name__ == "__main__":

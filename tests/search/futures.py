@@ -26,7 +26,7 @@ def future(env, timestep, steps, seed=1):
 
 
 def assert_restores(make, positions=12, steps=12):
-    """At each position, the future repeats, here and in a new environment, and no play is changed."""
+    """At each position the future repeats, here and in a new environment. Play is unchanged."""
     with make() as env, make() as other, make() as untouched:
         for each in (env, other, untouched):
             each.freeze()

@@ -143,7 +143,9 @@ def complete_games(env, timestep):
 
 def test_tic_tac_toe_has_255168_complete_games():
     env = mw.make("openspiel:tic_tac_toe")
-    corner, edge, centre = (complete_games(env, env.reset(options={"history": [n]})) for n in (0, 1, 4))
+    corner, edge, centre = (
+        complete_games(env, env.reset(options={"history": [n]})) for n in (0, 1, 4)
+    )
     assert 4 * corner + 4 * edge + centre == 255_168
 
 

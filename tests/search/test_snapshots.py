@@ -142,6 +142,9 @@ class Doubling(mw.Wrapper):
         self.extra = self.factor
         return timestep
 
+    def restore(self, snapshot, seed=None):
+        return super().restore(snapshot, seed)
+
 
 @forms
 @pytest.mark.parametrize("place", ["single", "around", "inside", "workers"])
@@ -169,6 +172,18 @@ def test_attributes_that_came_later_are_gone_after_a_restore():
     env.restore(snapshot)
     assert env.factor == 1
     assert not hasattr(env, "extra")
+
+
+def test_a_wrapper_that_changes_timesteps_in_step_must_do_so_in_restore_too():
+    class Negating(mw.Wrapper):
+        def step(self, action):
+            timestep = super().step(action)
+            return timestep._replace(reward=-timestep.reward)
+
+    env = Negating(mw.make("openspiel:cliff_walking"))
+    env.reset()
+    with pytest.raises(TypeError, match=r"overrides step\(\), which restore"):
+        env.snapshot()
 
 
 def test_running_statistics_are_left_alone():

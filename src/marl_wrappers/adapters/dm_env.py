@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from marl_wrappers.adapters.calling import Resetter, call_if_present
 from marl_wrappers.adapters.conventions import MaskSplitter
+from marl_wrappers.adapters.copied import CopiedAdapter
 from marl_wrappers.adapters.lists import AgentLists
 from marl_wrappers.core.adapter import JointStep, ParallelAdapter
 from marl_wrappers.core.errors import WarnOnce
@@ -22,7 +23,7 @@ def recognises(env: Raw) -> bool:
     return all(callable(getattr(env, name, None)) for name in _METHODS)
 
 
-class DmEnvAdapter(ParallelAdapter):
+class DmEnvAdapter(CopiedAdapter, ParallelAdapter):
     def __init__(self, env: Raw, multi_agent: bool | None = None) -> None:
         self._lists = _players(env, multi_agent)
         self._action_specs = self._lists.by_agent(env.action_spec())

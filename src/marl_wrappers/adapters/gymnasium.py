@@ -18,6 +18,7 @@ from marl_wrappers.adapters.calling import (
     owner_of,
 )
 from marl_wrappers.adapters.conventions import MASK, GlobalState, MaskSplitter
+from marl_wrappers.adapters.copied import CopiedAdapter
 from marl_wrappers.adapters.lists import AgentLists, has_entries
 from marl_wrappers.core.adapter import JointStep, ParallelAdapter
 from marl_wrappers.core.errors import CONVERSION_ERRORS, BackendError, WarnOnce, require, suggest
@@ -61,7 +62,7 @@ def _make(library: str, spec: Any, /, **options: Any) -> Any:
         raise ImportError(str(error)) from error
 
 
-class GymAdapter(ParallelAdapter):
+class GymAdapter(CopiedAdapter, ParallelAdapter):
     def __init__(self, env: Any, multi_agent: bool | None = None) -> None:
         self._env = env
         _skip_broken_checker(env)

@@ -15,6 +15,7 @@ from marl_wrappers.adapters.conventions import (
     find_state_space,
     flags_for_all,
 )
+from marl_wrappers.adapters.copied import CopiedAdapter
 from marl_wrappers.core.adapter import (
     Adapter,
     Exit,
@@ -33,7 +34,7 @@ def adapt(env: Any, possible_agents: Sequence[Agent] | None = None) -> Adapter:
     return (PettingZooParallelAdapter if parallel else PettingZooAECAdapter)(env, possible_agents)
 
 
-class _PettingZooAdapter(Adapter):
+class _PettingZooAdapter(CopiedAdapter):
     def __init__(self, env: Any, possible_agents: Sequence[Agent] | None = None) -> None:
         agents = (
             getattr(env, "possible_agents", None) if possible_agents is None else possible_agents

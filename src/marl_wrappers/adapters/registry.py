@@ -15,6 +15,7 @@ from marl_wrappers.adapters.silence import silenced
 from marl_wrappers.core.adapter import Adapter
 from marl_wrappers.core.backend import Backend
 from marl_wrappers.core.errors import import_name, is_import_name, require, suggest
+from marl_wrappers.core.snapshots import setting_text
 from marl_wrappers.core.types import EnvType, Raw
 
 _ENTRY_POINTS = "marl_wrappers.backends"
@@ -298,6 +299,16 @@ def backend_of(env: Raw, name: str | None, options: Mapping[str, Any]) -> Backen
         f"Cannot wrap {env!r:.100}: it is no PettingZoo, OpenSpiel, Gym, RLlib, SMAC, dm_env or "
         f"Unity environment, nor one of JaxMARL, Pgx or VMAS. {way_out}"
     )
+
+
+def settings_of(env: Raw) -> str:
+    """The class of a backend's object, and the arguments that it tells of."""
+    if _is_game(env) or _is_rl_environment(env):
+        return str(getattr(env, "game", env))
+    inner = getattr(env, "unwrapped", env)
+    own = getattr(inner, "__dict__", {})
+    told = [own.get("_ezpickle_args"), own.get("_ezpickle_kwargs")]
+    return f"{type(env).__name__} of {type(inner).__name__} {setting_text(told)}"
 
 
 def adapt(env: Raw, backend: Backend, options: dict[str, Any]) -> Adapter:

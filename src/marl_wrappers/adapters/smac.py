@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_wrappers.adapters.calling import Resetter, call_if_present, five_values
+from marl_wrappers.adapters.copied import CopiedAdapter
 from marl_wrappers.adapters.lists import AgentLists
 from marl_wrappers.core.adapter import JointStep, ParallelAdapter
 from marl_wrappers.core.spaces import Space
@@ -22,7 +23,7 @@ def recognises(env: Raw) -> bool:
     return all(hasattr(env, name) for name in _METHODS) and not declares_spaces
 
 
-class SMACAdapter(ParallelAdapter):
+class SMACAdapter(CopiedAdapter, ParallelAdapter):
     """A dead unit stays in play with its one legal action, as in SMAC, and shares the reward."""
 
     def __init__(self, env: Raw) -> None:

@@ -51,6 +51,23 @@ class Adapter(abc.ABC):
         """A picture or a text of the game, or None."""
         return None
 
+    def snapshot(self) -> Any:
+        """Optional: a copy of all that decides the steps to come, generators included.
+
+        No later call may change it. It is pickled if it comes from a worker.
+        """
+        raise TypeError(
+            f"{type(self).__name__} has no snapshot() and restore() methods, so its position "
+            "cannot be copied. Replay the actions after reset(seed=...) instead."
+        )
+
+    def restore(self, snapshot: Any, seed: Any, /) -> None:
+        """Goes back to a snapshot, which may be used again and must not be changed.
+
+        Unless `seed` is None, it seeds all chance to come. A batched adapter gets one for each row.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has a snapshot() but no restore().")
+
     def close(self) -> None:  # noqa: B027
         """Releases the backend. Called once."""
 

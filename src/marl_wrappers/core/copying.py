@@ -48,7 +48,7 @@ class AttributeCopy:
         self._bytes = file.getvalue()
         self._code = pickler.code
         if "pymunk" in pickler.packages:
-            # Its copies lose the solver's last guess. They agree with each other, so we play on one.
+            # Its copies lose the solver's last guess, but agree with each other. So play on one.
             self.restore(owners, kept, None)
 
     def restore(self, owners: Sequence[Raw], kept: Sequence[Raw], seed: int | None) -> None:
@@ -126,7 +126,7 @@ def _is_view(array: np.ndarray) -> bool:
 
 
 def _set_attributes(owner: Raw, attributes: dict[str, Raw]) -> None:
-    vars(owner).update(attributes)
+    owner.__dict__.update(attributes)
 
 
 def _pygame_recipe(value: Raw) -> Any:

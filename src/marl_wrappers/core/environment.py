@@ -355,7 +355,9 @@ class Environment(_Base):
         if not overrides(self, "restore"):  # it would give a timestep that they have not changed
             refuse_overrides(self, ["step", "reset"], "restore()")
         groups = self._layout.groups.items()
-        spaces = (f"{name} {g.agents} in {g.observation_space}, {g.action_space}" for name, g in groups)
+        spaces = (
+            f"{name} {g.agents} in {g.observation_space}, {g.action_space}" for name, g in groups
+        )
         return f"num_envs={self.num_envs}", self._stack.origin(), tuple(spaces)
 
     @property

@@ -98,6 +98,8 @@ class Layout:
     """Whether one backend object steps many rows."""
     holds_rows_still: bool = True
     """Whether some rows can step while the others wait."""
+    origin: str = ""
+    """The backend and the options that it was made with."""
     random_layers: int = 0
     """How many layers draw random numbers, those inside a vector's rows included."""
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from marl_wrappers.core.errors import whole_number
+from marl_wrappers.core.types import Saved
 
 SEED_LIMIT = 2**31
 """Backends refuse larger seeds, some of them because they keep a seed in a C int."""
@@ -65,6 +66,15 @@ class SeedStream:
         if not self._backend_continues:
             self._later = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(1,)))
 
+    def snapshot(self) -> Saved:
+        return self._given, self._later and self._later.bit_generator.state
+
+    def restore(self, saved: Saved) -> None:
+        self._given, state = saved
+        self._later = state and (self._later or np.random.default_rng(0))
+        if self._later:
+            self._later.bit_generator.state = state
+
     def next(self) -> int | None:
         seed = self._given
         self._given = None
@@ -82,6 +92,13 @@ class RowSeeds:
     def restart(self, seeds: Sequence[int]) -> None:
         self._first = _small_seeds(seeds)
         self._episodes = np.zeros_like(self._first)
+
+    def restarted(self, seeds: Sequence[int] | None) -> np.ndarray | None:
+        """Restarts in the middle of the episodes, and gives the seeds for their rest."""
+        if seeds is None:
+            return None
+        self.restart(seeds)
+        return self.next(np.arange(len(seeds)))
 
     def next(self, rows: np.ndarray) -> np.ndarray:
         """A seed for every row, of which those at the indices `rows` are new."""

@@ -62,7 +62,7 @@ def _borrowed(env: Environment) -> Iterator[None]:
 
 
 def _shown(env: Environment, seen: Any) -> dict[Agent, OLT]:
-    return {env.current_agent: seen} if env.env_type == "sequential" else seen  # type: ignore[no-any-return]
+    return {env.current_agent: seen} if env.env_type == "sequential" else seen
 
 
 def _shown_after(env: Environment, history: Sequence[int]) -> dict[Agent, OLT]:

@@ -19,6 +19,9 @@ class _Masks(ForwardingAdapter[AdapterType]):
         super().__init__(inner)
         self._function = function
 
+    def _unchanging(self) -> list[Any]:
+        return [*super()._unchanging(), self._function]
+
     def _mask_of(self, agent: Agent) -> Raw:
         return detached(self._function(self.environment, agent))  # it may reuse one array
 

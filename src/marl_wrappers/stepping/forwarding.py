@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any, Generic
 
 from marl_wrappers.core.adapter import Adapter, JointStep
+from marl_wrappers.core.copying import AttributeCopy
 from marl_wrappers.core.spaces import Space
-from marl_wrappers.core.types import Agent
+from marl_wrappers.core.types import Agent, Saved
 from marl_wrappers.stepping.episode import AdapterType
 
 
@@ -27,6 +28,18 @@ class ForwardingAdapter(Adapter, Generic[AdapterType]):
 
     def render(self) -> Any:
         return self.inner.render()
+
+    def snapshot(self) -> Saved:
+        return self.inner.snapshot(), AttributeCopy([self], self._unchanging())
+
+    def restore(self, snapshot: Saved, seed: Any) -> None:
+        inner, own = snapshot
+        self.inner.restore(inner, seed)
+        own.restore([self], self._unchanging(), None)
+
+    def _unchanging(self) -> list[Any]:
+        """What a snapshot of this adapter's own attributes leaves out."""
+        return [self.inner, self.environment, self.observation_spaces, self.action_spaces]
 
     def close(self) -> None:
         self.inner.close()

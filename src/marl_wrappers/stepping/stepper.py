@@ -11,7 +11,7 @@ from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.reading import read_all, read_one, reader_for
 from marl_wrappers.core.spaces import spec_of
 from marl_wrappers.core.step import Actions, ArrayStep, Block
-from marl_wrappers.core.types import Agent, Array, Infos, Nest, Options, Raw, Rows
+from marl_wrappers.core.types import Agent, Array, Infos, Nest, Options, Origin, Raw, Rows, Saved
 from marl_wrappers.stepping.episode import Episode, detached
 
 EpisodeType = TypeVar("EpisodeType", bound=Episode[Any])
@@ -66,6 +66,16 @@ class Stepper(ArrayEnv, Generic[EpisodeType]):
 
     def backends(self) -> list[Raw]:
         return [episode.adapter.environment for episode in self.episodes]
+
+    def origin(self) -> Origin:
+        return tuple(episode.layout.origin for episode in self.episodes)
+
+    def snapshot(self) -> Saved:
+        return [episode.snapshot() for episode in self.episodes]
+
+    def restore(self, saved: Saved, seeds: Sequence[int] | None) -> None:
+        for row, episode in enumerate(self.episodes):
+            episode.restore(saved[row], None if seeds is None else seeds[row])
 
     def close(self) -> None:
         for episode in self.episodes:

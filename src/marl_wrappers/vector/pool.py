@@ -176,7 +176,9 @@ class WorkerPool(ArrayEnv):
         return [results[row] for row in rows]
 
     def origin(self) -> Origin:
-        return f"num_workers={len(self._workers)}, restart={self._restart}", *self._call_all(methodcaller("origin"))
+        return f"num_workers={len(self._workers)}, restart={self._restart}", *self._call_all(
+            methodcaller("origin")
+        )
 
     def snapshot(self) -> Saved:
         shares = self._request(Share.snapshot, dict.fromkeys(range(len(self._workers)), ()))

@@ -238,5 +238,3 @@ class _SkipLayer(Layer):
             return None
         places = ... if rows is None else self._asked.searchsorted(rows)
         return [take(values, places) for values in self._actions]
-
-
