@@ -33,6 +33,7 @@ nav:
   - rollouts.md
   - ray.md
   - exports.md
+  - search.md
   - conformance.md
   - cli.md
   - experiments.md

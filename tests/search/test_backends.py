@@ -1,5 +1,6 @@
 """Snapshots of the real backends."""
 
+import gc
 import pickle
 
 import numpy as np
@@ -15,7 +16,8 @@ from tests.support.playing import assert_same, differ, history
 from tests.support.scripted import Fixed
 
 HIDDEN_CHANCE = ["bridge_uncontested_bidding", "negotiation", "stones_and_gems", "tarok"]
-GAMES = sorted(set(known_ids()) - {"chat_game", *HIDDEN_CHANCE})
+# The observer of python_dynamic_routing shows what it saw in other states, with or without us.
+GAMES = sorted(set(known_ids()) - {"chat_game", "python_dynamic_routing", *HIDDEN_CHANCE})
 
 
 @pytest.mark.parametrize("name", GAMES)
@@ -24,6 +26,8 @@ def test_every_openspiel_game_here_and_through_a_pipe(name):
     timestep = history(env, 3)[-1]
     snapshot = env.snapshot()
     expected = future(env, timestep, 6)
+    env = mw.make(f"openspiel:{name}")  # so that the first, and all that it held, is gone
+    gc.collect(1)
     assert_same(future(env, env.restore(snapshot), 6), expected)
     assert_same(future(env, env.restore(pickle.loads(pickle.dumps(snapshot))), 6), expected)
 

@@ -117,7 +117,7 @@ def _players(count: int) -> dict[Agent, int]:
 class OpenSpielAdapter(Adapter):
     def __init__(self, game: Any, observation_type: str | None, backend: Any) -> None:
         self.game = game
-        self.position = game.new_initial_state()
+        self.position = self._first = game.new_initial_state()
         self._space, self._method = _observation_type(game, observation_type)
         self._fill = None
         if observer := _observer(game, self._method, self._space):
@@ -141,7 +141,7 @@ class OpenSpielAdapter(Adapter):
 
     def begin(self, seed: int | None, options: Options) -> int:
         """Starts a game, and returns its first player."""
-        self.position = self.chance.new_state(seed)
+        self.position = self._first = self.chance.new_state(seed)
         if options:
             self._heed(options)
         return self.chance.resolve(self.position)
@@ -157,11 +157,12 @@ class OpenSpielAdapter(Adapter):
                 raise ValueError("The history ends the game, so nobody can act after it.")
 
     def snapshot(self) -> tuple[SavedPosition, SavedChance]:
-        return SavedPosition(self.game, self.position), self.chance.snapshot()
+        return SavedPosition(self.position, self._first), self.chance.snapshot()
 
     def restore(self, snapshot: tuple[SavedPosition, SavedChance], seed: int | None) -> None:
         position, chance = snapshot
         self.position = position.state_of(self.game)
+        self._first = position.first
         self.chance.restore(chance, seed)
         self._resume(self.position.current_player())
 
@@ -243,7 +244,7 @@ class _TurnAdapter(OpenSpielAdapter, SequentialAdapter):
 
     def _resume(self, player: int) -> None:
         self._mover = player
-        if player != _TERMINAL:
+        if player >= 0:  # neither the end, nor chance before the first reset
             self._masks[player] = self._mask_makers[player](tuple(self.position.legal_actions()))
 
     def step(self, action: int) -> Turn:

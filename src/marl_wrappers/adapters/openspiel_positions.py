@@ -49,21 +49,25 @@ def play_history(state: Any, history: Any) -> None:
 
 
 class SavedPosition:
-    """A copy of a state. It travels as its history, since some games unpickle broken."""
+    """A copy of a state. It travels as its history, since some games unpickle broken.
 
-    __slots__ = ("_game", "_history", "_state")
+    Attributes:
+        first: The state that all its clones stem from. Some games' clones point into that one, so
+            it must live as long as they do.
+    """
 
-    def __init__(self, game: Any, state: Any) -> None:
-        self._game = game  # which a state of a game written in Python does not keep alive
+    __slots__ = ("_history", "_state", "first")
+
+    def __init__(self, state: Any, first: Any) -> None:
         self._state = state.clone()
+        self.first = first
 
     def state_of(self, game: Any) -> Any:
         """A new copy, for this game or an equal one."""
         if self._state is None:
-            state = game.new_initial_state()
-            play_history(state, self._history)
-            self._game = game
-            self._state = state
+            self.first = game.new_initial_state()
+            play_history(self.first, self._history)
+            self._state = self.first
         return self._state.clone()
 
     def __getstate__(self) -> tuple[list[int]]:

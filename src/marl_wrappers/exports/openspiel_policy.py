@@ -18,7 +18,7 @@ from marl_wrappers.loops.random import RandomExecutor
 from marl_wrappers.wrappers.layers import RewardLayer
 
 Probabilities = Callable[[Any, OLT], ArrayLike]
-_TRIAL_STEPS = 30
+_TRIAL_STEPS = 100
 _ROUNDING = 1e-3
 _REMEMBERS = (
     "to_openspiel_policy shows each position by itself, but {env} remembers earlier steps or draws "
