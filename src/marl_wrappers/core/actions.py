@@ -207,7 +207,7 @@ class _DiscreteChecker(_ArrayChecker):
         return self.many(actions, (len(actions),), legal, None)
 
     def many(self, actions: Raw, leading: Shape, legal: Nest, idle: Array) -> Nest:
-        array = np.array(actions)
+        array = np.asarray(actions).copy()  # for a tensor, `np.array` would warn
         if array.dtype != self._dtype or array.shape != leading:
             array = self._converted(array, leading, idle)
         elif idle is not None:

@@ -419,8 +419,13 @@ def add_layer(env: Environment, layer: Layer) -> None:
 def frozen(env: Environment) -> Iterator[None]:
     """Freezes the statistics for a while. Any that were frozen before stay so."""
     before = env._stack.get_statistics()
-    env.freeze()
-    yield
+    try:
+        env.freeze()
+        yield
+    except BaseException:
+        with contextlib.suppress(Exception):  # a broken vector must not hide the cause
+            env._stack.set_statistics(before)
+        raise
     env._stack.set_statistics(before)
 
 

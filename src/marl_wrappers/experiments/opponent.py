@@ -16,8 +16,7 @@ from marl_wrappers.experiments.origin import earlier_settings, warn_of_differenc
 from marl_wrappers.experiments.settings import Settings
 from marl_wrappers.loops.executor import Executor
 from marl_wrappers.loops.labels import labels_of
-from marl_wrappers.loops.loop import Observer, make_loop
-from marl_wrappers.loops.raw_returns import RawReturns
+from marl_wrappers.loops.loop import Observer, make_loop, raw_returns_of
 
 SEAT = "seat"
 _UNSAVED = "--resume makes this opponent anew"
@@ -84,12 +83,12 @@ class Opponent:
         agents = self._env.possible_agents
         players = dict.fromkeys(agents, self._executor.for_episode("eval", seed=0))
         players[agents[seat]] = executor
-        raw = RawReturns()
-        result = make_loop(self._env, players, observers=[raw, *observers]).run_episode()
+        loop = make_loop(self._env, players, observers=observers)
+        result = loop.run_episode()
         label = self._labels[agents[seat]]
         return result | {
             "mean_episode_return": result[f"return/{label}"],
-            "mean_raw_return": raw.by_agent[agents[seat]],
+            "mean_raw_return": raw_returns_of(loop)[agents[seat]],
             SEAT: label,
         }
 

@@ -9,12 +9,12 @@ from tqdm import tqdm
 
 from marl_wrappers.core.environment import Environment, array_env
 from marl_wrappers.core.errors import whole_number
-from marl_wrappers.core.step import ArrayStep
 from marl_wrappers.core.types import Agent, EnvType
 from marl_wrappers.loops.counter import Counter
 from marl_wrappers.loops.executor import complete, is_executor
 from marl_wrappers.loops.labels import labels_of
 from marl_wrappers.loops.loggers import Loggers, writers_of
+from marl_wrappers.loops.raw_returns import RawReturns
 from marl_wrappers.loops.seating import SeatedExecutors, by_agent
 from marl_wrappers.loops.transitions import RUNNING, Transitions
 
@@ -85,13 +85,8 @@ class EnvironmentLoop:
             observers' metrics.
         """
         started = time.perf_counter()
-        raw_return = 0.0
-
-        def add_raw_rewards(step: ArrayStep) -> None:
-            nonlocal raw_return
-            raw_return += sum(sum(block.raw_reward.ravel().tolist()) for block in step.blocks)
-
         first = self._env.reset()
+        self._raw_returns = RawReturns(array_env(self._env).layout)
         transitions = Transitions(self._env, self._executor)
         # It listens, since a wrapper that overrides `step` may take several steps for one.
         status = array_env(self._env).status
@@ -101,11 +96,11 @@ class EnvironmentLoop:
             length, returns = self._play(transitions, first)
         finally:
             RUNNING.reset(running)
-            status.listener = None
+            array_env(self._env).status.listener = None
         result = {
             "episode_length": length,
             "mean_episode_return": sum(returns.values()) / len(returns),
-            "mean_raw_return": raw_return / len(returns),
+            "mean_raw_return": self._raw_returns.total / len(returns),
             **{f"return/{self._labels[agent]}": total for agent, total in returns.items()},
             "steps_per_second": length / (time.perf_counter() - started),
             **self._counter.increment(episodes=1, steps=length),
@@ -135,6 +130,7 @@ class EnvironmentLoop:
     def _play(self, transitions: Transitions, timestep: TimeStep) -> tuple[int, dict[Agent, float]]:
         """The episode's length, and each agent's return."""
         env = self._env
+        status = array_env(env).status
         sequential = env.env_type is EnvType.SEQUENTIAL
         returns = dict.fromkeys(env.possible_agents, 0.0)
         for observer in self._observers:
@@ -147,7 +143,11 @@ class EnvironmentLoop:
                 length += 1
                 action = transitions.select(acting)
                 action = action[env.current_agent] if sequential else action
+            # A wrapper that overrides `step` may take several steps for one, and those count. An
+            # executor that searches takes steps too, and those do not.
+            status.listener = self._raw_returns.add
             timestep = env.step(action)
+            status.listener = None
             rewards = {env.current_agent: timestep.reward} if sequential else timestep.reward
             for agent, reward in rewards.items():
                 returns[agent] += float(reward)
@@ -176,6 +176,11 @@ def make_loop(env: Environment, executor: Any, *args: Any, **kwargs: Any) -> Env
     _check_single(env)
     loop = SequentialEnvironmentLoop if env.env_type == "sequential" else ParallelEnvironmentLoop
     return loop(env, executor, *args, **kwargs)
+
+
+def raw_returns_of(loop: EnvironmentLoop) -> dict[Agent, float]:
+    """Each agent's return before any reward wrapper, in the loop's latest episode."""
+    return loop._raw_returns.by_agent
 
 
 def _check_single(env: Any) -> None:

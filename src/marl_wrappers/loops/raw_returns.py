@@ -1,45 +1,25 @@
-"""Each agent's return before any reward wrapper, in a loop's episode."""
+"""The returns of a loop's episode before any reward wrapper."""
 
-from typing import Any
-
-from dm_env import TimeStep
-
-from marl_wrappers.core.environment import Environment, array_env
+from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.step import ArrayStep
-from marl_wrappers.core.types import Agent
 
 
 class RawReturns:
-    """A loop's observer.
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self.by_agent = dict.fromkeys(layout.agents, 0.0)
+        self.total = 0.0
 
-    Attributes:
-        by_agent: The returns of the latest episode.
-    """
-
-    def __init__(self) -> None:
-        self.by_agent: dict[Agent, float] = {}
-
-    def observe_first(self, env: Environment, timestep: TimeStep) -> None:
-        layout = array_env(env).layout
-        status = array_env(env).status
-        loops_listener = status.listener
-        returns = self.by_agent = dict.fromkeys(layout.agents, 0.0)
-
-        def add(step: ArrayStep) -> None:
-            if loops_listener is not None:
-                loops_listener(step)
-            if layout.sequential:
-                returns[layout.agents[step.agent]] += float(step.blocks[0].raw_reward)
-                return
-            for block in step.blocks:
-                agents = layout.groups[block.group].agents
-                for agent, reward in zip(agents, block.raw_reward.tolist(), strict=True):
-                    returns[agent] += reward
-
-        status.listener = add  # which the loop removes after the episode
-
-    def observe(self, env: Environment, timestep: TimeStep, action: Any) -> None:
-        """Has nothing to do, since one timestep may stand for several steps."""
-
-    def get_metrics(self) -> dict[str, Any]:
-        return {}
+    def add(self, step: ArrayStep) -> None:
+        layout = self._layout
+        paid = 0.0
+        for block in step.blocks:
+            rewards = block.raw_reward.ravel().tolist()
+            if any(rewards):
+                paid += sum(rewards)
+                own = [layout.agents[step.agent]] if layout.sequential else None
+                for agent, reward in zip(
+                    own or layout.groups[block.group].agents, rewards, strict=True
+                ):
+                    self.by_agent[agent] += reward
+        self.total += paid

@@ -6,14 +6,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from marl_wrappers.core.environment import Environment, array_env, refuse_overrides
+from marl_wrappers.core.environment import Environment, array_env, frozen, refuse_overrides
 from marl_wrappers.core.errors import whole_number
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.types import Agent
 from marl_wrappers.loops.executor import Executor, for_evaluation, is_executor
-from marl_wrappers.loops.loop import make_loop
+from marl_wrappers.loops.loop import make_loop, raw_returns_of
 from marl_wrappers.loops.random import RandomExecutor, in_evaluation_phase
-from marl_wrappers.loops.raw_returns import RawReturns
 from marl_wrappers.rollouts.fragments import Fragments, FragmentSize
 from marl_wrappers.rollouts.policies import (
     DEFAULT,
@@ -84,7 +83,7 @@ def evaluate(
         line_ups = [{agent: name for name, agents in members.items() for agent in agents}]
     play = _play_in_vector if env.num_envs else _play_one_by_one
     returns = np.zeros((episodes, len(named)))
-    with _statistics_frozen(env):
+    with frozen(env):
         for episode, by_agent in play(env, named, line_ups, episodes, seed):
             by_player: dict[str, list[float]] = {name: [] for name in named}
             for agent, name in line_ups[episode % len(line_ups)].items():
@@ -107,25 +106,11 @@ def _rotating(layout: Layout, names: list[str], mapping: PolicyMapping) -> LineU
     ]
 
 
-@contextlib.contextmanager
-def _statistics_frozen(env: Environment) -> Iterator[None]:
-    before = array_env(env).get_statistics()
-    try:
-        env.freeze()
-        yield
-    except BaseException:
-        with contextlib.suppress(Exception):  # a broken vector must not hide the cause
-            array_env(env).set_statistics(before)
-        raise
-    array_env(env).set_statistics(before)
-
-
 def _play_one_by_one(
     env: Environment, players: dict[str, Any], line_ups: LineUps, episodes: int, seed: int | None
 ) -> list[tuple[int, dict[Agent, float]]]:
     layout = array_env(env).layout
     executors: dict[str, Executor] = {}
-    raw = RawReturns()
     results = []
     with contextlib.ExitStack() as phases:
         for position, (name, player) in enumerate(players.items()):
@@ -139,14 +124,15 @@ def _play_one_by_one(
                 check_alike(name, agents, layout)
                 executors[name] = SeatedPolicy(env, PolicyCaller(name, layout, agents, 0, player))
         loops = [
-            make_loop(env, {agent: executors[each[agent]] for agent in each}, observers=[raw])
+            make_loop(env, {agent: executors[each[agent]] for agent in each})
             for each in line_ups[:episodes]
         ]
         if seed is not None:
             env.seed(seed)
         for episode in range(episodes):
-            loops[episode % len(loops)].run_episode()
-            results.append((episode, raw.by_agent))
+            loop = loops[episode % len(loops)]
+            loop.run_episode()
+            results.append((episode, raw_returns_of(loop)))
     return results
 
 
