@@ -88,9 +88,6 @@ class EnvironmentLoop:
         first = self._env.reset()
         self._raw_returns = RawReturns(array_env(self._env).layout)
         transitions = Transitions(self._env, self._executor)
-        # It listens, since a wrapper that overrides `step` may take several steps for one.
-        status = array_env(self._env).status
-        status.listener = add_raw_rewards
         running = RUNNING.set(transitions)
         try:
             length, returns = self._play(transitions, first)
