@@ -66,7 +66,6 @@ def test_on_closing_turns_and_at_last(form):
         {"env_type": "sequential", "backend_time_limit": 4},
         {"legal_actions_fn": lambda raw, agent: raw.legal[agent]},
     ],
-    ids=str,
 )
 def test_with_options(options):
     assert_restores(lambda: mw.make(ScriptedParallel, **options), steps=8)

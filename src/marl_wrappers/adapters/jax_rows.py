@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
+from marl_wrappers.core.nests import map_leaves
 from marl_wrappers.core.types import Nest, Raw
 
 
@@ -100,7 +101,7 @@ class JaxRows:
             self._counts = jnp.asarray(np.vstack([seeds, np.asarray(self._counts)[1:]]), np.int32)
 
     def step(self, actions: Nest, rows: np.ndarray) -> None:
-        self._actions = jax.tree.map(
+        self._actions = map_leaves(
             lambda like, given: np.array(given, like.dtype), self._actions, actions
         )
         self._orders[0] = rows

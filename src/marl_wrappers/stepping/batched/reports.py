@@ -20,12 +20,10 @@ class Outcome(NamedTuple):
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
-    listed: np.ndarray
-    """Whom the simulator counts as in play, if they are not flagged."""
-
-    @property
-    def staying(self) -> np.ndarray:
-        return self.listed & ~(self.terminated | self.truncated)  # type: ignore[no-any-return]
+    staying: np.ndarray
+    """Who is in play now."""
+    unflagged: np.ndarray | None
+    """Who has left without a flag. None if the simulator does not say who is in play."""
 
 
 def read_outcome(
@@ -38,10 +36,13 @@ def read_outcome(
     rewards = np.where(moved, _table("rewards", report.rewards, shape, _FLOAT64), 0.0)
     terminated = moved & _table("terminations", report.terminations, shape, _BOOL)
     truncated = moved & _table("truncations", report.truncations, shape, _BOOL)
-    listed = playing | started
-    if report.in_play is not None:
-        listed = np.where(moved | started, _table("in_play", report.in_play, shape, _BOOL), playing)
-    return Outcome(rewards, terminated, truncated, listed)
+    unfinished = ~(terminated | truncated)
+    if report.in_play is None:
+        return Outcome(rewards, terminated, truncated, (playing | started) & unfinished, None)
+    listed = np.where(moved | started, _table("in_play", report.in_play, shape, _BOOL), playing)
+    return Outcome(
+        rewards, terminated, truncated, listed & unfinished, playing & unfinished & ~listed
+    )
 
 
 def _table(name: str, given: Raw, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -66,10 +67,11 @@ def read_movers(turn: BatchedTurn, staying: np.ndarray, asked: np.ndarray) -> np
             f"A turn's agent must be {len(asked)} whole numbers, one for each row, but is "
             f"{movers.dtype} of the shape {movers.shape}."
         )
-    movers = movers.astype(np.int64) * asked
+    movers = np.multiply(movers, asked, dtype=np.int64, casting="unsafe")
     count = staying.shape[1]
     places = np.arange(0, staying.size, count) + movers
-    wrong = asked & ((movers < 0) | (movers >= count) | ~staying.take(places, mode="clip"))
+    in_range = movers.view(np.uint64) < count  # where negative numbers are huge
+    wrong = asked & ~(in_range & staying.take(places, mode="clip"))
     if any_true(wrong):
         row = wrong.argmax()
         raise BackendError(
