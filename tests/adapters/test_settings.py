@@ -63,7 +63,7 @@ def test_a_seeded_rl_environment_deals_as_it_would_by_itself():
 @pytest.mark.parametrize(
     ("make", "arguments", "message"),
     [
-        ("openspiel:kuhn_poker", {"options": {"level": 2}}, "no reset options"),
+        ("openspiel:kuhn_poker", {"options": {"level": 2}}, r"\['level'\] is ignored"),
         (respawning, {"options": {"level": 2}}, "no reset options"),
         (respawning, {"seed": 1}, "no seed"),
     ],

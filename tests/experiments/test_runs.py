@@ -159,7 +159,7 @@ def test_a_run_id_cannot_leave_the_output_folder(run, tmp_path, run_id):
         ({"executor": "tests.experiments.games:Perfekt"}, "Did you mean 'Perfect'"),
         ({"executor": "no_such_module:make"}, "No module named"),
         ({"wrappers": [("FrameStak", {})]}, "Did you mean 'FrameStack'"),
-        ({"wrappers": [("frame-stack", {})]}, r"missing .* \['n'\]"),
+        ({"wrappers": [("frame-stack", {})]}, r"missing .* \['n', "),
         ({"wrappers": [("TimeLimit", {"max_step": 2})]}, "Did you mean 'max_steps'"),
         ({"stop_at": 1}, "add --eval-every"),
         ({"evaluate": True, "eval_every": 2}, "never trains"),

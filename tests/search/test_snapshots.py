@@ -308,6 +308,24 @@ def test_functions_and_keywords_do_not_make_environments_differ():
     assert_same(env.restore(other.snapshot()), first)
 
 
+def test_a_wrapper_may_have_any_attributes_and_arguments():
+    class Own(mw.Wrapper):
+        def __init__(self, environment, config, *more, **rest):
+            self._origin = self._settings = config
+            super().__init__(environment)
+
+    def make(size):
+        config = {"size": size, "table": np.zeros(10**6)}
+        config["itself"] = config
+        return Own(mw.make(GAME), config, 1, 2, flag=True)
+
+    env = make(1)
+    first = env.reset()
+    assert_same(make(1).restore(env.snapshot()), first)
+    with pytest.raises(ValueError, match=r"'size': 1.*'size': 2"):
+        make(2).restore(env.snapshot())
+
+
 def test_mistakes():
     env = mw.make(GAME)
     with pytest.raises(RuntimeError, match=r"reset\(\) before snapshot"):

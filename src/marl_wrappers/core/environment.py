@@ -141,7 +141,7 @@ class Environment(_Base):
         """
         if self._stack.awaiting() is None:
             raise RuntimeError("No episode is under way. Call reset() before snapshot().")
-        return Snapshot(self._origin, self._stack.snapshot())
+        return Snapshot(self.__origin, self._stack.snapshot())
 
     def restore(self, snapshot: Snapshot, seed: int | Sequence[int] | None = None) -> TimeStep:
         """Goes back to a snapshot, and returns the timestep that was the latest then.
@@ -155,7 +155,7 @@ class Environment(_Base):
         """
         stack = self._stack
         stack.check_idle()
-        check_origin(snapshot, self._origin)
+        check_origin(snapshot, self.__origin)
         seeds = None if seed is None else row_seeds(seed, self.num_envs)
         try:
             stack.restore(snapshot.saved, seeds)
@@ -351,7 +351,8 @@ class Environment(_Base):
         self._stack.set_statistics(with_frozen(self._stack.get_statistics(), False))
 
     @cached_property
-    def _origin(self) -> Origin:
+    def __origin(self) -> Origin:
+        """Its name is mangled, so that it cannot meet an attribute of a subclass."""
         if not overrides(self, "restore"):  # it would give a timestep that they have not changed
             refuse_overrides(self, ["step", "reset"], "restore()")
         groups = self._layout.groups.items()

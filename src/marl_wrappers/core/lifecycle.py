@@ -10,6 +10,7 @@ import numpy as np
 from marl_wrappers.core.array_env import ArrayEnv, Layer, beneath
 from marl_wrappers.core.rows import merge_rows
 from marl_wrappers.core.seeding import wrapper_generator
+from marl_wrappers.core.snapshots import WrapperSettings
 from marl_wrappers.core.step import Actions, ArrayStep
 from marl_wrappers.core.types import Options, Origin, Rows, Saved
 from marl_wrappers.core.wrapper_memory import WrapperMemory, is_ours
@@ -51,14 +52,19 @@ class Lifecycle(Layer):
     """What `array_env` returns. Call `awaiting` to learn whether to step or to reset.
 
     Attributes:
-        wrappers: Those of its environment, from the innermost out.
+        wrappers: Those of its environment with their settings, from the innermost out.
     """
 
-    def __init__(self, inner: ArrayEnv, status: Status, wrappers: tuple[Any, ...] = ()) -> None:
+    def __init__(
+        self,
+        inner: ArrayEnv,
+        status: Status,
+        wrappers: tuple[tuple[Any, WrapperSettings], ...] = (),
+    ) -> None:
         super().__init__(inner)
         self.status = status
         self.wrappers = wrappers
-        self._has_foreign_wrapper = not all(map(is_ours, wrappers))
+        self._has_foreign_wrapper = not all(is_ours(wrapper) for wrapper, _ in wrappers)
 
     def awaiting(self) -> ArrayStep | None:
         """The step that the next actions answer, or None if a reset must come first."""
@@ -83,7 +89,7 @@ class Lifecycle(Layer):
             generator.bit_generator.state = wrapper_generator(seeds, depth).bit_generator.state
 
     def origin(self) -> Origin:
-        return self.inner.origin(), *(wrapper._settings() for wrapper in self.wrappers)
+        return self.inner.origin(), *(str(settings) for _, settings in self.wrappers)
 
     def snapshot(self) -> Saved:
         status = self.status

@@ -1,9 +1,11 @@
 """What `snapshot` returns, and how to tell whether two environments were made the same way."""
 
+import inspect
 import pickle
 import reprlib
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from itertools import islice
 from numbers import Number
 from typing import Any
 
@@ -14,6 +16,7 @@ from gymnasium import Space
 from marl_wrappers.core.types import Origin, Raw, Saved
 
 _WRITTEN_OUT = (str, bytes, Number, np.generic, np.dtype, Space, type, type(None))
+_MOST_ENTRIES = 1000
 
 
 class Snapshot:
@@ -51,15 +54,37 @@ def _texts(origin: Origin) -> Iterator[str]:
     yield "nothing more"
 
 
-def setting_text(value: Raw) -> str:
-    """Equal for equal settings, in any process. Of a function or an object it tells the kind."""
+def setting_text(value: Raw, depth: int = 3) -> str:
+    """Equal for equal settings, in any process. Of a function or an object it tells the kind.
+
+    Every environment and wrapper asks it, so it reads only the start of what is large or deep.
+    """
     if isinstance(value, _WRITTEN_OUT):
         return repr(value)
-    if isinstance(value, Mapping):
-        entries = sorted(f"{key}={setting_text(part)}" for key, part in value.items())
-        return f"({', '.join(entries)})"
-    if isinstance(value, (list, tuple)):
-        return f"[{', '.join(map(setting_text, value))}]"
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return f"an array of {value.shape} with the checksum {zlib.crc32(value.tobytes())}"
+    if type(value) is dict and depth:
+        items = islice(value.items(), _MOST_ENTRIES)
+        entries = sorted(f"{setting_text(k, 0)}: {setting_text(v, depth - 1)}" for k, v in items)
+        return f"{{{', '.join(entries)}}}"
+    if type(value) in (list, tuple) and depth:
+        return f"[{', '.join(setting_text(part, depth - 1) for part in value[:_MOST_ENTRIES])}]"
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        checksum = zlib.crc32(value.flat[:_MOST_ENTRIES].tobytes())
+        return f"an array of {value.shape} with the checksum {checksum}"
     return f"a {type(value).__name__}"
+
+
+class WrapperSettings:
+    """A wrapper's class and its arguments, as they were when it was made."""
+
+    def __init__(self, kind: type, args: tuple[Raw, ...], kwargs: dict[str, Raw]) -> None:
+        self._kind = kind
+        self._positional = list(map(setting_text, args))
+        self._by_name = {name: setting_text(value) for name, value in kwargs.items()}
+
+    def __str__(self) -> str:
+        """The same however the arguments were given."""
+        signature = inspect.signature(self._kind.__init__)  # type: ignore[misc]
+        defaults = {name: setting_text(each.default) for name, each in signature.parameters.items()}
+        given = defaults | signature.bind_partial("", *self._positional, **self._by_name).arguments
+        settings = [f"{name}={text}" for name, text in given.items() if name not in ("self", "env")]
+        return f"{self._kind.__name__}({', '.join(settings)})"

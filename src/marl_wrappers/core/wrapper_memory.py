@@ -31,7 +31,7 @@ class WrapperMemory:
 
 
 def _owners(stack: "Lifecycle") -> list[Any]:
-    return [wrapper for wrapper in stack.wrappers if not is_ours(wrapper)]
+    return [wrapper for wrapper, _ in stack.wrappers if not is_ours(wrapper)]
 
 
 def _generators(stack: "Lifecycle") -> list[np.random.Generator]:
@@ -41,7 +41,8 @@ def _generators(stack: "Lifecycle") -> list[np.random.Generator]:
 def _kept(stack: "Lifecycle") -> list[Any]:
     """All of the environment that a wrapper may refer to. Each part looks after its own state."""
     kept: list[Any] = _generators(stack)
-    for env in (stack.wrappers[0].env, *stack.wrappers):
+    wrappers = [wrapper for wrapper, _ in stack.wrappers]
+    for env in (wrappers[0].env, *wrappers):
         kept += [env, env._stack, env._timestep_format]
     for layer in beneath(stack):
         kept += [layer, layer.layout, layer.layout.groups]

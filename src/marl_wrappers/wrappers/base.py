@@ -1,6 +1,5 @@
 """The classes that wrappers derive from. Each adds a layer that calls its hooks."""
 
-import inspect
 import reprlib
 from collections.abc import Iterator
 from typing import Any, Self, cast
@@ -11,7 +10,7 @@ from marl_wrappers.core.array_env import Layer
 from marl_wrappers.core.environment import Environment, add_layer, array_env, refuse_overrides
 from marl_wrappers.core.lifecycle import Lifecycle
 from marl_wrappers.core.nests import map_leaves, zeros
-from marl_wrappers.core.snapshots import setting_text
+from marl_wrappers.core.snapshots import WrapperSettings
 from marl_wrappers.core.spaces import Space, supported_space
 from marl_wrappers.core.step import Block
 from marl_wrappers.core.types import Nest
@@ -44,15 +43,14 @@ class Wrapper(Environment):
 
     rng = _SeededGenerator()
     _arguments: str
-    _given: tuple[list[str], dict[str, str]]
+    __settings: WrapperSettings  # under a name that no subclass can have
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         wrapper = super().__new__(cls)
         shown = [reprlib.repr(value) for value in args[1:]]
         shown += [f"{key}={reprlib.repr(value)}" for key, value in kwargs.items() if key != "env"]
         wrapper._arguments = "".join(f", {text}" for text in shown)
-        by_name = {name: setting_text(value) for name, value in kwargs.items()}
-        wrapper._given = list(map(setting_text, args)), by_name
+        wrapper.__settings = WrapperSettings(cls, args, kwargs)
         return wrapper
 
     def __init__(self, env: Environment) -> None:
@@ -60,16 +58,8 @@ class Wrapper(Environment):
         refuse_overrides(env, ["step", "reset"], "a wrapper around it")
         self.env = env
         stack = array_env(env)
-        super().__init__(Lifecycle(stack.inner, stack.status, (*stack.wrappers, self)))
-
-    def _settings(self) -> str:
-        """Its class and its arguments, however they were given."""
-        signature = inspect.signature(type(self).__init__)
-        defaults = {name: setting_text(each.default) for name, each in signature.parameters.items()}
-        positional, by_name = self._given
-        given = defaults | signature.bind_partial("", *positional, **by_name).arguments
-        settings = [f"{name}={text}" for name, text in given.items() if name not in ("self", "env")]
-        return f"{type(self).__name__}({', '.join(settings)})"
+        wrappers = (*stack.wrappers, (self, self.__settings))
+        super().__init__(Lifecycle(stack.inner, stack.status, wrappers))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.env!r}{self._arguments})"
