@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 import marl_wrappers as mw
 from benchmarks.null import NullEnv
-from benchmarks.timing import Row, race
+from benchmarks.timing import Row, print_table, race
 
 ENVS = 16
 
@@ -77,4 +77,5 @@ def sb3_rows() -> Iterator[Row]:
     yield Row(work, times.ratio("SuperSuit", "ours"), 3, 5, times.microseconds())
 
 
-PARTS = pixel_rows, sb3_rows
+if __name__ == "__main__":
+    print_table([pixel_rows, sb3_rows])

@@ -53,7 +53,7 @@ def test_the_return_is_the_executors_own_from_each_seat(run):
     }
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::DeprecationWarning")  # an old matplotlib has some
 def test_it_drives_the_summary_the_stop_the_plot_and_the_videos(tmp_path):
     (summary,) = run_experiment(
         "openspiel:tic_tac_toe",

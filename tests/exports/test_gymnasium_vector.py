@@ -25,7 +25,7 @@ def test_it_steps_as_gymnasiums_own_vector_does():
             return super().reset(seed=None if hasattr(self.unwrapped, "s") else seed)
 
     def make():
-        return SeededOnce(gymnasium.make("Taxi-v4", max_episode_steps=4))
+        return SeededOnce(gymnasium.make("Taxi", max_episode_steps=4))
 
     ours = mw.to_gymnasium_vector(make, num_envs=3, info_keys=None, check_actions=False)
     theirs = gymnasium.vector.SyncVectorEnv([make] * 3)

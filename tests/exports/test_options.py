@@ -4,10 +4,10 @@ import pickle
 from functools import partial
 
 import numpy as np
-import pettingzoo
 import pytest
 import supersuit
 from gymnasium import spaces
+from pettingzoo.classic.tictactoe import tictactoe
 from pettingzoo.utils.wrappers import TerminateIllegalWrapper
 
 import marl_wrappers as mw
@@ -97,7 +97,7 @@ def test_an_illegal_move_ends_an_export_as_it_ends_a_raw_game(mask_in):
                 env.step(None if terminated else 4)
         return totals
 
-    raw = partial(pettingzoo.make, "aec", "classic/tictactoe-v3")
+    raw = tictactoe.env
     env = TerminateIllegalWrapper(mw.to_pettingzoo(raw, mask_in=mask_in), -1)
     assert results(env) == results(raw())
     beneath = mw.wrap(env, check_actions=False)

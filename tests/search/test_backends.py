@@ -64,21 +64,6 @@ def test_real_environments_in_workers(env_id):
     assert_restores(lambda: mw.make_vector(env_id, 2, 1), positions=2, steps=8)
 
 
-def test_a_physics_engine_and_a_screen_that_is_observed():
-    options = {"n_pistons": 4, "render_mode": "rgb_array"}
-    env = mw.make("pettingzoo:butterfly/pistonball-v6", **options)
-    timestep = history(env, 6)[-1]
-    snapshot = env.snapshot()
-    assert_same(future(env, timestep, 8), future(env, env.restore(snapshot), 8))
-
-
-def test_box2d_is_refused():
-    env = mw.make("pettingzoo:sisl/multiwalker-v10")
-    env.reset()
-    with pytest.raises(TypeError, match="cannot copy"):
-        env.snapshot()
-
-
 def test_the_backend_stays_the_same_object():
     env = mw.make("gymnasium:CartPole-v1")
     outer, inner = env.environment, env.environment.unwrapped

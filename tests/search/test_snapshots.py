@@ -301,6 +301,13 @@ def test_other_arguments_are_told_apart(make, values):
             env.restore(other.snapshot())
 
 
+def test_a_difference_after_long_arguments_is_shown():
+    env, other = (mw.make(lambda **_: Fixed(), a="x" * 500, z=z) for z in (5, 6))
+    other.reset()
+    with pytest.raises(ValueError, match=r"'z': 6.*'z': 5"):
+        env.restore(other.snapshot())
+
+
 def test_functions_and_keywords_do_not_make_environments_differ():
     env = mw.TimeLimit(mw.RewardLambda(mw.make(GAME), lambda reward: reward), 5)
     other = mw.TimeLimit(mw.RewardLambda(mw.make(GAME), lambda reward: reward), max_steps=5)
@@ -348,7 +355,7 @@ def test_what_cannot_be_copied_is_named_and_the_episode_goes_on():
     raw.lock = threading.Lock()
     with mw.wrap(raw) as env:
         env.reset()
-        with pytest.raises(TypeError, match=r"cannot copy Fixed: .*lock"):
+        with pytest.raises(TypeError, match=r"cannot copy Fixed .*lock"):
             env.snapshot()
         assert env.step({"agent_0": 0, "agent_1": 0}).mid()
 

@@ -41,7 +41,7 @@ class AttributeCopy:
                 pickler.dump(vars(owner))
             except Exception as error:
                 raise TypeError(
-                    f"A snapshot cannot copy {type(owner).__name__}: {error}. An adapter with "
+                    f"A snapshot cannot copy {type(owner).__name__} ({error}). An adapter with "
                     "snapshot() and restore() methods of its own can tell what to copy."
                 ) from error
         pickler.dump(list(pickler.generators))

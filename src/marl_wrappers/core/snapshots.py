@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterator
 from itertools import islice
 from numbers import Number
+from os.path import commonprefix
 from typing import Any
 
 import cloudpickle
@@ -41,6 +42,8 @@ def check_origin(snapshot: Any, origin: Origin) -> None:
     if snapshot.origin is not origin and snapshot.origin != origin:
         pairs = zip(_texts(snapshot.origin), _texts(origin))
         theirs, ours = next((pair for pair in pairs if pair[0] != pair[1]), ("more", "less"))
+        if (shared := len(commonprefix([theirs, ours]))) > 200:
+            theirs, ours = (f"...{text[shared - 100 :]}" for text in (theirs, ours))
         raise ValueError(
             f"The snapshot is of an environment that was made differently: that one has "
             f"{theirs:.300}, where this one has {ours:.300}. Make both with the same arguments "
