@@ -33,7 +33,7 @@ def test_it_steps_as_gymnasiums_own_vector_does():
         theirs.observation_space,
         theirs.action_space,
     )
-    assert ours.metadata["autoreset_mode"] is theirs.metadata["autoreset_mode"]
+    assert ours.metadata.get("autoreset_mode") is theirs.metadata.get("autoreset_mode")
     assert_same(ours.reset(seed=[5, 6, 7]), theirs.reset(seed=5))
     for actions in np.random.default_rng(0).integers(6, size=(20, 3)):
         assert_same(ours.step(actions), theirs.step(actions))

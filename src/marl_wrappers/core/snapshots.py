@@ -42,7 +42,8 @@ def check_origin(snapshot: Any, origin: Origin) -> None:
     if snapshot.origin is not origin and snapshot.origin != origin:
         pairs = zip(_texts(snapshot.origin), _texts(origin))
         theirs, ours = next((pair for pair in pairs if pair[0] != pair[1]), ("more", "less"))
-        if (shared := len(commonprefix([theirs, ours]))) > 200:
+        shared = len(commonprefix([theirs, ours]))  # noqa: RUF071 (these are no paths)
+        if shared > 200:
             theirs, ours = (f"...{text[shared - 100 :]}" for text in (theirs, ours))
         raise ValueError(
             f"The snapshot is of an environment that was made differently: that one has "
