@@ -104,6 +104,12 @@ def check(
     as_json: Annotated[bool, option("Print the report as JSON.", None, "--json")] = False,
     seed: Seed = None,
     max_steps: Annotated[int | None, option("The most moves in one play.", "N", min=1)] = None,
+    no_isolate: Annotated[
+        bool, option("Check in this process, as a debugger needs.", None, "--no-isolate")
+    ] = False,
+    hang_timeout: Annotated[
+        float | None, option("After so long, a call is a hang (60).", "SECONDS")
+    ] = None,
     wrapper: Wrappers = None,
     no_color: NoColor = False,
     debug: Debug = False,
@@ -113,12 +119,14 @@ def check(
     from marl_wrappers.factory import Recipe
     from marl_wrappers.testing import check_environment
 
+    if no_isolate and hang_timeout is not None:
+        raise ValueError("--hang-timeout needs another process. Leave --no-isolate out.")
     with contextlib.redirect_stdout(sys.stderr):  # an environment's prints are not the report
         # A recipe, since the checks would take a backend's seed or max_steps for their own.
         recipe = Recipe.of(env, _make_options(env, env_args, wrapper))
-        own = {"seed": seed, "max_steps": max_steps}
+        own = {"seed": seed, "max_steps": max_steps, "hang_timeout": hang_timeout}
         options: dict[str, Any] = {name: value for name, value in own.items() if value is not None}
-        report = check_environment(recipe, **options)
+        report = check_environment(recipe, isolate=not no_isolate, **options)
     typer.echo(json.dumps(report.to_dict(), indent=2) if as_json else str(report))
     raise typer.Exit(0 if report.passed else 1)
 

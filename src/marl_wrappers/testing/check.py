@@ -9,8 +9,12 @@ from marl_wrappers.core.types import Agent
 from marl_wrappers.testing.steps import Place
 
 
+@dataclasses.dataclass(eq=False)
 class Skip(Exception):
-    """The check could not be exercised. The argument says why."""
+    """The check could not be exercised. `blocked_by` names a check whose failure is the cause."""
+
+    reason: str
+    blocked_by: str | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -22,6 +26,8 @@ class Fault(Exception):
     agent: Agent | None = None
     place: Place | None = None
     traceback: str | None = None
+    fix: str | None = None
+    """Replaces the check's own."""
 
     @classmethod
     def of(cls, error: Exception, place: Place | None) -> "Fault":

@@ -30,6 +30,8 @@ class CheckResult:
         seed: What that episode was reset with.
         actions: The moves that lead there, each as `{agent: action}`.
         traceback: Of the exception, if there was one.
+        blocked_by: For a skip, the check whose failure is its cause.
+        reproduction: Lines of Python that bring the finding back.
     """
 
     check: str
@@ -43,12 +45,15 @@ class CheckResult:
     seed: int | None = None
     actions: list[dict[Agent, Any]] | None = dataclasses.field(default=None, repr=False)
     traceback: str | None = dataclasses.field(default=None, repr=False)
+    _: dataclasses.KW_ONLY
+    blocked_by: str | None = None
+    reproduction: str | None = dataclasses.field(default=None, repr=False)
 
     def __str__(self) -> str:
         places = {"agent": self.agent, "step": self.step}
         where = ", ".join(f"{k} {value!r}" for k, value in places.items() if value is not None)
         title = f"{self.status.upper()} {self.check}" + (f" ({where})" if where else "")
-        lines = [f"{title}: {self.reason}" if self.reason else title]
+        lines = [f"{title}: {explanation(self)}" if self.reason else title]
         if self.found is not None:
             lines += [f"  expected: {self.expected}", f"  found:    {self.found}"]
             lines += [f"  fix:      {self.fix}"]
@@ -56,7 +61,9 @@ class CheckResult:
             rest = len(self.actions) - _ACTIONS_SHOWN
             more = f" and {rest} more, all in the result's `actions`" if rest > 0 else ""
             shown = _plain(self.actions[:_ACTIONS_SHOWN])
-            lines.append(f"  replay:   seed {self.seed}, actions {shown}{more}")
+            lines.append(f"  after:    seed {self.seed}, actions {shown}{more}")
+        if self.reproduction:
+            lines.append(f"  replay:   {textwrap.indent(self.reproduction, ' ' * 12).lstrip()}")
         if self.traceback:
             lines.append(textwrap.indent(self.traceback.rstrip(), "    "))
         return "\n".join(lines)
@@ -107,18 +114,11 @@ class Report:
         counts = Counter(result.status for result in self.results)
         tally = ", ".join(f"{status}: {count}" for status, count in sorted(counts.items()))
         sections = [f"{self.environment} {'passed' if self.passed else 'FAILED'} ({tally})"]
-        raised_in: dict[str | None, str] = {}
-        for result in self.failures + self.warnings:
-            if result.traceback and result.found in raised_in:
-                same = f"the same exception as in {raised_in[result.found]}"
-                sections.append(str(CheckResult(result.check, result.status, same)))
-            else:
-                raised_in[result.found] = result.check
-                sections.append(str(result))
+        sections += map(str, self.failures + self.warnings)
         by_reason = defaultdict(list)
         for result in self.results:
             if result.reason:
-                by_reason[result.status, result.reason].append(result.check)
+                by_reason[result.status, explanation(result)].append(result.check)
         notes = [
             f"{status} {', '.join(checks)}: {reason}"
             for (status, reason), checks in by_reason.items()
@@ -127,6 +127,12 @@ class Report:
 
     def _with(self, status: Status) -> list[CheckResult]:
         return [result for result in self.results if result.status == status]
+
+
+def explanation(result: CheckResult) -> str:
+    """A result's reason, with the check that blocked it."""
+    cause = f"blocked by {result.blocked_by}: " if result.blocked_by else ""
+    return f"{cause}{result.reason}"
 
 
 def _plain(value: Any) -> Any:

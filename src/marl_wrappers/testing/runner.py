@@ -1,21 +1,20 @@
 """Runs the checks, all at once or as pytest cases."""
 
-import dataclasses
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from marl_wrappers.core.errors import require, suggest, whole_number
+from marl_wrappers.core.errors import require, suggest
 from marl_wrappers.factory import Recipe
-from marl_wrappers.testing.check import Check, Fault, Skip
-from marl_wrappers.testing.checks import CHECKS
-from marl_wrappers.testing.checks.lifecycle import loads
-from marl_wrappers.testing.report import CheckResult, Report
-from marl_wrappers.testing.subject import Subject
+from marl_wrappers.testing.check import Check
+from marl_wrappers.testing.checks import BY_NAME, CHECKS
+from marl_wrappers.testing.report import CheckResult, Report, explanation
+from marl_wrappers.testing.session import Factory, Session, Settings
 
-Factory = str | Callable[..., Any]
 _MAX_STEPS = 1000
+_HANG_TIMEOUT = 60
 
 
 def check_environment(
@@ -25,6 +24,8 @@ def check_environment(
     seed: int = 0,
     max_steps: int = _MAX_STEPS,
     expected_failures: Mapping[str, str] | None = None,
+    isolate: bool = False,
+    hang_timeout: float | None = _HANG_TIMEOUT,
     **make_options: Any,
 ) -> Report:
     """Runs every conformance check. An exception in the environment is reported, not raised.
@@ -34,12 +35,43 @@ def check_environment(
         seed: Fixes the episodes and the random play.
         max_steps: The most moves in one run of play. About ten such runs are made.
         expected_failures: `{check: reason}`. These checks run, but neither fail nor warn.
+        isolate: Runs the checks in another process, so that a hang or a crash is a failure too.
+        hang_timeout: With `isolate`, the seconds after which a call counts as a hang, or None.
         **make_options: Passed to `make`. For a backend's own `seed` or `max_steps`, use a factory.
     """
     expected = _known(expected_failures)
-    subject = _subject(id_or_factory, seed, max_steps, make_options)
-    results = [_run(check, subject, expected) for check in CHECKS]
-    return Report(_name(id_or_factory), subject.seed, subject.max_steps, results)
+    settings = Settings(seed, max_steps, isolate, hang_timeout, expected, make_options)
+    with contextlib.closing(Session(id_or_factory, settings)) as session:
+        results = [session.run(check) for check in CHECKS]
+    return Report(_name(id_or_factory), session.seed, session.max_steps, results)
+
+
+def reproduce(
+    id_or_factory: Factory,
+    check: str,
+    /,
+    *,
+    seed: int = 0,
+    max_steps: int = _MAX_STEPS,
+    isolate: bool = False,
+    hang_timeout: float | None = _HANG_TIMEOUT,
+    **make_options: Any,
+) -> CheckResult:
+    """Runs the one check of this name. The other arguments are those of `check_environment`.
+
+    Returns:
+        Its result, if it has passed or was skipped.
+
+    Raises:
+        AssertionError: It fails or warns, or a failure blocks it. The message is the report.
+    """
+    _require_check(check, "reproduce")
+    settings = Settings(seed, max_steps, isolate, hang_timeout, {}, make_options)
+    with contextlib.closing(Session(id_or_factory, settings)) as session:
+        result = session.run_or_show_cause(BY_NAME[check])
+    if result.status in ("failed", "warning"):
+        raise AssertionError(str(result))
+    return result
 
 
 def parametrize_with_checks(
@@ -49,6 +81,9 @@ def parametrize_with_checks(
     seed: int = 0,
     max_steps: int = _MAX_STEPS,
     expected_failures: Mapping[str, str] | None = None,
+    isolate: bool = False,
+    hang_timeout: float | None = _HANG_TIMEOUT,
+    ids: Iterable[str] | Callable[[Any], str] | None = None,
     **make_options: Any,
 ) -> Any:
     """Decorates `def test(factory, check): check(factory)`, with a pytest case for each check.
@@ -61,39 +96,57 @@ def parametrize_with_checks(
         seed: As in `check_environment`, like the other arguments.
         max_steps: The most moves in one run of play.
         expected_failures: `{check: reason}`, for every environment of the list.
+        isolate: Runs each environment's checks in another process.
+        hang_timeout: With `isolate`, the seconds after which a call counts as a hang, or None.
+        ids: The environments' names in the cases' ids: one for each, or a function of a factory.
         **make_options: Passed to `make`.
     """
     pytest = require("pytest", "pytest")
     if isinstance(ids_or_factories, str) or callable(ids_or_factories):
         raise TypeError(f"Give a list of ids or factories, such as [{ids_or_factories!r}].")
     expected = _known(expected_failures)
-    latest: list[Any] = [None, None]  # one environment's cases follow each other and share its play
+    settings = Settings(seed, max_steps, isolate, hang_timeout, expected, make_options)
+    factories = list(ids_or_factories)
+    latest: Session | None = None  # one environment's cases follow each other and share its play
 
-    def run_case(check: Check, factory: Factory) -> None:
+    def run_case(name: str, check: Check, factory: Factory) -> None:
         __tracebackhide__ = True
-        if latest[0] is not factory:
-            latest[:] = factory, _subject(factory, seed, max_steps, make_options)
-        result = _run(check, latest[1], expected)
+        nonlocal latest
+        if latest is None or latest.factory is not factory:
+            if latest is not None:
+                latest.close()
+            latest = Session(factory, settings)
+        result = latest.run_or_show_cause(check)
+        if check is CHECKS[-1]:
+            latest.close()
         if result.status == "failed":
             raise AssertionError(str(result))
         if result.status == "warning":
-            warnings.warn(f"{_name(factory)}: {result}", stacklevel=2)
+            warnings.warn(f"{name}: {result}", stacklevel=2)
         elif result.status == "skipped":
-            pytest.skip(result.reason)
+            pytest.skip(explanation(result))
         elif result.status == "expected failure":
             pytest.xfail(result.reason)
 
     cases = [
-        pytest.param(each, functools.partial(run_case, check), id=f"{_name(each)}-{check.name}")
-        for each in ids_or_factories
+        pytest.param(factory, functools.partial(run_case, name, check), id=f"{name}-{check.name}")
+        for factory, name in zip(factories, _case_names(factories, ids), strict=True)
         for check in CHECKS
     ]
     return pytest.mark.parametrize(("factory", "check"), cases)
 
 
-def _subject(factory: Factory, seed: int, max_steps: int, options: Mapping[str, Any]) -> Subject:
-    budget = whole_number("max_steps", max_steps)
-    return Subject(Recipe.of(factory, options), whole_number("seed", seed, 0), budget, CHECKS)
+def _case_names(
+    factories: list[Factory], ids: Iterable[str] | Callable[[Any], str] | None
+) -> list[str]:
+    if ids is None or callable(ids):
+        return list(map(ids or _name, factories))
+    names = list(ids)
+    if isinstance(ids, str) or len(names) != len(factories):
+        raise ValueError(
+            f"ids must list a name for each of the {len(factories)} environments, not {ids!r}."
+        )
+    return names
 
 
 def _name(factory: Any) -> str:
@@ -109,54 +162,12 @@ def _name(factory: Any) -> str:
 def _known(expected_failures: Mapping[str, str] | None) -> Mapping[str, str]:
     if not isinstance(expected_failures, Mapping | None):
         raise TypeError(f"expected_failures must be {{check: reason}}, not {expected_failures!r}.")
-    names = [check.name for check in CHECKS]
     for name in expected_failures or ():
-        if name not in names:
-            hint = suggest(str(name), names) or f" The checks are {', '.join(names)}."
-            raise ValueError(f"expected_failures names {name!r}, which is not a check.{hint}")
+        _require_check(name, "expected_failures")
     return expected_failures or {}
 
 
-def _run(check: Check, subject: Subject, expected: Mapping[str, str]) -> CheckResult:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # the checks report the same faults better
-            _exercise(check, subject)
-    except Skip as skip:
-        return CheckResult(check.name, "skipped", str(skip))
-    except Exception as error:
-        result = _finding(check, Fault.of(error, subject.place))
-        if check.name in expected:
-            reason = expected[check.name]
-            return dataclasses.replace(result, status="expected failure", reason=reason)
-        return result
-    finally:
-        subject.clean_up()
-    stale = f"it is expected to fail ({expected[check.name]})" if check.name in expected else None
-    return CheckResult(check.name, "passed", stale)
-
-
-def _exercise(check: Check, subject: Subject) -> None:
-    if check is not loads and subject.load_failure:
-        raise Skip("the environment does not load")
-    if check.unexercised is None:
-        check.function(subject)
-    elif check in subject.recording.faults:
-        raise subject.recording.faults[check]
-    elif check not in subject.recording.exercised:
-        raise Skip(check.unexercised)
-
-
-def _finding(check: Check, fault: Fault) -> CheckResult:
-    place = fault.place
-    return CheckResult(
-        check.name,
-        "warning" if check.warning and not fault.traceback else "failed",
-        expected=fault.expected,
-        found=fault.found,
-        fix=check.fix,
-        agent=fault.agent,
-        step=place.number if place else None,
-        seed=place.seed if place else None,
-        actions=place.actions[: place.number] if place else None,
-        traceback=fault.traceback,
-    )
+def _require_check(name: str, given_to: str) -> None:
+    if name not in BY_NAME:
+        hint = suggest(str(name), list(BY_NAME)) or f" The checks are {', '.join(BY_NAME)}."
+        raise ValueError(f"{given_to} names {name!r}, which is not a check.{hint}")

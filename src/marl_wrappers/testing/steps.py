@@ -1,5 +1,6 @@
 """The one view of a raw step that the checks are written against."""
 
+import copy
 import dataclasses
 import math
 import zlib
@@ -97,6 +98,11 @@ class RawStep:
         staying = set(self.agents)
         return [agent for agent in self.before if agent not in staying]
 
+    @property
+    def is_last(self) -> bool:
+        """Whether the episode is over, also if the backend goes on listing finished agents."""
+        return not self.agents or all(map(self.flagged, self.movers))
+
     def outcome(self) -> dict[tuple[str, Agent | None], Any]:
         """All that must be equal when the step is played again, by field and agent."""
         return {
@@ -108,6 +114,11 @@ class RawStep:
             # As text, so that NaN equals itself.
             **{("return so far", agent): str(total) for agent, total in self.earned.items()},
         }
+
+    def with_copied_values(self) -> "RawStep":
+        """A copy that keeps its values, whatever the backend does to its arrays."""
+        observations, masks = copy.deepcopy((self.observations, self.masks))
+        return dataclasses.replace(self, observations=observations, masks=masks, earlier=())
 
     def without_values(self) -> "RawStep":
         """A copy that is small enough to keep, whatever the size of the observations."""

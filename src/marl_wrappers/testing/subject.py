@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -20,6 +20,7 @@ from marl_wrappers.factory import Recipe
 from marl_wrappers.loops.random import random_actions
 from marl_wrappers.stepping.building import episode_of
 from marl_wrappers.testing.check import Check, Fault, Skip
+from marl_wrappers.testing.differences import first_difference
 from marl_wrappers.testing.probes import Probe, probe_for
 from marl_wrappers.testing.steps import Actions, Place, RawStep
 
@@ -29,6 +30,8 @@ RecordedEpisode = list[RawStep]
 
 _STEPS_HELD = 8
 _SHORT_RUN = 100
+_BYTES_KEPT = 2**27
+"""So much of the recorded values is kept, to show how a repetition differs."""
 
 
 @dataclasses.dataclass
@@ -39,10 +42,12 @@ class Recording:
     crash: Fault | None = None
     faults: dict[Check, Fault] = dataclasses.field(default_factory=dict)
     exercised: set[Check] = dataclasses.field(default_factory=set)
+    size: int = 0
+    """The bytes of the arrays that it has seen."""
 
     @property
     def finished(self) -> list[RecordedEpisode]:
-        return [steps for steps in self.episodes if len(steps) > 1 and not steps[-1].agents]
+        return [steps for steps in self.episodes if len(steps) > 1 and steps[-1].is_last]
 
     def examine(self, step: RawStep, checks: Iterable[Check]) -> None:
         for check in checks:
@@ -53,31 +58,68 @@ class Recording:
                 self.faults[check] = Fault.of(error, step.place)
         if step.place.number == 0:
             self.episodes.append([])
-        self.episodes[-1].append(step.without_values())
+        self.size += _size([step.observations, step.masks])
+        kept = step.with_copied_values() if self.size <= _BYTES_KEPT else step.without_values()
+        self.episodes[-1].append(kept)
+
+
+def _size(value: object) -> int:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, (list, tuple)):
+        return sum(map(_size, value))
+    return getattr(value, "nbytes", 8)
 
 
 class Subject:
     """Makes instances of an environment and plays on them, within a budget of steps.
 
+    Args:
+        announce: Gets each new `place`, before the backend is called.
+
     Attributes:
-        place: Where play has got to, for the report of an exception.
         short_run: The budget of checks that gain little from long play.
     """
 
-    def __init__(self, recipe: Recipe, seed: int, max_steps: int, checks: Sequence[Check]) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        seed: int,
+        max_steps: int,
+        checks: Sequence[Check],
+        announce: Callable[[Place | None], None] = lambda place: None,
+    ) -> None:
         self.seed = seed
         self.max_steps = max_steps
         self.short_run = min(max_steps, _SHORT_RUN)
-        self.place: Place | None = None
+        self._place: Place | None = None
+        self._announce = announce
         self._recipe = recipe
         self._step_checks = [check for check in checks if check.unexercised]
         self._open: list[Environment] = []
 
+    @property
+    def place(self) -> Place | None:
+        """Where play has got to, for the report of an exception, a hang or a crash."""
+        return self._place
+
+    @place.setter
+    def place(self, place: Place | None) -> None:
+        self._place = place
+        self._announce(place)
+
     def make(self) -> Environment:
         """A new instance with all wrappers and options, which is closed after the check."""
+        self.place = None
         self._open.append(env := self._recipe())
         if env.num_envs is not None:
             raise ValueError(f"{env} is a vector. Check the factory of one of its rows.")
+        return env
+
+    def make_rows(self, num_envs: int) -> Environment:
+        """Like `make`, but a batched backend gets so many rows."""
+        self.place = None
+        self._open.append(env := self._recipe(num_envs))
         return env
 
     def probe(self) -> Probe:
@@ -164,18 +206,27 @@ class Subject:
     def episodes(self) -> list[RecordedEpisode]:
         """The recorded episodes. The check is skipped if there is none."""
         if not self.recording.episodes:
-            raise Skip("the backend could not be reset")
+            raise Skip("the backend could not be reset", "plays_without_error")
         return self.recording.episodes
+
+    def stopped_by_crash(self) -> Skip | None:
+        """The skip of a check that has seen too little, if an exception cut the recording short."""
+        if self.recording.crash is None or self.recording.finished:
+            return None
+        return Skip("an exception stopped play", "plays_without_error")
 
     @cached_property
     def unrepeatable(self) -> Fault | None:
         """How a new instance departs from the recording, or None if it repeats all of it."""
+        if not self.episodes[0][0].probe.takes_seed:
+            raise Skip("the backend is seeded when it is made, so no episode can be repeated")
         return first_difference(self.replay(self.probe(), self.episodes), "on a new instance")
 
     def repeatable_episodes(self) -> list[RecordedEpisode]:
         """The recorded episodes, for a check that means nothing unless they can be repeated."""
         if self.unrepeatable:
-            raise Skip("episodes do not repeat under one seed, so runs cannot be compared")
+            reason = "episodes do not repeat under one seed, so runs cannot be compared"
+            raise Skip(reason, "seed_repeats_when_fresh")
         return self.episodes
 
 
@@ -204,20 +255,3 @@ def offers_a_choice(space: Space, legal: Nest) -> bool:
         return not discrete or all(branch.any() for branch in leaves(mask))
 
     return all(leaves(map_leaves(offers, space_parts(space), legal)))
-
-
-def first_difference(pairs: Iterable[tuple[RawStep, RawStep]], when: str) -> Fault | None:
-    for first, second in pairs:
-        expected = first.outcome()
-        found = second.outcome()
-        for key in {**expected, **found}:
-            if expected.get(key) != found.get(key):
-                field, agent = key
-                shown = f"{found.get(key)} instead of {expected.get(key)}"
-                return Fault(
-                    f"the same {field} from the same seed and actions {when}",
-                    f"another {field}" if key in second.fingerprints else shown,
-                    agent,
-                    second.place,
-                )
-    return None

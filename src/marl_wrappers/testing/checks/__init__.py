@@ -1,12 +1,49 @@
 """Every check. Those of the raw backend come first, since they are nearest to a fault's cause."""
 
 from marl_wrappers.testing.check import Check
-from marl_wrappers.testing.checks import agents, hints, lifecycle, masks, rewards, seeds, values
+from marl_wrappers.testing.checks import (
+    agents,
+    batches,
+    hints,
+    lifecycle,
+    masks,
+    rewards,
+    seeds,
+    snapshots,
+    values,
+)
 
 _DEFINED = [
     value
-    for module in (values, masks, agents, rewards, seeds, lifecycle, hints)
+    for module in (values, masks, agents, rewards, seeds, batches, snapshots, lifecycle, hints)
     for value in vars(module).values()
     if isinstance(value, Check)
 ]
 CHECKS = list(dict.fromkeys([lifecycle.loads, lifecycle.plays_without_error, *_DEFINED]))
+BY_NAME = {check.name: check for check in CHECKS}
+
+THROUGH_LIBRARY = {
+    lifecycle.reset_gives_first,
+    lifecycle.actions_reach_backend,
+    lifecycle.step_gives_mid,
+    lifecycle.last_then_reset,
+    lifecycle.timesteps_fit_specs,
+    lifecycle.loop_runs_one_episode,
+    lifecycle.loop_runs_several_episodes,
+    lifecycle.wrappers_stack,
+}
+"""These play as a user does, so a failure among `SPOIL_TIMESTEPS` explains theirs."""
+SPOIL_TIMESTEPS = THROUGH_LIBRARY | {
+    lifecycle.plays_without_error,
+    lifecycle.lists_agents,
+    values.observation_shape,
+    values.observation_bounds,
+    values.observation_finite,
+    masks.mask_size,
+    masks.mask_not_empty,
+    masks.allowed_actions_accepted,
+    agents.agents_are_possible,
+    agents.agents_match_flags,
+    agents.gone_agents_not_asked,
+    rewards.reward_finite,
+}

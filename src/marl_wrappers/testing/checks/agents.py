@@ -39,16 +39,20 @@ def agents_match_flags(step: RawStep) -> bool:
 )
 def final_observation_exists(step: RawStep) -> bool:
     for agent in step.left:
-        if step.observations.get(agent) is None:
+        excused = agent in step.terminated and not step.probe.observes_terminated
+        if step.observations.get(agent) is None and not excused:
             raise Fault("a final observation, for learners to bootstrap from", "none", agent)
     return bool(step.left)
 
 
 @step_check(
-    "Pay an agent no later than on the step on which it finishes.",
-    unexercised="no agent left before the end",
+    "Pay an agent no later than on the step on which it finishes. If later rewards are meant, as "
+    "a team's are, make(..., keep_all_agents=True) passes them on in the parallel form.",
+    unexercised="no agent left before the end, or keep_all_agents keeps it",
 )
 def gone_agents_not_paid(step: RawStep) -> bool:
+    if step.probe.keeps_all_agents:
+        return False
     for agent, reward in step.rewards:
         if agent in step.gone and agent not in step.agents and abs(amount(reward)) > 0:
             raise Fault("no reward for an agent that has gone", f"a reward of {reward}", agent)

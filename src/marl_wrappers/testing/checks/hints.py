@@ -10,13 +10,19 @@ from numbers import Integral
 import numpy as np
 
 from marl_wrappers.testing.check import Fault, Skip, check
+from marl_wrappers.testing.differences import first_difference
 from marl_wrappers.testing.steps import fingerprint
-from marl_wrappers.testing.subject import RecordedEpisode, Subject, choose, first_difference
+from marl_wrappers.testing.subject import RecordedEpisode, Subject, choose
 
 _LIMIT_NAME = re.compile(r"(max|limit).*(step|cycle|frame|time)|(step|time).*(max|limit)|horizon")
 _SHORTEST_UNNAMED_LIMIT = 10
 _FEWEST_SIGHTS = 5
 _FEWEST_MOVES = 100
+_FEWEST_WINS = 3
+_TRUNCATE = (
+    "Set the truncation flag alone when time runs out, so that learners go on bootstrapping. If "
+    "the length is a rule of the game and agents can observe it, termination is right."
+)
 
 
 @check("Build each observation from the current state, also when not rendering.", warning=True)
@@ -82,15 +88,11 @@ def episode_ends(subject: Subject) -> None:
         return
     last = subject.episodes[0][-1].place
     if last.number < subject.max_steps:
-        raise Skip("a fault stopped play before the budget did")
+        raise subject.stopped_by_crash() or Skip("a fault stopped play before the budget did")
     raise Fault(f"an end within {subject.max_steps} moves", "play going on", place=last)
 
 
-@check(
-    "Set the truncation flag alone when time runs out, so that learners go on bootstrapping. If "
-    "the length is a rule of the game and agents can observe it, termination is right.",
-    warning=True,
-)
+@check(_TRUNCATE, warning=True)
 def time_limit_is_truncation(subject: Subject) -> None:
     probe = subject.episodes[0][0].probe
     finished = subject.recording.finished
@@ -112,14 +114,50 @@ def time_limit_is_truncation(subject: Subject) -> None:
     if names or usual:
         found = f"termination after exactly {limit} steps in {len(longest)} of {len(finished)}"
         found += f" episodes, and {names[0]} is {limit}" if names else " episodes"
-        raise Fault("truncation at a time limit", found, place=longest[0].place)
+        place = longest[0].place
+        fix = f"{_TRUNCATE} From outside, make(..., backend_time_limit={place.number}) does it."
+        same_length = all(step.place.number == place.number for step in longest)
+        raise Fault(
+            "truncation at a time limit", found, place=place, fix=fix if same_length else None
+        )
     if len(finished) == 1:
         raise Skip("only one episode ended")
 
 
+@check(
+    "Return terminations before truncations. Truncate only when time runs out, since learners "
+    "bootstrap from a truncated end as if play went on.",
+    warning=True,
+)
+def truncation_is_time_limit(subject: Subject) -> None:
+    cut = [each for each in subject.recording.finished if each[-1].truncated - each[-1].terminated]
+    if len(cut) < 2:
+        raise subject.stopped_by_crash() or Skip("fewer than two episodes were truncated")
+    expected = "termination when the game itself ends"
+    # A turn-based game may limit its moves or its rounds.
+    lengths = sorted({len(episode) - 1 for episode in cut})
+    if len(lengths) > 1 and len(set(map(_rounds, cut))) > 1:
+        found = f"truncation at {len(lengths)} lengths, from {lengths[0]} to {lengths[-1]} moves"
+        raise Fault(expected, found, place=min(cut, key=len)[-1].place)
+    won = list(filter(_decided_at_end, cut))
+    if len(won) >= _FEWEST_WINS and len(won) > len(cut) / 2:
+        last = won[0][-1]
+        found = (
+            f"truncation with a win, such as {last.earned}, in {len(won)} of {len(cut)} episodes"
+        )
+        raise Fault(expected, found, place=last.place)
+
+
+def _decided_at_end(episode: RecordedEpisode) -> bool:
+    """Whether only the last step pays, and pays one agent more than another."""
+    paid_earlier = any(any(step.earned.values()) for step in episode[:-1])
+    last = episode[-1]
+    return not paid_earlier and len({last.earned.get(agent, 0.0) for agent in last.before}) > 1
+
+
 def _rounds(episode: RecordedEpisode) -> int:
     """The most actions that one agent took."""
-    return max(Counter(agent for step in episode for agent in step.movers).values())
+    return max(Counter(agent for step in episode[:-1] for agent in step.movers).values())
 
 
 @check("Copy an action before changing it: `action = np.clip(action, ...)`.", warning=True)

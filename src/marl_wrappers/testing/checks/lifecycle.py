@@ -1,5 +1,6 @@
 """The environment as users get it, with its wrappers and options."""
 
+import contextlib
 import copy
 import math
 from collections.abc import Iterator, Mapping
@@ -81,7 +82,10 @@ def loads(subject: Subject) -> None:
         raise subject.load_failure
 
 
-@check("Follow the traceback. The seed and the actions bring the exception back.")
+@check(
+    "Follow the traceback. If the last action is illegal there, mask it: "
+    "make(..., legal_actions_fn=...) gives masks without a change to the game."
+)
 def plays_without_error(subject: Subject) -> None:
     if subject.recording.crash:
         raise subject.recording.crash
@@ -214,8 +218,10 @@ def wrappers_stack(subject: Subject) -> None:
 def closes_twice(subject: Subject) -> None:
     start = subject.episodes[0][0]
     env = subject.make()
+    subject.place = Place(start.place.seed, [])
     episode_of(array_env(env)).adapter.reset(start.place.seed, None)
     env.close()
     env.close()
     if start.probe.used_directly:  # our environment shields its backend from the second call
-        call_if_present(env.environment, "close")
+        with contextlib.suppress(NotImplementedError):  # which PyMARL's base class raises
+            call_if_present(env.environment, "close")

@@ -14,6 +14,7 @@ from marl_wrappers.testing.steps import RawStep
 from marl_wrappers.testing.subject import Subject, offers_a_choice
 
 _NO_MASKS = "there is no mask to read"
+_OWN_MASKS = " make(..., legal_actions_fn=...) gives masks without a change to the game."
 
 
 def _masks(step: RawStep, agents: Iterable[Agent]) -> dict[Agent, Any]:
@@ -21,7 +22,7 @@ def _masks(step: RawStep, agents: Iterable[Agent]) -> dict[Agent, Any]:
     return {agent: step.masks[agent] for agent in known if step.masks.get(agent) is not None}
 
 
-@step_check("Give the mask one entry for each declared action.", unexercised=_NO_MASKS)
+@step_check("Give the mask one entry for each declared action." + _OWN_MASKS, unexercised=_NO_MASKS)
 def mask_size(step: RawStep) -> bool:
     masks = _masks(step, [*step.movers, *(step.truncated - step.terminated)])
     for agent, mask in masks.items():
@@ -50,7 +51,10 @@ def mask_not_empty(step: RawStep) -> bool:
     return examined
 
 
-@check("If the last action of the replay is illegal there, mask it. If not, make step() take it.")
+@check(
+    "If the last action of the replay is illegal there, mask it. If not, make step() take it."
+    + _OWN_MASKS
+)
 def allowed_actions_accepted(subject: Subject) -> None:
     """Prefers actions that are untried from the same observation, then the least tried ones."""
     at_random = subject.random_policy(1)

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from itertools import islice
 
 from marl_wrappers.testing.check import Skip, check
+from marl_wrappers.testing.differences import first_difference
 from marl_wrappers.testing.steps import RawStep
-from marl_wrappers.testing.subject import Subject, first_difference
+from marl_wrappers.testing.subject import Subject
 
 Pairs = Iterator[tuple[RawStep, RawStep]]
 

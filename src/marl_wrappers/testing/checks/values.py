@@ -11,7 +11,7 @@ from marl_wrappers.testing.steps import RawStep, fingerprint
 from marl_wrappers.testing.subject import Subject
 
 _UNSEEN = "no observation of the declared shape was seen"
-_ADAPTER = "no array of PettingZoo or Gym was held over a step; an adapter may reuse its own"
+_ADAPTER = "no array of a backend was held over a step; an adapter may reuse its own"
 _COPY = "Return a copy of the array. Whoever stores it, as a replay buffer does, sees it change."
 _STATES_HELD = 8
 
@@ -39,9 +39,12 @@ def observation_shape(step: RawStep) -> bool:
     return _observations_fit(step, "shape")
 
 
-@step_check("Cast the observation with astype(), or declare its real dtype.", unexercised=_UNSEEN)
+@step_check(
+    "Cast the observation with astype(), or declare its real dtype.",
+    unexercised=f"{_UNSEEN}, or no dtype is declared",
+)
 def observation_dtype(step: RawStep) -> bool:
-    return _observations_fit(step, "dtype")
+    return step.probe.declares_dtypes and _observations_fit(step, "dtype")
 
 
 @step_check("Widen the declared space, or clip the observation.", unexercised=_UNSEEN)
@@ -58,6 +61,8 @@ def _states(subject: Subject, most: int) -> Iterator[tuple[Space, Any]]:
     """Plays on its own, since state() may draw or cache what observations wrongly rely on."""
     recorded = sum(map(len, subject.episodes))
     probe = subject.probe()
+    if probe.state_is_observations:
+        raise Skip("this library builds the state from the observations")
     declared = probe.state_space()
     if declared is None:
         raise Skip("there is no global state")
@@ -66,11 +71,15 @@ def _states(subject: Subject, most: int) -> Iterator[tuple[Space, Any]]:
         yield space, probe.adapter.state()
 
 
-@check("Make state() fit state_space on every step, also after an agent has finished.")
+@check(
+    "Make state() fit state_space on every step, also after an agent has finished. "
+    "make(..., with_state='observations') gives a state without it."
+)
 def state_fits_space(subject: Subject) -> None:
     for space, state in _states(subject, subject.max_steps):
         for misfit in misfits(space, state, "state"):
-            raise Fault(misfit.expected, misfit.found)
+            if misfit.kind != "dtype" or subject.episodes[0][0].probe.declares_dtypes:
+                raise Fault(misfit.expected, misfit.found)
 
 
 @check(_COPY)
