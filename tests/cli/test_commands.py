@@ -42,6 +42,16 @@ def test_check_reports_and_sets_the_exit_status(shell):
     ]
 
 
+def test_check_outlives_a_crash_and_keeps_prints_out_of_the_report(shell, tmp_path):
+    (tmp_path / "fatal.py").write_text(
+        "import os\ndef game():\n    print('bye')\n    os._exit(7)\n"
+    )
+    out, err = shell("check fatal:game --json --hang-timeout 100", status=1)
+    assert "exit code 7" in json.loads(out)["results"][0]["found"]
+    assert "bye" in err
+    shell("check fatal:game --no-isolate", status=7)
+
+
 def test_check_passes_on_the_backends_own_max_steps_and_keeps_the_id(shell):
     line = "check gymnasium:CartPole-v1 --json --max-steps 5 --env-args max_steps=3"
     out, _ = shell(line, status=1)
@@ -124,6 +134,7 @@ def test_a_terminal_gets_a_bar_and_a_summary(shell, monkeypatch, flag, env, styl
         ("run games:Guess --set epsilon", 1, "takes KEY=VALUE"),
         ("run games:Guess --env-args prize=2 --episodes 3", 1, "put --episodes before it"),
         ("run games:Guess --sampler missing.yaml", 1, "missing.yaml"),
+        ("check games:Guess --no-isolate --hang-timeout 5", 1, "Leave --no-isolate out"),
         ("check openspiel:kuhn_pokr", 1, "Did you mean 'kuhn_poker'"),
         ("collect games:Guess --steps 1 -o new/a.npz --wrapper TimeLimt", 1, "'TimeLimit'"),
     ],

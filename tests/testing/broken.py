@@ -1,11 +1,26 @@
 """Environments with one deliberate fault each, and the check that is meant to find it."""
 
+import os
+import signal
+import time
+
 import gymnasium
 import numpy as np
 from open_spiel.python.games import kuhn_poker
 
 import marl_wrappers as mw
-from tests.testing.games import Auction, Countdown, Drift, Race, Sticks
+from tests.testing.games import (
+    Auction,
+    Climb,
+    Countdown,
+    Drift,
+    Race,
+    Relay,
+    SavedAuction,
+    Siege,
+    Slope,
+    Sticks,
+)
 
 BROKEN = {}
 """From each factory to its check."""
@@ -237,6 +252,28 @@ class TerminatesOnTime(Race):
         truncations.update(dict.fromkeys(truncations, False))
 
 
+@caught_by("truncation_is_time_limit")
+class SwapsFlags(Race):
+    def step(self, actions):
+        observations, rewards, terminations, truncations, infos = super().step(actions)
+        return observations, rewards, truncations, terminations, infos
+
+
+@caught_by("truncation_is_time_limit")
+class TruncatesOnWin(Race):
+    max_cycles = 3
+
+    def amend(self, observations, rewards, terminations, truncations):
+        winner = max(self.places, key=self.places.get)
+        rewards.update({agent: float(agent == winner and not self.agents) for agent in rewards})
+
+
+@caught_by("plays_without_error")
+class ResetsWithoutInfos(Race):
+    def reset(self, seed=None, options=None):
+        return super().reset(seed)[0]
+
+
 @caught_by("episode_ends")
 class Endless(Race):
     def amend(self, observations, rewards, terminations, truncations):
@@ -420,3 +457,101 @@ def wrapper_leaves_action_space():
 @caught_by("step_gives_mid")
 def wrapper_makes_nan_reward():
     return mw.RewardLambda(mw.wrap(Sticks()), lambda reward: reward or np.nan)
+
+
+# The conventions of RLlib, SMAC and dm_env.
+
+
+@caught_by("arrays_stay_unchanged")
+class RelayReusesBuffer(Relay):
+    def view(self):
+        buffer = vars(self).setdefault("buffer", np.zeros(1, np.float32))
+        buffer[:] = self.load
+        return buffer
+
+
+@caught_by("gone_agents_not_asked")
+class RelayAsksRetired(Relay):
+    def step(self, actions):
+        seen, rewards, terminations, *rest = super().step(actions)
+        return seen, rewards, terminations | {"first": self.time == 1}, *rest
+
+
+@caught_by("state_stays_unchanged")
+class SiegeReusesState(Siege):
+    def get_obs(self):
+        return [[self.wall], [self.wall]]
+
+    def get_state(self):
+        buffer = vars(self).setdefault("buffer", np.zeros(1))
+        buffer[:] = self.wall
+        return buffer
+
+
+@caught_by("arrays_stay_unchanged")
+class SlopeClimbsInPlace(Slope):
+    def climb(self, action):
+        self.height += action
+
+
+# Batched simulators and snapshots.
+
+
+@caught_by("rows_are_independent")
+class SharesWind(Climb):
+    def reset(self, rows, seeds, options):
+        super().reset(rows, seeds, options)
+        self.winds[:] = self.winds[rows][0]
+
+
+@caught_by("rows_are_independent")
+class PulledByNeighbour(Climb):
+    holds_rows_still = False
+
+    def step(self, actions, rows):
+        super().step({agent: np.roll(each, 1) for agent, each in actions.items()}, rows)
+
+
+@caught_by("final_observation_survives")
+class ResetsItself(Climb):
+    def step(self, actions, rows):
+        super().step(actions, rows)
+        self.heights[self.over] = 0
+        self.winds[self.over] /= 2
+
+
+@caught_by("snapshots_are_independent")
+class SnapshotSharesGenerator(SavedAuction):
+    def snapshot(self):
+        return self.rng, self.lots, self.worth.copy()
+
+
+@caught_by("snapshots_are_independent")
+class RestoreSharesGenerator(SavedAuction):
+    def restore(self, snapshot, seed):
+        self.rng, self.lots, self.worth = snapshot
+
+
+# These are not in BROKEN: the first has two faults, and the others need `isolate=True`.
+
+
+class StaysAndTerminatesOnTime(TerminatesOnTime):
+    goal, max_cycles = 99, 4
+
+    def amend(self, observations, rewards, terminations, truncations):
+        super().amend(observations, rewards, terminations, truncations)
+        self.agents = list(observations)
+
+
+class Hangs(Race):
+    def amend(self, observations, rewards, terminations, truncations):
+        if self.places["player_0"] > 4:
+            self.fail()
+
+    def fail(self):
+        time.sleep(600)
+
+
+class Dies(Hangs):
+    def fail(self):
+        os.kill(os.getpid(), signal.SIGKILL)

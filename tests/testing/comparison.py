@@ -54,7 +54,8 @@ def objections(tests):
 @functools.cache
 def _found(factory):
     report = check_environment(factory)
-    return BROKEN[factory] in [result.check for result in report.failures + report.warnings]
+    blocked = [result for result in report.skipped if result.blocked_by]
+    return BROKEN[factory] in [each.check for each in report.failures + report.warnings + blocked]
 
 
 def compare():

@@ -1,7 +1,11 @@
 """Sound environments of every kind, which `broken.py` breaks in one way each."""
 
+import copy
+
+import dm_env
 import gymnasium
 import numpy as np
+from dm_env import specs
 from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 
@@ -209,3 +213,115 @@ class Countdown(mw.SequentialAdapter):
 
     def observe(self, agent):
         return self.count, [True, self.count > 1]
+
+
+class SavedAuction(Auction):
+    def snapshot(self):
+        return copy.deepcopy((self.rng, self.lots, self.worth))
+
+    def restore(self, snapshot, seed):
+        self.rng, self.lots, self.worth = copy.deepcopy(snapshot)
+
+
+class Relay(gymnasium.Env):
+    """RLlib's convention. Two carry a load in turn, and nobody acts on every third step."""
+
+    def __init__(self):
+        self.agents = self.possible_agents = ["first", "second"]
+        self.observation_spaces = dict.fromkeys(self.agents, unit_box(1))
+        self.action_spaces = dict.fromkeys(self.agents, spaces.Discrete(2))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.load, self.time = self.np_random.random() / 2, 0
+        return {"first": self.view()}, {}
+
+    def view(self):
+        return np.float32([self.load])
+
+    def step(self, actions):
+        self.load, self.time = self.load + sum(actions.values()) / 20, self.time + 1
+        over = self.time == 7
+        observed = self.agents if over else self.agents[self.time % 3 :][:1]
+        seen = {agent: self.view() for agent in observed}
+        return seen, dict.fromkeys(actions, 1.0), {"__all__": False}, {"__all__": over}, {}
+
+
+class Siege:
+    """SMAC's convention, which is seeded when it is made and declares no dtype."""
+
+    def __init__(self):
+        self.rng = np.random.default_rng()
+
+    def get_env_info(self):
+        return {"n_agents": 2, "n_actions": 2, "obs_shape": 1, "state_shape": 1, "episode_limit": 6}
+
+    def reset(self):
+        self.wall, self.time = self.rng.random(), 0
+
+    def get_obs(self):
+        return [self.get_state(), self.get_state()]
+
+    def get_state(self):
+        return np.array([self.wall])
+
+    def get_avail_actions(self):
+        return [[1, 1], [1, 1]]
+
+    def step(self, actions):
+        self.wall, self.time = self.wall - sum(actions) / 10, self.time + 1
+        return 1.0, self.time == 6, {}
+
+    def close(self):
+        raise NotImplementedError
+
+
+class Slope(dm_env.Environment):
+    """dm_env's convention, which is seeded when it is made."""
+
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def observation_spec(self):
+        return specs.Array((1,), np.float64)
+
+    def action_spec(self):
+        return specs.DiscreteArray(2)
+
+    def reset(self):
+        self.height, self.time = self.rng.random(1), 0
+        return dm_env.restart(self.height)
+
+    def climb(self, action):
+        self.height = self.height + action
+
+    def step(self, action):
+        self.climb(action)
+        self.time += 1
+        return (dm_env.truncation if self.time == 5 else dm_env.transition)(1.0, self.height)
+
+
+class Climb(mw.BatchedParallelAdapter):
+    """In each row two climb from the ground, in a wind that the seed sets, until one is up."""
+
+    def __init__(self):
+        self.agents = ["left", "right"]
+        seen = spaces.Box(0, 9, (2,), np.float32)
+        super().__init__(
+            dict.fromkeys(self.agents, seen), dict.fromkeys(self.agents, spaces.Discrete(2))
+        )
+
+    def allocate(self, num_envs):
+        self.heights, self.winds = np.zeros((num_envs, 2)), np.zeros(num_envs)
+        self.over = np.zeros(num_envs, bool)
+
+    def reset(self, rows, seeds, options):
+        self.heights[rows], self.winds[rows] = 0, seeds[rows] % 97 / 97
+
+    def step(self, actions, rows):
+        self.heights[rows] += np.stack(list(actions.values()), 1)[rows]
+        self.over = self.heights.max(1) >= 3
+
+    def report(self):
+        views = (np.float32([height, self.winds]).T for height in self.heights.T)
+        return mw.BatchedStep(dict(zip(self.agents, views, strict=True)), 1.0, self.over)

@@ -16,7 +16,6 @@ from collections import defaultdict
 import gymnasium
 import pettingzoo
 
-from marl_wrappers.adapters import openspiel_games
 from marl_wrappers.adapters.registry import known_ids
 from marl_wrappers.factory import Recipe
 from marl_wrappers.testing import check_environment
@@ -34,6 +33,7 @@ def _pettingzoo(wanted):
 
 
 def _openspiel():
+    openspiel_games = importlib.import_module("marl_wrappers.adapters.openspiel_games")
     names = {*openspiel_games.known_ids(), "coop_to_1p"}  # it loads, though its type says not
     return [(f"openspiel:{name}", {}) for name in sorted(names)]
 
@@ -70,7 +70,7 @@ def _rllib():
     ]
     package = "ray.rllib.examples.envs.classes.multi_agent"
     poles = (f"{package}:MultiAgentCartPole", {"config": {"num_agents": 2}})
-    return [*((f"{package}.{game}", {}) for game in games), poles]
+    return [*((f"{package}.{game}", {"config": {}}) for game in games), poles]
 
 
 def _dm_control():

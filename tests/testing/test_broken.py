@@ -2,24 +2,37 @@
 
 import pytest
 
-from marl_wrappers.testing import check_environment
+from marl_wrappers.testing import check_environment, reproduce
 from marl_wrappers.testing.checks import CHECKS
 from tests.testing import broken
-from tests.testing.games import Auction, Countdown, Drift, Race, Sticks
+from tests.testing.games import (
+    Auction,
+    Climb,
+    Countdown,
+    Drift,
+    Race,
+    Relay,
+    SavedAuction,
+    Siege,
+    Slope,
+    Sticks,
+)
 
 WARNINGS = {check.name for check in CHECKS if check.warning}
-# These follow from many faults, since they run the environment as a user would.
-DOWNSTREAM = {check.name for check in CHECKS if check.function.__module__.endswith("lifecycle")}
+# Random play meets these faults first, as an exception or in another form.
+FIRST_SEEN_BY = {
+    broken.MaskIgnoresWind: "plays_without_error",
+    broken.MaskOffByOne: "plays_without_error",
+    broken.ResetsOnce: "plays_without_error",
+}
 ALSO = {
-    broken.ResetsOnce: {"allowed_actions_accepted", "seed_repeats_when_reused"},
-    broken.CrashesLate: {"allowed_actions_accepted"},
     broken.ShrinkingMask: {"observation_shape"},
     broken.NeverRetires: {"rewards_accumulate"},
 }
 
 
 @pytest.mark.parametrize("factory", broken.BROKEN, ids=lambda factory: factory.__name__)
-def test_fault_is_found_by_its_check_and_blamed_on_no_other(factory):
+def test_fault_is_reported_once_by_its_check_and_its_lines_bring_it_back(factory):
     meant = broken.BROKEN[factory]
     report = check_environment(factory, max_steps=150)
     failed = {result.check for result in report.failures}
@@ -27,13 +40,21 @@ def test_fault_is_found_by_its_check_and_blamed_on_no_other(factory):
         assert meant in {result.check for result in report.warnings}, str(report)
         assert report.passed, str(report)
     else:
-        assert meant in failed, str(report)
+        assert failed == {FIRST_SEEN_BY.get(factory, meant), *ALSO.get(factory, ())}, str(report)
         assert not report.passed
-        assert failed <= {meant, *DOWNSTREAM, *ALSO.get(factory, ())}, str(report)
+    if factory in FIRST_SEEN_BY:
+        with pytest.raises(AssertionError, match=f"^FAILED {meant}"):
+            reproduce(factory, meant, max_steps=150)
+    assert {result.blocked_by for result in report.skipped} <= {None, *failed}
+    for result in report.failures + report.warnings:
+        with pytest.raises(AssertionError, match=f"^{result.status.upper()} {result.check}"):
+            exec(result.reproduction, {})
 
 
 @pytest.mark.parametrize("seed", [0, 1])
-@pytest.mark.parametrize("factory", [Race, Sticks, Drift, Auction, Countdown])
+@pytest.mark.parametrize(
+    "factory", [Race, Sticks, Drift, Auction, Countdown, SavedAuction, Relay, Siege, Slope, Climb]
+)
 def test_sound_game_has_no_failure_and_no_warning(factory, seed):
     report = check_environment(factory, seed=seed, max_steps=150)
     assert report.failures + report.warnings == [], str(report)
@@ -41,12 +62,15 @@ def test_sound_game_has_no_failure_and_no_warning(factory, seed):
 
 def test_every_check_can_fail_and_can_pass():
     names = {check.name for check in CHECKS}
-    found = set(broken.BROKEN.values())
-    found |= {result.check for result in check_environment(broken.NobodyStarts).failures}
-    assert found == names
+    alone = {"reset_gives_first", "loop_runs_one_episode", "loop_runs_several_episodes"}
+    alone.add("wrappers_stack")
+    for name in alone:  # in a whole report, their cause would block them
+        with pytest.raises(AssertionError, match=f"^FAILED {name}"):
+            reproduce(broken.NobodyStarts, name)
+    assert set(broken.BROKEN.values()) | alone == names
     passed = {
         result.check
-        for factory in (Race, Sticks)
+        for factory in (Race, Sticks, SavedAuction, Climb)
         for result in check_environment(factory, max_steps=150).results
         if result.status == "passed"
     }

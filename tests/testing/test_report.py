@@ -1,5 +1,6 @@
 """What a user sees: reports, replays, expected failures, budgets and pytest cases."""
 
+import functools
 import json
 import re
 import subprocess
@@ -11,7 +12,8 @@ import pytest
 from pettingzoo import ParallelEnv
 
 import marl_wrappers as mw
-from marl_wrappers.testing import check_environment, parametrize_with_checks
+from marl_wrappers.factory import Recipe
+from marl_wrappers.testing import check_environment, parametrize_with_checks, reproduce
 from marl_wrappers.testing.checks import CHECKS
 from tests.testing import broken
 from tests.testing.games import Drift, Race, Sticks
@@ -42,10 +44,9 @@ def test_failure_says_where_what_and_how_to_replay():
     assert f"seed {result.seed}, actions [{result.actions[0]}" in str(result)
 
 
-@pytest.mark.parametrize("check", ["plays_without_error", "allowed_actions_accepted"])
-def test_exception_has_its_traceback_and_replays_and_other_checks_run(check):
+def test_exception_has_its_traceback_and_replays_and_other_checks_run():
     results = results_of(broken.MaskOffByOne)
-    result = results[check]
+    result = results["plays_without_error"]
     assert "in take\n" in result.traceback
     assert list(result.actions[-1]) == [result.agent]
     assert results["observation_bounds"].status == results["closes_twice"].status == "passed"
@@ -59,10 +60,96 @@ def test_exception_has_its_traceback_and_replays_and_other_checks_run(check):
     assert actions is result.actions[-1]
 
 
-def test_one_exception_is_printed_once():
-    text = str(check_environment(broken.ShortFinalObservation, max_steps=30))
-    assert text.count("Traceback") == 1
-    assert "FAILED step_gives_mid: the same exception as in actions_reach_backend" in text
+def test_one_cause_is_shown_once_and_named_by_the_checks_that_it_blocks():
+    report = check_environment(broken.ResetsWithoutInfos, max_steps=30)
+    assert [result.check for result in report.failures] == ["plays_without_error"]
+    assert str(report).count("Traceback") == 1
+    assert "wrappers_stack: blocked by plays_without_error" in str(report)
+    assert {result.blocked_by for result in report.skipped} == {"plays_without_error"}
+    assert (
+        results_of(broken.ShortFinalObservation)["step_gives_mid"].blocked_by == "observation_shape"
+    )
+
+
+def test_two_causes_are_both_shown_and_an_expected_failure_hides_nothing():
+    def game():
+        return mw.RewardLambda(mw.wrap(broken.DoublesAfterReset()), lambda reward: reward * np.nan)
+
+    failed = [result.check for result in check_environment(game, max_steps=30).failures]
+    assert failed == ["observation_dtype", "step_gives_mid"]
+    known = {"observation_bounds": "known"}
+    assert (
+        results_of(broken.OvershootsGoal, expected_failures=known)["timesteps_fit_specs"].status
+        == "failed"
+    )
+
+
+def test_seed_failure_shows_where_and_how_the_values_differ():
+    result = results_of(broken.SeedsOnlyOnce)["seed_repeats_when_reused"]
+    pattern = (
+        r"observation\['observation'\]\[2\] is (\S+) instead of (\S+) \(1 of 3 entries differ\)"
+    )
+    found, expected = map(np.float32, re.fullmatch(pattern, result.found).groups())
+    assert found == np.float32(np.random.default_rng(result.seed).random()) != expected
+
+
+def test_lines_carry_partials_wrappers_and_the_backends_own_seed():
+    options = {"env_preprocess_wrappers": [(mw.FrameStack, {"n": 2})], "env_type": "sequential"}
+    result = results_of(functools.partial(broken.DoublesAfterReset), **options)["observation_dtype"]
+    assert "FrameStack, {'n': 2})]" in result.reproduction
+    with pytest.raises(AssertionError, match="FAILED observation_dtype"):
+        exec(result.reproduction, {})
+    result = results_of(Recipe.of("gymnasium:CartPole-v1", {"seed": 3}))["loads"]
+    with pytest.raises(AssertionError, match="unexpected keyword argument 'seed'"):
+        exec(result.reproduction, {})
+    result = results_of(factory := type("Local", (broken.PaysStranger,), {}))["agents_are_possible"]
+    assert "# Set `factory`" in result.reproduction
+    with pytest.raises(AssertionError, match="referee"):
+        exec(result.reproduction, {"factory": factory})
+    assert reproduce(Race, "agents_are_possible", max_steps=9).status == "passed"
+    with pytest.raises(ValueError, match="Did you mean 'mask_size'"):
+        reproduce(Race, "mask_sise")
+
+
+def test_time_limit_is_seen_although_agents_never_leave():
+    result = results_of(broken.StaysAndTerminatesOnTime)["time_limit_is_truncation"]
+    assert result.status == "warning"
+    assert "max_cycles is 4" in result.found
+
+
+def legal_moves(game, agent):
+    return Race.mask(game, agent) if isinstance(game, Race) else Sticks.mask(game, agent)
+
+
+@pytest.mark.parametrize(
+    ("factory", "check", "option", "value"),
+    [
+        (broken.TerminatesOnTime, "time_limit_is_truncation", "backend_time_limit", 12),
+        (broken.PaysWholeTeam, "gone_agents_not_paid", "keep_all_agents", True),
+        (broken.MaskIgnoresWind, "plays_without_error", "legal_actions_fn", legal_moves),
+        (broken.MaskOffByOne, "plays_without_error", "legal_actions_fn", legal_moves),
+        (broken.StateShrinks, "state_fits_space", "with_state", "observations"),
+    ],
+)
+def test_the_option_that_a_fix_names_repairs_the_finding(factory, check, option, value):
+    shown = "" if callable(value) else repr(value)
+    assert f"{option}={shown}" in results_of(factory, max_steps=150)[check].fix
+    report = check_environment(factory, max_steps=150, **{option: value})
+    assert report.failures + report.warnings == [], str(report)
+
+
+@pytest.mark.parametrize(
+    ("factory", "options"),
+    [
+        (broken.ReusesBuffers, {"keep_all_agents": True}),
+        (broken.ReusesBuffers, {"env_type": "sequential", "backend_time_limit": 12}),
+        (broken.ReusesBuffers, {"with_state": "observations", "legal_actions_fn": legal_moves}),
+        (broken.AccumulatesTwice, {"with_state": "observations", "legal_actions_fn": legal_moves}),
+    ],
+)
+def test_raw_backend_is_seen_beneath_the_options(factory, options):
+    failures = check_environment(factory, max_steps=30, **options).failures
+    assert [result.check for result in failures] == [broken.BROKEN[factory]]
 
 
 def test_what_is_not_exercised_is_skipped():
@@ -127,6 +214,7 @@ def test_expected_failure_is_reported_with_its_reason_and_does_not_fail():
         ({"expected_failures": {"mask_sise": "typo"}}, "Did you mean 'mask_size'"),
         ({"expected_failures": ["mask_size"]}, "check: reason"),
         ({"max_steps": 0}, "max_steps must be an integer of at least 1"),
+        ({"hang_timeout": 0}, "hang_timeout must be"),
         ({"seed": -1}, "seed must be"),
         ({"env_type": "turns"}, "env_type must be"),
     ],
@@ -207,6 +295,30 @@ def test_each_check_is_a_pytest_case(tmp_path):
     }
     assert "AssertionError: FAILED observation_dtype (agent 'player_0', step 1)" in output.stdout
     assert "FixedSeed: WARNING seed_has_effect" in output.stdout
+
+
+def cases_of(*arguments, **options):
+    return {case.id: case.values for case in parametrize_with_checks(*arguments, **options).args[1]}
+
+
+def test_ids_name_the_cases():
+    games = [functools.partial(Race), functools.partial(Race)]
+    for ids in (["calm", "windy"], lambda game: "calm" if game is games[0] else "windy"):
+        cases = cases_of(iter(games), ids=ids)
+        assert [cases[f"{name}-loads"][0] for name in ("calm", "windy")] == games
+    for ids in (["calm"], "ab"):
+        with pytest.raises(ValueError, match="each of the 2 environments"):
+            cases_of(games, ids=ids)
+
+
+def test_blocked_case_fails_with_its_cause_unless_that_was_shown():
+    cases = cases_of([broken.ResetsWithoutInfos], ids=["game"])
+    factory, check = cases["game-mask_size"]
+    with pytest.raises(AssertionError, match="FAILED plays_without_error"):
+        check(factory)
+    factory, check = cases["game-step_gives_mid"]
+    with pytest.raises(pytest.skip.Exception, match="blocked by plays_without_error"):
+        check(factory)
 
 
 def test_manual_lists_every_check():
