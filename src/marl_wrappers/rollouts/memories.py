@@ -1,6 +1,6 @@
 """Keeps each agent's memory from one action to the next."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +10,11 @@ from marl_wrappers.core.types import Nest
 from marl_wrappers.rollouts.policies import PolicyCaller
 
 
-class NewMemory(NamedTuple):
-    form: str
-    slots: np.ndarray
-    values: Nest
+class Recalled(NamedTuple):
+    """Two copies of some slots: one for policies to work in, and one to take their answers."""
+
+    old: Nest
+    new: Nest
 
 
 class Memories:
@@ -48,17 +49,20 @@ class Memories:
         """The episode from which each slot has its memory."""
         return self._episodes.take(slots)
 
-    def recall(self, caller: PolicyCaller, slots: np.ndarray) -> Nest:
-        """A copy of what these slots hold, in the form of a policy's memory."""
+    def recall(self, caller: PolicyCaller, slots: np.ndarray) -> Recalled:
+        """What these slots hold, in the form of a policy's memory."""
         if caller.memory_form not in self._tables:
             self._tables[caller.memory_form] = map_leaves(
                 lambda leaf: np.zeros((len(self._episodes), *leaf.shape), leaf.dtype),
                 caller.memory_model,
             )
-        return take_rows(self._tables[caller.memory_form], slots)
+        held = take_rows(self._tables[caller.memory_form], slots)
+        return Recalled(held, map_leaves(np.array, held))
 
-    def keep(self, new: Iterable[NewMemory], slots: np.ndarray, episodes: np.ndarray) -> None:
-        """Stores memories, and then the `episodes` of all the slots that they are among."""
-        for form, own_slots, values in new:
-            put(self._tables[form], own_slots, values)
+    def keep(
+        self, by_form: Mapping[str, Recalled], slots: np.ndarray, episodes: np.ndarray
+    ) -> None:
+        """Stores the new memories of these slots, and then their `episodes`."""
+        for form, recalled in by_form.items():
+            put(self._tables[form], slots, recalled.new)
         self._episodes[slots] = episodes

@@ -138,7 +138,7 @@ class PolicyCaller:
         model = self.memory_model
         arrays = type(memory) is type(model) is np.ndarray
         if arrays and memory.dtype == model.dtype and memory.shape == leading + model.shape:
-            return memory.copy()  # the usual case, without a walk over the nest
+            return memory  # the usual case, without a walk over the nest
         if model is None:
             raise ValueError(
                 f"Policy {self.name!r} returned memory, but has none to start from. Subclass "

@@ -6,7 +6,7 @@ from marl_wrappers.core.errors import IllegalActionError
 from marl_wrappers.core.kernels import any_true, new_tuple
 from marl_wrappers.core.nests import map_leaves, put, take
 from marl_wrappers.core.types import OLT, Nest
-from marl_wrappers.rollouts.memories import Memories, NewMemory
+from marl_wrappers.rollouts.memories import Memories, Recalled
 from marl_wrappers.rollouts.policies import Decisions, PolicyCaller
 from marl_wrappers.rollouts.policy import PolicyContext
 
@@ -34,7 +34,7 @@ class Sheet:
         self._agents = agents
         self._unchecked: list[tuple[PolicyCaller, slice]] = []
         self._actions: Nest = None
-        self._new_memories: list[NewMemory] = []
+        self._recalled: dict[str, Recalled] = {}
         if context is not None and memories is not None:
             self._context = context
             self._memories = memories
@@ -82,8 +82,8 @@ class Sheet:
 
     def keep_memories(self) -> None:
         """For when the actions are certain to be played. Doing it twice does no harm."""
-        if self._new_memories:
-            self._memories.keep(self._new_memories, self._slots, self._written_in)
+        if self._recalled:
+            self._memories.keep(self._recalled, self._slots, self._written_in)
 
     def _answer(
         self, caller: PolicyCaller, seen: OLT, rows: slice
@@ -92,15 +92,16 @@ class Sheet:
             return caller.answer(seen, None)[:2]
         env_index, agent_index, episode_id, t, first, state, _ = self._context
         memory = None
-        if caller.memory_form is not None:
-            slots = self._slots[rows]
-            memory = self._memories.recall(caller, slots)
+        if (form := caller.memory_form) is not None:
+            if (recalled := self._recalled.get(form)) is None:
+                recalled = self._recalled[form] = self._memories.recall(caller, self._slots)
+            memory = take(recalled.old, rows)
             if self._fresh is not None and any_true(fresh := self._fresh[rows]):
                 put(memory, fresh, caller.initial_memory())
         state = None if state is None else take(state, rows)
         own = env_index[rows], agent_index[rows], episode_id[rows], t[rows], first[rows]
         actions, columns, new = caller.answer(seen, new_tuple(PolicyContext, (*own, state, memory)))
-        if caller.memory_form is not None:
-            self._new_memories.append(new_tuple(NewMemory, (caller.memory_form, slots, new)))
+        if form is not None:
+            put(recalled.new, rows, new)
             self._written_in[rows] = self._episode_id[rows]
         return actions, columns
