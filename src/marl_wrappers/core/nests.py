@@ -37,19 +37,21 @@ def leaves(nest: Nest) -> list[Any]:
 
 def take(nest: Nest, index: Any) -> Nest:
     """Indexes the leading axes of every leaf."""
-    if isinstance(nest, (dict, tuple)):
+    if type(nest) is not _ARRAY and isinstance(nest, (dict, tuple)):
         return optree.tree_map(lambda leaf: leaf[index], nest)
     return nest[index]
 
 
 def take_rows(nest: Nest, rows: np.ndarray) -> Nest:
     """`take` for an array of row numbers, several times as fast on leaves with further axes."""
+    if type(nest) is _ARRAY:
+        return nest.take(rows, 0)
     return map_leaves(lambda leaf: leaf.take(rows, 0), nest)
 
 
 def put(nest: Nest, index: Any, values: Nest) -> None:
     """Writes `values` into the leading axes of every leaf."""
-    if isinstance(nest, (dict, tuple)):
+    if type(nest) is not _ARRAY and isinstance(nest, (dict, tuple)):
         optree.tree_map_(lambda leaf, value: leaf.__setitem__(index, value), nest, values)
     else:
         nest[index] = values

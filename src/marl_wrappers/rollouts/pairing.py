@@ -201,14 +201,13 @@ class RowPairing(BatchedPairing):
         super()._keep_only(answered)
 
     def _decided(self) -> Decisions:
-        actions, columns = zip(*map(self._filled, self.decisions), strict=True)
+        chunks = [self._filled(each) if each.columns is None else each for each in self.decisions]
+        actions, columns = zip(*chunks, strict=True)
         joined = {name: concatenate([each[name] for each in columns]) for name in self._model}
         return Decisions(concatenate(actions), joined)
 
     def _filled(self, chunk: Decisions) -> Decisions:
         """Gives random or logged actions the policy's columns: NaN, or else zeros."""
-        if chunk.columns is not None:
-            return chunk
         count = len(leaves(chunk.action)[0])
 
         def unknown(model: np.ndarray) -> np.ndarray:

@@ -40,7 +40,10 @@ COLUMNS = (
 
 def form_of(columns: Columns) -> dict[str, Any]:
     """The shape of one row of each column."""
-    return {name: map_leaves(_row_shape, column) for name, column in columns.items()}
+    return {
+        name: column.shape[1:] if type(column) is np.ndarray else map_leaves(_row_shape, column)
+        for name, column in columns.items()
+    }
 
 
 def _row_shape(leaf: ArrayLike) -> tuple[int, ...]:

@@ -91,7 +91,7 @@ class Sheet:
         if not caller.takes_context:
             return caller.answer(seen, None)[:2]
         env_index, agent_index, episode_id, t, first, state, _ = self._context
-        memory = None
+        memory = recalled = None
         if (form := caller.memory_form) is not None:
             if (recalled := self._recalled.get(form)) is None:
                 recalled = self._recalled[form] = self._memories.recall(caller, self._slots)
@@ -101,7 +101,7 @@ class Sheet:
         state = None if state is None else take(state, rows)
         own = env_index[rows], agent_index[rows], episode_id[rows], t[rows], first[rows]
         actions, columns, new = caller.answer(seen, new_tuple(PolicyContext, (*own, state, memory)))
-        if form is not None:
+        if recalled is not None:
             put(recalled.new, rows, new)
             self._written_in[rows] = self._episode_id[rows]
         return actions, columns

@@ -129,7 +129,7 @@ class VectorSampler:
             self._begin(step)
             return
         if self._roster.fixed is None:
-            self._draw_line_ups(int(step.has_type(LAST).sum()))
+            self._draw_line_ups(int(np.count_nonzero(step.has_type(LAST))))
         sheets = list(map(self._sheet, self._questions))
         decided, to_record = self._decide(sheets)
         actions = self._spread(sheets, decided)
