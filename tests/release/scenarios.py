@@ -24,6 +24,12 @@ from tests.rollouts.games import Clock, Phoenix
 from tests.support.playing import play
 from tests.support.scripted import AGENTS, FORMS
 
+LATER_CHECKS = {
+    "rows_are_independent",
+    "final_observation_survives",
+    "snapshots_are_independent",
+    "truncation_is_time_limit",
+}
 BACKENDS = {
     "tic_tac_toe": ("openspiel:tic_tac_toe", {"with_state": True}),
     "backgammon": ("openspiel:backgammon", {}),
@@ -276,7 +282,8 @@ def consumer_scenarios():
     yield "experiment", experiment()
     for game in ("openspiel:kuhn_poker", "pettingzoo:classic/rps-v2", "gymnasium:Taxi-v4"):
         report = check_environment(game, max_steps=60)
-        yield f"checks, {game}", {result.check: result.status for result in report.results}
+        released = [result for result in report.results if result.check not in LATER_CHECKS]
+        yield f"checks, {game}", {result.check: result.status for result in released}
 
 
 def plain(value):
