@@ -99,10 +99,12 @@ def test_a_worker_keeps_its_complete_rows_and_starts_new_episodes(game, mode):
         misses = 0 if interrupted else misses + 1
         if misses == 5:
             break
-        recent = played[max(done - 8, 0) :]
+        recent, resumed_at = played[max(done - 8, 0) :], len(played)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             batches.append(worker.sample())
+            if len(played) == resumed_at:  # held rows filled it, and only a step brings the warning
+                batches.append(worker.sample())
         assert mode == "complete_episodes" or batches[-1].env_steps == 4
         if caught:
             assert ["interrupted" in str(each.message) for each in caught] == [True]

@@ -17,6 +17,7 @@ ZOMBIES = "pettingzoo:butterfly/knights_archers_zombies-v11"
 WALKERS = "pettingzoo:sisl/multiwalker-v10"
 FORAGING = "gymnasium:lbforaging:Foraging-8x8-2p-2f-v3"
 WAREHOUSE = "gymnasium:rware:rware-tiny-2ag-v2"
+STALE_OBSERVER = {"seed_repeats_when_reused", "snapshots_are_independent"}
 
 
 def findings(name, max_steps, **options):
@@ -48,7 +49,9 @@ def test_no_false_alarm(name, options, max_steps):
     failed = {result.check for result in report.failures}
     if name == "openspiel:chat_game":
         assert report.failures[0].check == "mask_size"
-    elif name in (ZOMBIES, "openspiel:python_dynamic_routing") or "Foraging" in name:
+    elif name == "openspiel:python_dynamic_routing":
+        assert failed == STALE_OBSERVER, str(report)  # confirmed below
+    elif name == ZOMBIES or "Foraging" in name:
         assert failed <= {"seed_repeats_when_reused"}, str(report)  # confirmed below
     else:
         assert not failed, str(report)
@@ -156,7 +159,7 @@ def test_hangman_never_fills_its_tensor():
 
 def test_routing_shows_the_previous_episode():
     name = "python_dynamic_routing"
-    assert findings(f"openspiel:{name}", 30) == {"seed_repeats_when_reused": "failed"}
+    assert findings(f"openspiel:{name}", 30) == dict.fromkeys(STALE_OBSERVER, "failed")
     game = pyspiel.load_game(name)
     state = game.new_initial_state()
     start = state.observation_tensor(0)
