@@ -18,7 +18,7 @@ from marl_wrappers.core.nests import take
 from marl_wrappers.core.reading import cast, read_one, reader_for
 from marl_wrappers.core.spaces import Space, batched_spec, box, spec_of, supported_space
 from marl_wrappers.core.types import Agent, EnvType, Nest, Options, Raw, Shape
-from marl_wrappers.options.batched import BatchedFollower, Report
+from marl_wrappers.stepping.batched.following import BatchedFollower, Report
 from marl_wrappers.stepping.batched.reports import Outcome
 from marl_wrappers.stepping.episode import AdapterType
 from marl_wrappers.stepping.forwarding import ForwardingAdapter, flagged, staying

@@ -13,7 +13,7 @@ from marl_wrappers.core.batched_adapter import (
 from marl_wrappers.core.kernels import any_in_row, any_true
 from marl_wrappers.core.nests import leaves
 from marl_wrappers.core.types import Agent, EnvType, Options, Raw
-from marl_wrappers.options.batched import BatchedFollower, Report
+from marl_wrappers.stepping.batched.following import BatchedFollower, Report
 from marl_wrappers.stepping.batched.reports import Outcome
 from marl_wrappers.stepping.episode import AdapterType
 from marl_wrappers.stepping.forwarding import ForwardingAdapter, flagged, staying

@@ -13,7 +13,8 @@ from marl_wrappers.core.nests import map_leaves, select
 from marl_wrappers.core.reading import read_one, reader_for
 from marl_wrappers.core.spaces import Space, batched_spec, space_parts
 from marl_wrappers.core.types import Agent, Nest, Options
-from marl_wrappers.stepping.batched.reports import read_outcome
+from marl_wrappers.stepping.batched.following import BatchedFollower
+from marl_wrappers.stepping.batched.reports import Outcome
 from marl_wrappers.stepping.episode import AdapterType, over_at_once, unknown_agent
 from marl_wrappers.stepping.forwarding import ForwardingAdapter, flagged
 
@@ -77,44 +78,29 @@ class KeepingAdapter(_Keeping[ParallelAdapter], ParallelAdapter):
         return JointStep(observations, step.rewards, terminations, truncations, masks, ())
 
 
-class BatchedKeepingAdapter(_Keeping[BatchedParallelAdapter], BatchedParallelAdapter):
+class BatchedKeepingAdapter(_Keeping[Any], BatchedFollower, BatchedParallelAdapter):
     def __init__(self, inner: BatchedParallelAdapter, layout: Layout) -> None:
         super().__init__(inner, layout)
-        self.holds_rows_still = inner.holds_rows_still
         rows = layout.batch_shape
-        self._playing = np.zeros((*rows, len(layout.agents)), bool)
-        self._moved = np.zeros(rows, bool)
-        self._started = np.zeros(rows, bool)
+        self._follow(*rows)
         self._readers = {
             group: reader_for(batched_spec((group.observation_spec, group.legal_spec), rows))
             for group in layout.groups.values()
         }
 
     def step(self, actions: dict[Agent, Any], rows: np.ndarray) -> None:
-        self._moved = rows.copy()
         real = {
             agent: select(self._playing[:, number], actions[agent], group.checker.filler)
             for number, (agent, group) in enumerate(self._groups.items())
         }
-        self.inner.step(real, rows)
+        super().step(real, rows)
 
-    def reset(self, rows: np.ndarray, seeds: np.ndarray, options: Options) -> None:
-        self._moved &= ~rows
-        self._started = rows.copy()
-        self._playing[rows] = False
-        self.inner.reset(rows, seeds, options)
-
-    def report(self) -> BatchedStep:
-        report = self.inner.report()
+    def _amend(self, report: Any, outcome: Outcome) -> Any:
         before = self._playing
-        outcome = read_outcome(report, before, self._moved, self._started)
-        self._playing = outcome.staying
-        over = ~any_in_row(self._playing)[:, None]
+        over = ~any_in_row(outcome.staying)[:, None]
         if over[self._started].any():
             raise over_at_once()
-        self._moved[:] = False
-        self._started[:] = False
-        real = np.where(over, before, self._playing)
+        real = np.where(over, before, outcome.staying)
         observations = {}
         masks = {}
         for number, (agent, group) in enumerate(self._groups.items()):

@@ -1,4 +1,4 @@
-"""The base of the options' adapters around a batched simulator."""
+"""The base of the adapters that amend the reports of a batched simulator."""
 
 import abc
 from typing import Any, TypeVar
@@ -31,6 +31,9 @@ class BatchedFollower(ForwardingAdapter[Any], BatchedAdapter):
         self.inner.num_envs = num_envs
         self.inner.allocate(num_envs)
         self.environment = self.inner.environment  # which may have been made anew
+        self._follow(num_envs)
+
+    def _follow(self, num_envs: int) -> None:
         self._playing = np.zeros((num_envs, len(self.action_spaces)), bool)
         self._moved = np.zeros(num_envs, bool)
         self._started = np.zeros(num_envs, bool)
