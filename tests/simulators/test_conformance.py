@@ -1,5 +1,6 @@
 """The checks of rows and snapshots on real simulators."""
 
+import jax
 import pytest
 
 from marl_wrappers.factory import Recipe
@@ -19,3 +20,11 @@ BALANCE = Recipe.of("vmas:balance", {"max_steps": 5})
 )
 def test_no_false_alarm(factory, check):
     assert reproduce(factory, check, max_steps=20).status == "passed"
+
+
+def test_instances_share_what_jax_compiles_and_its_settings_are_put_back():
+    events = []
+    jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+    assert reproduce("pgx:kuhn_poker", "seed_repeats_when_fresh", max_steps=5).status == "passed"
+    assert "/jax/compilation_cache/cache_hits" in events
+    assert jax.config.jax_compilation_cache_dir is None

@@ -66,7 +66,7 @@ _OPENSPIEL = Backend(
     recognises=lambda env: _is_game(env) or _is_rl_environment(env),
     adapt=_later("adapters.openspiel:adapt"),
     options=["observation_type"],
-    probe=_later("testing.probes:OpenSpielProbe"),
+    probe=_later("testing.probes:openspiel_probe"),
     always_check_masks=True,  # an illegal move can crash the interpreter
     continues_random_stream=True,
     exact_arrays=True,
@@ -120,14 +120,18 @@ _RLLIB = Backend(
     recognises=_later("adapters.rllib_agents:recognises"),
     adapt=_later("adapters.rllib:RLlibAdapter"),
     options=["possible_agents", "multi_agent"],
+    probe=_later("testing.probes:RLlibProbe"),
 )
 _SMAC = Backend(
-    recognises=_later("adapters.smac:recognises"), adapt=_later("adapters.smac:SMACAdapter")
+    recognises=_later("adapters.smac:recognises"),
+    adapt=_later("adapters.smac:SMACAdapter"),
+    probe=_later("testing.probes:SMACProbe"),
 )
 _DM_ENV = Backend(
     recognises=_later("adapters.dm_env:recognises"),
     adapt=_later("adapters.dm_env:DmEnvAdapter"),
     options=["multi_agent"],
+    probe=_later("testing.probes:SeededWhenMadeProbe"),
 )
 
 

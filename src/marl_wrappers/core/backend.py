@@ -20,8 +20,8 @@ class Backend:
         recognises: Whether an object is one of its environments.
         adapt: From such an object and any of `options` to an adapter.
         options: The keywords of `make` and `wrap` that go to `adapt`.
-        probe: Builds what the conformance checks drive the raw backend with. With None they drive
-            the adapter.
+        probe: For the built-in backends, whose raw objects the conformance checks know how to
+            drive. Leave it out, and the checks drive your adapter.
         always_check_masks: A masked action is unsafe, so `check_actions=False` has no effect.
         continues_random_stream: One seed fixes all later episodes, so those need none.
         revives_agents: An agent can start several lives in one episode.

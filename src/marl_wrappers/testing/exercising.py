@@ -4,14 +4,16 @@ import warnings
 
 from marl_wrappers.testing.check import Check, Fault, Skip
 from marl_wrappers.testing.checks.lifecycle import loads
+from marl_wrappers.testing.jax_cache import jax_cache_in
 from marl_wrappers.testing.report import CheckResult
 from marl_wrappers.testing.subject import Subject
 
 
-def exercise(check: Check, subject: Subject) -> CheckResult:
+def exercise(check: Check, subject: Subject, cache_folder: str) -> CheckResult:
     """What the check finds by itself, whatever other checks have found."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # the checks report the same faults better
+        # The checks report the same faults better than the warnings do.
+        with warnings.catch_warnings(action="ignore"), jax_cache_in(cache_folder):
             _call(check, subject)
     except Skip as skip:
         return CheckResult(check.name, "skipped", skip.reason, blocked_by=skip.blocked_by)

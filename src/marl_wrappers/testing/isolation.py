@@ -47,9 +47,11 @@ class IsolatedChecks:
         lost: Whether the latest check ended in a hang or a crash.
     """
 
-    def __init__(self, recipe: Recipe, seed: int, max_steps: int, timeout: float | None) -> None:
+    def __init__(
+        self, recipe: Recipe, seed: int, max_steps: int, cache_folder: str, timeout: float | None
+    ) -> None:
         try:
-            self._pickled = cloudpickle.dumps((recipe, seed, max_steps))
+            self._pickled = cloudpickle.dumps((recipe, seed, max_steps, cache_folder))
         except Exception as error:
             raise TypeError(
                 f"With isolate=True the factory and its options go to another process, but they "
@@ -146,7 +148,7 @@ def _serve(owner: Channel, _: mmap.mmap, pickled: bytes) -> None:
         told = place
 
     try:
-        recipe, seed, max_steps = pickle.loads(pickled)
+        recipe, seed, max_steps, cache_folder = pickle.loads(pickled)
     except Exception:
         send(traceback.format_exc())
         return
@@ -154,4 +156,4 @@ def _serve(owner: Channel, _: mmap.mmap, pickled: bytes) -> None:
     subject = Subject(recipe, seed, max_steps, CHECKS, tell)
     with contextlib.suppress(ConnectionError):  # the owner has no more checks
         while True:
-            send(exercise(BY_NAME[owner.receive()], subject))
+            send(exercise(BY_NAME[owner.receive()], subject, cache_folder))

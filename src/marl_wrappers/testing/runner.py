@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from marl_wrappers.adapters.registry import parameters_of, resolve
 from marl_wrappers.core.errors import require, suggest
 from marl_wrappers.factory import Recipe
 from marl_wrappers.testing.check import Check
@@ -15,6 +16,8 @@ from marl_wrappers.testing.session import Factory, Session, Settings
 
 _MAX_STEPS = 1000
 _HANG_TIMEOUT = 60
+_YIELDING_DEFAULTS = {"isolate": False, "hang_timeout": _HANG_TIMEOUT, "ids": None}
+"""Our keywords that go to a factory instead, if it has a parameter of that name."""
 
 
 def check_environment(
@@ -39,8 +42,10 @@ def check_environment(
         hang_timeout: With `isolate`, the seconds after which a call counts as a hang, or None.
         **make_options: Passed to `make`. For a backend's own `seed` or `max_steps`, use a factory.
     """
+    given = {"isolate": isolate, "hang_timeout": hang_timeout}
+    ours, theirs = _split_keywords([id_or_factory], given)
     expected = _known(expected_failures)
-    settings = Settings(seed, max_steps, isolate, hang_timeout, expected, make_options)
+    settings = Settings(seed, max_steps, expected, make_options | theirs, **ours)
     with contextlib.closing(Session(id_or_factory, settings)) as session:
         results = [session.run(check) for check in CHECKS]
     return Report(_name(id_or_factory), session.seed, session.max_steps, results)
@@ -66,7 +71,7 @@ def reproduce(
         AssertionError: It fails or warns, or a failure blocks it. The message is the report.
     """
     _require_check(check, "reproduce")
-    settings = Settings(seed, max_steps, isolate, hang_timeout, {}, make_options)
+    settings = Settings(seed, max_steps, {}, make_options, isolate, hang_timeout)
     with contextlib.closing(Session(id_or_factory, settings)) as session:
         result = session.run_or_show_cause(BY_NAME[check])
     if result.status in ("failed", "warning"):
@@ -104,9 +109,11 @@ def parametrize_with_checks(
     pytest = require("pytest", "pytest")
     if isinstance(ids_or_factories, str) or callable(ids_or_factories):
         raise TypeError(f"Give a list of ids or factories, such as [{ids_or_factories!r}].")
-    expected = _known(expected_failures)
-    settings = Settings(seed, max_steps, isolate, hang_timeout, expected, make_options)
     factories = list(ids_or_factories)
+    given = {"isolate": isolate, "hang_timeout": hang_timeout, "ids": ids}
+    ours, theirs = _split_keywords(factories, given)
+    names = _case_names(factories, ours.pop("ids"))
+    settings = Settings(seed, max_steps, _known(expected_failures), make_options | theirs, **ours)
     latest: Session | None = None  # one environment's cases follow each other and share its play
 
     def run_case(name: str, check: Check, factory: Factory) -> None:
@@ -130,10 +137,28 @@ def parametrize_with_checks(
 
     cases = [
         pytest.param(factory, functools.partial(run_case, name, check), id=f"{name}-{check.name}")
-        for factory, name in zip(factories, _case_names(factories, ids), strict=True)
+        for factory, name in zip(factories, names, strict=True)
         for check in CHECKS
     ]
     return pytest.mark.parametrize(("factory", "check"), cases)
+
+
+def _split_keywords(
+    factories: list[Factory], given: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those for the checks, and those for the factories."""
+    ours = dict(given)
+    theirs = {}
+    for name, value in given.items():
+        default = _YIELDING_DEFAULTS[name]
+        if value is not default and any(_takes(factory, name) for factory in factories):
+            ours[name] = default
+            theirs[name] = value
+    return ours, theirs
+
+
+def _takes(factory: Factory, keyword: str) -> bool:
+    return keyword in parameters_of(resolve(factory, None).factory)
 
 
 def _case_names(

@@ -2,6 +2,9 @@
 
 import dataclasses
 import re
+import shutil
+import tempfile
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,10 +26,10 @@ _FRAME = re.compile(r'File ".*", line \d+')
 class Settings:
     seed: int
     max_steps: int
-    isolate: bool
-    hang_timeout: float | None
     expected_failures: Mapping[str, str]
     make_options: Mapping[str, Any]
+    isolate: bool
+    hang_timeout: float | None
 
 
 class Session:
@@ -40,10 +43,12 @@ class Session:
         recipe = Recipe.of(factory, settings.make_options)
         self._settings = settings
         self._subject = Subject(recipe, self.seed, self.max_steps, CHECKS)
+        self._cache_folder = tempfile.mkdtemp(prefix="marl-wrappers-")
+        weakref.finalize(self, shutil.rmtree, self._cache_folder, ignore_errors=True)
         self._isolated = None
         if settings.isolate:
             self._isolated = IsolatedChecks(
-                recipe, self.seed, self.max_steps, settings.hang_timeout
+                recipe, self.seed, self.max_steps, self._cache_folder, settings.hang_timeout
             )
         self._results: dict[str, CheckResult] = {}
         self._fatal_check: str | None = None
@@ -67,7 +72,7 @@ class Session:
 
     def _exercise(self, check: Check) -> CheckResult:
         if self._isolated is None:
-            return exercise(check, self._subject)
+            return exercise(check, self._subject, self._cache_folder)
         if self._fatal_check:
             return _blocked(check, self._fatal_check, "the backend hangs or crashes")
         try:
