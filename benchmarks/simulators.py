@@ -31,20 +31,20 @@ def compare(env_id: str, raw: Work, must: float, aim: float, **options) -> Itera
     yield Row(work, times.ratio("ours", "worker"), 0.5, 0.75, "")
 
 
-def legal_picker(actions: int):
-    noise = itertools.cycle(1 + np.random.default_rng(0).random((_DRAWS, ROWS, actions), "f"))
+def legal_picker(actions: int, rows: int = ROWS):
+    noise = itertools.cycle(1 + np.random.default_rng(0).random((_DRAWS, rows, actions), "f"))
     return lambda masks: (masks * next(noise)).argmax(1)
 
 
 def turns(vector) -> Work:
-    pick = legal_picker(vector.action_spaces[vector.possible_agents[0]].n)
+    pick = legal_picker(vector.action_spaces[vector.possible_agents[0]].n, vector.num_envs)
     timestep = vector.reset(seed=0)
 
     def step():
         nonlocal timestep
         _, legal, terminal = timestep.observation
         timestep = vector.step(pick(legal))
-        return ROWS - np.count_nonzero(terminal)
+        return vector.num_envs - np.count_nonzero(terminal)
 
     return step
 
@@ -62,7 +62,7 @@ def joint_steps(vector) -> Work:
 
     def step():
         vector.step(next(actions))
-        return ROWS
+        return vector.num_envs
 
     return step
 

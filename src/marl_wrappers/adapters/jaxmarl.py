@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
+from marl_wrappers.adapters.conventions import EVERYONE
 from marl_wrappers.adapters.jax_rows import JaxRows
 from marl_wrappers.adapters.jaxmarl_spaces import action_space, observation_space
 from marl_wrappers.adapters.silence import silenced
@@ -23,7 +24,6 @@ with silenced():
     import jaxmarl
 
 _WORLD_STATE = "world_state"
-_EVERYONE = "__all__"
 
 
 def known_ids() -> list[str]:
@@ -152,7 +152,7 @@ class JaxMarlAdapter(BatchedParallelAdapter):
             # JaxMARL has one flag for both kinds of end. Those who would play on after the same
             # move at an earlier time are truncated.
             terminated = finished & jax.lax.cond(
-                dones[_EVERYONE].any(),
+                dones[EVERYONE].any(),
                 lambda: self._finished(step(keys, _with_clock_at_zero(frame.state), actions)[3]),
                 lambda: finished,
             )
@@ -176,4 +176,4 @@ class JaxMarlAdapter(BatchedParallelAdapter):
         return jnp.stack([by_agent[agent].reshape(-1) for agent in self._agents], 1)
 
     def _finished(self, dones: Mapping[Agent, Raw]) -> Raw:
-        return self._table(dones).astype(bool) | dones[_EVERYONE].reshape(-1, 1).astype(bool)
+        return self._table(dones).astype(bool) | dones[EVERYONE].reshape(-1, 1).astype(bool)

@@ -21,7 +21,7 @@ from marl_wrappers.testing.check import Check, Fault
 from marl_wrappers.testing.checks import BY_NAME, CHECKS
 from marl_wrappers.testing.exercising import exercise
 from marl_wrappers.testing.report import CheckResult
-from marl_wrappers.testing.steps import Actions, Place
+from marl_wrappers.testing.steps import JointAction, Place
 from marl_wrappers.testing.subject import Subject
 from marl_wrappers.vector.channel import Channel
 from marl_wrappers.vector.memory import SharedMemory
@@ -116,7 +116,7 @@ class IsolatedChecks:
         found = f"a crash: the process ended with {how}"
         return Fault("every call to return", found, place=self._place, fix=_CRASH_FIX)
 
-    def _follow(self, news: tuple[int, int, list[Actions]] | None) -> None:
+    def _follow(self, news: tuple[int, int, list[JointAction]] | None) -> None:
         """The news is a seed, how many of the known actions still hold, and those after them."""
         if news is None:
             self._place = None

@@ -10,7 +10,7 @@ import numpy as np
 
 from marl_wrappers.core.types import Agent
 
-Status = Literal["passed", "failed", "warning", "skipped", "expected failure"]
+CheckStatus = Literal["passed", "failed", "warning", "skipped", "expected failure"]
 _ACTIONS_SHOWN = 12
 
 
@@ -35,7 +35,7 @@ class CheckResult:
     """
 
     check: str
-    status: Status
+    status: CheckStatus
     reason: str | None = None
     expected: str | None = None
     found: str | None = None
@@ -125,7 +125,7 @@ class Report:
         ]
         return "\n\n".join([*sections, "\n".join(notes)]).rstrip()
 
-    def _with(self, status: Status) -> list[CheckResult]:
+    def _with(self, status: CheckStatus) -> list[CheckResult]:
         return [result for result in self.results if result.status == status]
 
 

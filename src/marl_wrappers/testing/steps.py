@@ -15,17 +15,17 @@ from marl_wrappers.core.validation import Misfit
 if TYPE_CHECKING:
     from marl_wrappers.testing.probes import Probe
 
-Actions = dict[Agent, Any]
+JointAction = dict[Agent, Any]
 
 
 class Place(NamedTuple):
     """The moment after the first `number` of an episode's actions."""
 
     seed: int
-    actions: list[Actions]
+    actions: list[JointAction]
     number: int = 0
 
-    def after(self, actions: Actions) -> "Place":
+    def after(self, actions: JointAction) -> "Place":
         self.actions.append(actions)
         return self._replace(number=self.number + 1)
 

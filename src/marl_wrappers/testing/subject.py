@@ -22,9 +22,9 @@ from marl_wrappers.stepping.building import episode_of
 from marl_wrappers.testing.check import Check, Fault, Skip
 from marl_wrappers.testing.differences import first_difference
 from marl_wrappers.testing.probes import Probe, probe_for
-from marl_wrappers.testing.steps import Actions, Place, RawStep
+from marl_wrappers.testing.steps import JointAction, Place, RawStep
 
-Policy = Callable[[RawStep, Agent, Nest], Nest]
+Chooser = Callable[[RawStep, Agent, Nest], Nest]
 """From a step, a mover and its legal actions to an action."""
 RecordedEpisode = list[RawStep]
 
@@ -141,7 +141,7 @@ class Subject:
     def rng(self, variant: int = 0) -> np.random.Generator:
         return np.random.default_rng(derive_seed(self.seed, 3, variant))
 
-    def random_policy(self, variant: int = 0) -> Policy:
+    def random_policy(self, variant: int = 0) -> Chooser:
         rng = self.rng(variant)
         return lambda step, agent, legal: random_actions(step.probe.action_space(agent), legal, rng)
 
@@ -149,13 +149,13 @@ class Subject:
         self.place = Place(seed, [])
         return probe.reset(self.place)
 
-    def step(self, previous: RawStep, actions: Actions) -> RawStep:
+    def step(self, previous: RawStep, actions: JointAction) -> RawStep:
         """Gives the backend these very objects, and keeps a copy of them."""
         self.place = previous.place.after(copy.deepcopy(actions))
         return previous.probe.step(previous, self.place, actions)
 
     def play(
-        self, probe: Probe, policy: Policy | None = None, seeds: Iterable[int] | None = None
+        self, probe: Probe, policy: Chooser | None = None, seeds: Iterable[int] | None = None
     ) -> Iterator[RawStep]:
         """Plays episode after episode, for `max_steps` moves. By default it is the recorded run."""
         policy = policy or self.random_policy()
@@ -230,7 +230,7 @@ class Subject:
         return self.episodes
 
 
-def choose(step: RawStep, policy: Policy) -> Actions:
+def choose(step: RawStep, policy: Chooser) -> JointAction:
     """An action for each mover, or none if the episode is over or a fault blocks it."""
     probe = step.probe
     actions = {}

@@ -20,7 +20,7 @@ from marl_wrappers.loops.loop import make_loop
 from marl_wrappers.loops.random import RandomExecutor
 from marl_wrappers.stepping.building import episode_of
 from marl_wrappers.testing.check import Fault, Skip, check
-from marl_wrappers.testing.steps import Actions, Place
+from marl_wrappers.testing.steps import JointAction, Place
 from marl_wrappers.testing.subject import Subject
 from marl_wrappers.wrappers.context import AppendAgentId, FrameStack
 from marl_wrappers.wrappers.episodes import TimeLimit, ValidateSpecs
@@ -41,7 +41,7 @@ class _RandomPlay(RandomExecutor):
         self._place = subject.place = Place(subject.seed, [])
         env.seed(subject.seed)
 
-    def select_actions(self, observations: Mapping[Agent, OLT]) -> Actions:
+    def select_actions(self, observations: Mapping[Agent, OLT]) -> JointAction:
         actions = dict(super().select_actions(observations))
         self._place = self._subject.place = self._place.after(copy.deepcopy(actions))
         return actions
@@ -53,7 +53,7 @@ def _by_agent(env: Environment, value: Any) -> dict[Agent, Any]:
 
 def _timesteps(
     subject: Subject, env: Environment, moves: int
-) -> Iterator[tuple[Actions, TimeStep]]:
+) -> Iterator[tuple[JointAction, TimeStep]]:
     """Each timestep and the actions before it. `step` starts the later episodes."""
     player = _RandomPlay(subject, env)
     timestep = env.reset()
