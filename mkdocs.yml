@@ -23,23 +23,27 @@ validation:
   anchors: warn
   omitted_files: warn
 nav:
-  - index.md
-  - contract.md
-  - environments.md
-  - wrappers.md
-  - loops.md
-  - vector.md
-  - batched.md
-  - rollouts.md
-  - ray.md
-  - exports.md
-  - search.md
-  - conformance.md
-  - cli.md
-  - experiments.md
-  - benchmarks.md
-  - limits.md
-  - formats.md
-  - mava.md
-  - architecture.md
-  - api.md
+  - Start:
+      - Overview: index.md
+      - tutorial.md
+      - environments.md
+      - contract.md
+  - Guides:
+      - wrappers.md
+      - loops.md
+      - vector.md
+      - batched.md
+      - rollouts.md
+      - ray.md
+      - exports.md
+      - search.md
+      - conformance.md
+      - cli.md
+      - experiments.md
+      - mava.md
+  - Reference:
+      - api.md
+      - benchmarks.md
+      - limits.md
+      - formats.md
+      - architecture.md
