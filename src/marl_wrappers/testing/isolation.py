@@ -79,8 +79,15 @@ class IsolatedChecks:
         return message
 
     def close(self) -> None:
-        if self._process is not None:
-            self._process = None
+        process = self._process
+        if process is None:
+            return
+        self._process = None
+        try:
+            if not self.lost:  # it ends by itself now, and releases what the backend holds
+                process.channel.close()
+                process.exit_code(_EXIT_SECONDS)
+        finally:
             self._kill()
 
     def _start(self) -> Process:

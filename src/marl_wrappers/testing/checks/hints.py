@@ -19,6 +19,7 @@ _SHORTEST_UNNAMED_LIMIT = 10
 _FEWEST_SIGHTS = 5
 _FEWEST_MOVES = 100
 _FEWEST_WINS = 3
+_FEWEST_STARTS = 16
 _TRUNCATE = (
     "Set the truncation flag alone when time runs out, so that learners go on bootstrapping. If "
     "the length is a rule of the game and agents can observe it, termination is right."
@@ -74,7 +75,10 @@ def seed_has_effect(subject: Subject) -> None:
     if subject.episodes[0][0].probe.deterministic:
         raise Skip("the game declares that it has no chance")
     episodes = subject.repeatable_episodes()
-    if first_difference(subject.replay(subject.probe(), episodes, subject.seeds(1)), ""):
+    # One long episode may start alike by luck, as when the seed only picks the first mover.
+    more_starts = [episodes[0][:1]] * (_FEWEST_STARTS - len(episodes))
+    replayed = subject.replay(subject.probe(), episodes + more_starts, subject.seeds(1))
+    if first_difference(replayed, ""):
         return
     moves = sum(len(episode) - 1 for episode in episodes)
     if moves < _FEWEST_MOVES:

@@ -186,7 +186,9 @@ def timesteps_fit_specs(subject: Subject) -> None:
 def _run_loop(subject: Subject, env: Environment, episodes: int) -> None:
     env = TimeLimit(env, max(1, subject.short_run // episodes))
     logger = InMemoryLogger()
-    make_loop(env, _RandomPlay(subject, env), logger=logger).run(num_episodes=episodes)
+    loop = make_loop(env, _RandomPlay(subject, env), logger=logger)
+    for _ in range(episodes):  # `run` would show a progress bar
+        loop.run_episode()
     returns = [result["mean_episode_return"] for result in logger.data]
     if len(returns) != episodes or not np.isfinite(returns).all():
         raise Fault(f"{episodes} finite returns", str(returns))
