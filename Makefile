@@ -7,8 +7,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # constraints-NAME.txt, into .venv-NAME. To add one, add its name here and a target test-NAME.
 OTHERS := all lowest rllib trainers
 
-# What needs the newest games, Ray or the docs' tools, and the slow tests of processes and signals.
-NOT_ON_LOWEST := test_docs.py test_public_api.py adapters/test_pettingzoo.py \
+# What needs the newest games, Ray, mypy or MkDocs, and the slow tests of processes and signals.
+NOT_ON_LOWEST := test_docs.py test_public_api.py test_types.py adapters/test_pettingzoo.py \
 	testing/test_backends.py search/test_physics.py rollouts/test_ray.py cli/test_interruptions.py \
 	vector/test_faults.py vector/test_interrupts.py vector/test_ownership.py vector/test_starting.py \
 	core/test_interrupts.py rollouts/test_interrupts.py

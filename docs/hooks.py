@@ -65,5 +65,7 @@ def on_page_markdown(markdown, page, **_):
     for module, name, value in public_objects():
         if missing := list(undocumented(name, value)):
             raise PluginError(f"These public names have no docstring: {missing}")
-        sections.setdefault(module, []).append(f"::: {value.__module__}.{value.__qualname__}\n")
+        # `TimeStep` is dm_env's class, and we describe it in our own words.
+        home = value.__module__ if value.__module__.startswith("marl_wrappers") else module
+        sections.setdefault(module, []).append(f"::: {home}.{value.__qualname__}\n")
     return markdown + "".join(f"\n## {m}\n\n" + "\n".join(items) for m, items in sections.items())

@@ -1,5 +1,7 @@
 """Trains one executor class by self-play on two backends, then plays a standardised game."""
 
+from typing import Any
+
 import marl_wrappers as mw
 
 TRAINING_EPISODES = 25_000
@@ -9,14 +11,16 @@ GAMES = 1_000
 class Match(mw.Executor):
     """Lets each agent be played by an executor of its own."""
 
-    def __init__(self, players):
+    def __init__(self, players: dict[str, mw.Executor]) -> None:
         self.players = players
 
-    def select_action(self, agent, observation):
+    def select_action(self, agent: str, observation: mw.OLT) -> Any:
         return self.players[agent].select_action(agent, observation)
 
 
-def loss_rates(env, episodes=TRAINING_EPISODES, games=GAMES):
+def loss_rates(
+    env: mw.Environment, episodes: int = TRAINING_EPISODES, games: int = GAMES
+) -> dict[str, float]:
     """Trains by self-play, and returns how often each seat then loses to a random player."""
     env.seed(0)
     learner = mw.QLearningExecutor(env, learning_rate=0.4, gamma=0.9, epsilon=0.6, seed=0)
@@ -26,16 +30,16 @@ def loss_rates(env, episodes=TRAINING_EPISODES, games=GAMES):
     learner.epsilon = 0
     rates = {}
     for seat in env.possible_agents:
-        players = dict.fromkeys(env.possible_agents, mw.RandomExecutor(env, seed=1)) | {
-            seat: learner
-        }
+        opponent = mw.RandomExecutor(env, seed=1)
+        players: dict[str, mw.Executor] = dict.fromkeys(env.possible_agents, opponent)
+        players[seat] = learner
         log = mw.InMemoryLogger()
         mw.make_loop(env, Match(players), logger=log, label="evaluation").run(num_episodes=games)
         rates[seat] = sum(row[f"return/{seat}"] < 0 for row in log.data) / games
     return rates
 
 
-def main():
+def main() -> None:
     worst = 0.0
     for name in ("openspiel:tic_tac_toe", "pettingzoo:classic/tictactoe-v3"):
         print(f"{name}: {TRAINING_EPISODES:,} episodes of Q-learning by self-play", flush=True)

@@ -8,7 +8,8 @@ import time
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.distributions import Categorical
 
 import marl_wrappers as mw
 
@@ -16,26 +17,26 @@ HORIZON, EPOCHS, MINIBATCHES = 25, 6, 4
 GAMMA, LAMBDA, CLIP, ENTROPY, LEARNING_RATE = 0.95, 0.9, 0.2, 0.01, 1e-3
 
 
-def mlp(inputs, outputs):
+def mlp(inputs: int, outputs: int) -> nn.Module:
     return nn.Sequential(
         nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs)
     )
 
 
 class Learner(nn.Module):
-    def __init__(self, spec):
+    def __init__(self, spec: mw.AgentSpec) -> None:
         super().__init__()
         (size,) = spec.observations.observation.shape
         self.actor, self.critic = mlp(size, spec.actions.num_values), mlp(size, 1)
         self.optimizer = torch.optim.Adam(self.parameters(), LEARNING_RATE)
-        self.steps = []
+        self.steps: list[tuple[np.ndarray, ...]] = []
 
-    def policy(self, observation, legal_actions):
+    def policy(self, observation: Tensor, legal_actions: Tensor) -> Categorical:
         # Not -inf: an agent that has gone has no legal action, and its row must stay finite.
         logits = self.actor(observation).masked_fill(~legal_actions, -1e9)
-        return torch.distributions.Categorical(logits=logits, validate_args=False)
+        return Categorical(logits=logits, validate_args=False)
 
-    def learn(self):
+    def learn(self) -> None:
         """One PPO update on the stored steps, whose arrays are `[time, envs, agents, ...]`."""
         columns = (torch.from_numpy(np.stack(column)) for column in zip(*self.steps, strict=True))
         seen, legal, terminal, action, reward, discount, next_seen, next_terminal = columns
@@ -53,7 +54,15 @@ class Learner(nn.Module):
             for rows in torch.randperm(len(data[0])).chunk(MINIBATCHES):
                 self.descend(*(column[rows] for column in data))
 
-    def descend(self, seen, legal, action, old_log_prob, advantage, old_value):
+    def descend(
+        self,
+        seen: Tensor,
+        legal: Tensor,
+        action: Tensor,
+        old_log_prob: Tensor,
+        advantage: Tensor,
+        old_value: Tensor,
+    ) -> None:
         policy = self.policy(seen, legal)
         ratio = (policy.log_prob(action) - old_log_prob).exp()
         scaled = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
@@ -65,13 +74,15 @@ class Learner(nn.Module):
         self.optimizer.step()
 
 
-def train(env_id, num_envs, iterations, workers, loggers):
+def train(env_id: str, num_envs: int, iterations: int, workers: int, log: str | None) -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    venv = mw.FlattenObservation(mw.make_vector(env_id, num_envs, workers))
-    with mw.StandardizeReward(
-        mw.StandardizeObservation(mw.CastObservation(venv, "float32"))
-    ) as venv:
+    loggers: list[mw.TerminalLogger | mw.CSVLogger] = [mw.TerminalLogger(time_delta=5)]
+    if log:
+        loggers.append(mw.CSVLogger(log))
+    venv = mw.make_vector(env_id, num_envs, workers)
+    venv = mw.CastObservation(mw.FlattenObservation(venv), "float32")
+    with mw.StandardizeReward(mw.StandardizeObservation(venv)) as venv:
         learners = {name: Learner(s) for name, s in mw.make_environment_spec(venv).groups.items()}
         timestep, started = venv.reset(seed=0), time.monotonic()
         for iteration in range(1, iterations + 1):
@@ -109,5 +120,4 @@ if __name__ == "__main__":
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--log", help="a CSV file for the learning curve")
     args = parser.parse_args()
-    loggers = [mw.TerminalLogger(time_delta=5), *([mw.CSVLogger(args.log)] if args.log else [])]
-    train(args.env, args.envs, args.iterations, args.workers, loggers)
+    train(args.env, args.envs, args.iterations, args.workers, args.log)

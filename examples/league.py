@@ -18,43 +18,45 @@ BATCHES_BEFORE_EACH_COPY = (0, 4, 12, 60)
 STEPS, GAMMA, LEARNING_RATE, EXPLORATION = 1000, 0.95, 0.5, 0.2
 
 
-def board_number(observation):
+def board_number(observation: np.ndarray) -> np.ndarray:
     """The planes mark empty squares, noughts and crosses."""
-    return observation.argmax(1).reshape(len(observation), 9) @ 3 ** np.arange(9)
+    numbers: np.ndarray = observation.argmax(1).reshape(len(observation), 9) @ 3 ** np.arange(9)
+    return numbers
 
 
 class Player:
-    def __init__(self):
+    def __init__(self) -> None:
         self.values = np.zeros((3**9, 9))
         self.exploration = EXPLORATION
         self.rng = np.random.default_rng(0)
 
-    def __call__(self, seen):
+    def __call__(self, seen: mw.OLT) -> np.ndarray:
         values = self.values[board_number(seen.observation)]
         values[self.rng.random(len(values)) < self.exploration] = 0
         values += 1e-6 * self.rng.random(values.shape)  # breaks ties
-        return np.where(seen.legal_actions, values, -np.inf).argmax(1)
+        best: np.ndarray = np.where(seen.legal_actions, values, -np.inf).argmax(1)
+        return best
 
-    def learn(self, rows):
+    def learn(self, rows: dict[str, np.ndarray]) -> None:
         ahead = self.values[board_number(rows["next_observation"])]
         best = np.where(rows["next_legal_actions"], ahead, -np.inf).max(1)
         target = rows["reward"] + GAMMA * np.where(rows["discount"] > 0, best, 0)
         moves = board_number(rows["observation"]), rows["action"]
         self.values[moves] += LEARNING_RATE * (target - self.values[moves])
 
-    def frozen(self):
+    def frozen(self) -> "Player":
         twin = copy.deepcopy(self)
         twin.exploration = 0.05  # so that two copies do not play one game over and over
         twin.rng = self.rng.spawn(1)[0]
         return twin
 
 
-def matchmaker(episode_id, rng, names):
+def matchmaker(episode_id: int, rng: np.random.Generator, names: list[str]) -> dict[str, str]:
     opponent = rng.choice([name for name in names if name != "learner"])
     return dict(zip(["player_0", "player_1"], rng.permutation(["learner", opponent]), strict=True))
 
 
-def train():
+def train() -> dict[str, Player]:
     """Returns the copies by name, oldest first."""
     learner = Player()
     league = {}
@@ -76,9 +78,9 @@ def train():
     return league
 
 
-def round_robin(league):
+def round_robin(league: dict[str, Player]) -> dict[str, dict[str, float]]:
     """Returns each copy's mean return against each other, over both seats."""
-    table = {name: {} for name in league}
+    table: dict[str, dict[str, float]] = {name: {} for name in league}
     with mw.make_vector(GAME, num_envs=64) as games:
         for pair in itertools.combinations(league, 2):
             players = {name: league[name] for name in pair}

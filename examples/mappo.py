@@ -7,11 +7,13 @@ python examples/mappo.py --env recall --iterations 15 --workers 0
 """
 
 import argparse
+from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from torch import nn
+from torch import Tensor, nn
+from torch.distributions import Categorical
 
 import marl_wrappers as mw
 
@@ -25,33 +27,33 @@ class Recall(mw.ParallelAdapter):
     Without memory, no policy earns more than 1/3.
     """
 
-    def __init__(self):
+    def __init__(self) -> None:
         agents = ["agent_0", "agent_1"]
         seen = dict.fromkeys(agents, spaces.Box(0, 1, (3,)))
         super().__init__(seen, dict.fromkeys(agents, spaces.Discrete(3)))
 
-    def reset(self, seed, options):
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> mw.JointStep:
         first, second = np.random.default_rng(seed).integers(3, size=2)
         self.signs = {"agent_0": first, "agent_1": second}
         self.time = 0
         return mw.JointStep({agent: np.eye(3)[sign] for agent, sign in self.signs.items()})
 
-    def step(self, actions):
+    def step(self, actions: dict[str, int]) -> mw.JointStep:
         self.time += 1
         over = self.time == 4
         rewards = {agent: over and actions[agent] == self.signs[agent] for agent in actions}
         nothing = dict.fromkeys(actions, np.zeros(3))
         return mw.JointStep(nothing, rewards, dict.fromkeys(actions, over))
 
-    def state_space(self):
+    def state_space(self) -> spaces.Box:
         return spaces.Box(0, 4, (3,))
 
-    def state(self):
+    def state(self) -> list[int]:
         return [*self.signs.values(), self.time]
 
 
 class Learner(nn.Module, mw.Policy):
-    def __init__(self, env, remembers):
+    def __init__(self, env: mw.Environment, remembers: bool) -> None:
         super().__init__()
         agent = env.possible_agents[0]
         (size,) = env.observation_spaces[agent].shape
@@ -65,7 +67,9 @@ class Learner(nn.Module, mw.Policy):
         )
         self.optimizer = torch.optim.Adam(self.parameters(), LEARNING_RATE)
 
-    def unroll(self, observation, legal_actions, memory):
+    def unroll(
+        self, observation: Tensor, legal_actions: Tensor, memory: Tensor
+    ) -> tuple[Categorical, Tensor]:
         """The policy along `[rows, time, ...]`, and the memory at the end."""
         outputs = []
         for features in self.encoder(observation).unbind(1):
@@ -73,23 +77,23 @@ class Learner(nn.Module, mw.Policy):
             outputs.append(memory)
         # Not -inf: padding has no legal action, and must stay finite.
         logits = self.head(torch.stack(outputs, 1)).masked_fill(~legal_actions, -1e9)
-        return torch.distributions.Categorical(logits=logits, validate_args=False), memory
+        return Categorical(logits=logits, validate_args=False), memory
 
-    def value(self, observation, state):
+    def value(self, observation: Tensor, state: Tensor) -> Tensor:
         return self.critic(torch.cat([torch.as_tensor(observation), torch.as_tensor(state)], -1))
 
-    def initial_memory(self):
+    def initial_memory(self) -> np.ndarray:
         return np.zeros(HIDDEN, np.float32)
 
     @torch.no_grad()
-    def act(self, seen, context):
-        now = (torch.as_tensor(array)[:, None] for array in seen[:2])
-        policy, memory = self.unroll(*now, torch.as_tensor(context.memory))
+    def act(self, seen: mw.OLT, context: mw.PolicyContext) -> mw.Decision:
+        observation, legal_actions = (torch.as_tensor(array)[:, None] for array in seen[:2])
+        policy, memory = self.unroll(observation, legal_actions, torch.as_tensor(context.memory))
         action = policy.sample()
         columns = {"log_prob": policy.log_prob(action)[:, 0]}
         return mw.Decision(action[:, 0].numpy(), memory, columns)
 
-    def learn(self, batch):
+    def learn(self, batch: mw.SampleBatch) -> None:
         rows = batch["default"]
         with torch.no_grad():
             values = self.value(rows["observation"], rows["state"])
@@ -101,7 +105,16 @@ class Learner(nn.Module, mw.Policy):
             for chosen in torch.randperm(len(pieces["filled"])).chunk(MINIBATCHES):
                 self.descend(**{name: column[chosen] for name, column in pieces.items()})
 
-    def descend(self, observation, legal_actions, state, memory, action, advantage, **more):
+    def descend(
+        self,
+        observation: Tensor,
+        legal_actions: Tensor,
+        state: Tensor,
+        memory: Tensor,
+        action: Tensor,
+        advantage: Tensor,
+        **more: Tensor,
+    ) -> None:
         policy, _ = self.unroll(observation, legal_actions, memory[:, 0])
         ratio = (policy.log_prob(action) - more["log_prob"]).exp()
         gain = torch.min(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
@@ -112,7 +125,9 @@ class Learner(nn.Module, mw.Policy):
         self.optimizer.step()
 
 
-def train(game, iterations, workers=0, remembers=True):
+def train(
+    game: str | type[Recall], iterations: int, workers: int = 0, remembers: bool = True
+) -> list[mw.Evaluation]:
     """Returns the evaluation of the learner, and that of random play."""
     torch.manual_seed(0)
     torch.set_num_threads(1)

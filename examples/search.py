@@ -6,7 +6,7 @@ python examples/search.py [ID ...] [--games N] [--simulations N]
 import argparse
 import math
 import random
-from collections import Counter
+from collections import defaultdict
 
 import marl_wrappers as mw
 
@@ -16,19 +16,19 @@ CONNECT_FOUR = ["openspiel:connect_four", "pettingzoo:classic/connect_four-v3", 
 class Node:
     """A position, reached by a sequence of moves."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         self.visits = 0
-        self.returns = Counter()
-        self.children = {}
+        self.returns: defaultdict[str, float] = defaultdict(float)
+        self.children: dict[int, Node] = {}
 
-    def choose(self, agent, legal, rng):
+    def choose(self, agent: str, legal: list[int], rng: random.Random) -> int:
         """An untried move, or else the one with the best upper confidence bound."""
         if untried := [move for move in legal if move not in self.children]:
             move = rng.choice(untried)
             self.children[move] = Node()
             return move
 
-        def bound(move):
+        def bound(move: int) -> float:
             child = self.children[move]
             bonus = math.sqrt(2 * math.log(self.visits) / child.visits)
             return child.returns[agent] / child.visits + bonus
@@ -39,12 +39,12 @@ class Node:
 class TreeSearch(mw.Executor):
     """Searches in the very environment that is being played, and then puts it back."""
 
-    def __init__(self, env, simulations, seed):
+    def __init__(self, env: mw.Environment, simulations: int, seed: int) -> None:
         self.env = env
         self.simulations = simulations
         self.rng = random.Random(seed)
 
-    def select_action(self, agent, observation):
+    def select_action(self, agent: str, observation: mw.OLT) -> int:
         now = self.env.snapshot()
         root = Node()
         for _ in range(self.simulations):
@@ -53,9 +53,9 @@ class TreeSearch(mw.Executor):
         self.env.restore(now)
         return max(root.children, key=lambda move: root.children[move].visits)
 
-    def simulate(self, root, timestep):
+    def simulate(self, root: Node, timestep: mw.TimeStep) -> None:
         path = [root]
-        returns = Counter()
+        returns: defaultdict[str, float] = defaultdict(float)
         while not timestep.last():
             legal = timestep.observation.legal_actions.nonzero()[0].tolist()
             if timestep.observation.terminal:
@@ -69,10 +69,11 @@ class TreeSearch(mw.Executor):
             returns[self.env.current_agent] += float(timestep.reward)
         for node in path:
             node.visits += 1
-            node.returns.update(returns)
+            for agent, earned in returns.items():
+                node.returns[agent] += earned
 
 
-def against_random(env_id, games, simulations):
+def against_random(env_id: str, games: int, simulations: int) -> mw.Evaluation:
     with mw.make(env_id) as env:
         players = {"search": TreeSearch(env, simulations, seed=0), "random": None}
         return mw.evaluate(env, players, episodes=games, rotate_seats=True, seed=0)

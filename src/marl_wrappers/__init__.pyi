@@ -21,6 +21,7 @@ from .core.step import Block as Block
 from .core.step import FinishedEpisode as FinishedEpisode
 from .core.types import OLT as OLT
 from .core.types import EnvType as EnvType
+from .core.types import TimeStep as TimeStep
 from .exports.behavior_steps import ActionSpec as ActionSpec
 from .exports.behavior_steps import ActionTuple as ActionTuple
 from .exports.behavior_steps import BehaviorSpec as BehaviorSpec

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from dm_env import TimeStep
 
 from marl_wrappers.core.array_env import Layer
 from marl_wrappers.core.environment import Environment, add_layer, array_env
@@ -14,7 +13,7 @@ from marl_wrappers.core.environment_spec import AgentSpec, EnvironmentSpec, make
 from marl_wrappers.core.nests import select
 from marl_wrappers.core.step import FIRST, Actions, ArrayStep
 from marl_wrappers.core.timesteps import TimestepFormat, format_for
-from marl_wrappers.core.types import Agent, Raw
+from marl_wrappers.core.types import Agent, EnvTypeName, Raw, TimeStep
 from marl_wrappers.factory import WrapperEntry, wrap
 from marl_wrappers.wrappers.base import Wrapper, top_layer, wrappers_of
 from marl_wrappers.wrappers.standardize import StandardizeObservation, StandardizeReward
@@ -32,7 +31,7 @@ __all__ = [
 
 
 class _BackendWrapper(Wrapper):
-    _form: str
+    _form: EnvTypeName
 
     def __init__(
         self,

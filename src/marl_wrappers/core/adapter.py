@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
-from marl_wrappers.core.spaces import Space
+from marl_wrappers.core.spaces import KnownSpace, Space
 from marl_wrappers.core.types import Agent, EnvType
 
 _NONE: Mapping[Agent, Any] = MappingProxyType({})
@@ -31,8 +31,8 @@ class Adapter(abc.ABC):
         action_spaces: Mapping[Agent, Space],
         environment: Any = None,
     ) -> None:
-        self.observation_spaces = dict(observation_spaces)
-        self.action_spaces = dict(action_spaces)
+        self.observation_spaces: dict[Agent, KnownSpace] = dict(observation_spaces)
+        self.action_spaces: dict[Agent, KnownSpace] = dict(action_spaces)
         self.environment: Any = self if environment is None else environment
 
     def state_space(self) -> Space | None:

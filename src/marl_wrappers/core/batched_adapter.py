@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from marl_wrappers.core.adapter import Adapter
-from marl_wrappers.core.types import Agent, EnvType
+from marl_wrappers.core.types import Agent, EnvType, MaybeNone
 
 
 class BatchedAdapter(Adapter):
@@ -22,7 +22,7 @@ class BatchedAdapter(Adapter):
     `state()` and the values in `infos()` have a first axis of rows, and `render()` gives a list.
     """
 
-    num_envs: int | None = None
+    num_envs: int | MaybeNone = None
     """Set it if the simulator exists already, with a number of rows that cannot change."""
     holds_rows_still = True
     """False if `step` moves every row, whatever `rows` says."""

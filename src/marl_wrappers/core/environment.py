@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import dm_env
 import numpy as np
-from dm_env import TimeStep, specs
+from dm_env import specs
 
 from marl_wrappers.core.array_env import Layer
 from marl_wrappers.core.attributes import Assign, Call, Has, Read
@@ -18,11 +18,22 @@ from marl_wrappers.core.lifecycle import Lifecycle
 from marl_wrappers.core.rows import chosen_rows
 from marl_wrappers.core.seeding import row_seeds
 from marl_wrappers.core.snapshots import Snapshot, check_origin
-from marl_wrappers.core.spaces import Space, batched_spec, spec_of
+from marl_wrappers.core.spaces import KnownSpace, batched_spec, spec_of
 from marl_wrappers.core.statistics import merged_state, with_frozen, with_state
 from marl_wrappers.core.step import LAST, ArrayStep, FinishedEpisode
 from marl_wrappers.core.timesteps import format_for
-from marl_wrappers.core.types import OLT, Agent, EnvType, Nest, Origin
+from marl_wrappers.core.types import (
+    OLT,
+    Agent,
+    Array,
+    EnvType,
+    MaybeNone,
+    Nest,
+    Origin,
+    RowNumbers,
+    Seeds,
+    TimeStep,
+)
 
 REWARD_SPEC = specs.Array((), np.float32, "reward")
 DISCOUNT_SPEC = specs.BoundedArray((), np.float32, 0, 1, "discount")
@@ -51,9 +62,7 @@ class Environment(_Base):
         self._stack = stack
         self._timestep_format = format_for(stack.layout)
 
-    def reset(
-        self, seed: int | Sequence[int] | None = None, options: dict[str, Any] | None = None
-    ) -> TimeStep:
+    def reset(self, seed: Seeds | None = None, options: dict[str, Any] | None = None) -> TimeStep:
         """Starts an episode and returns its FIRST timestep, which has reward 0 and discount 1.
 
         Args:
@@ -121,7 +130,7 @@ class Environment(_Base):
             stack.abandon()
             raise
 
-    def seed(self, seed: int | Sequence[int]) -> None:
+    def seed(self, seed: Seeds) -> None:
         """Seeds the next episode, whether `reset` or `step` starts it, and all later ones."""
         self._stack.check_idle()
         self._stack.seed(row_seeds(seed, self.num_envs))
@@ -143,7 +152,7 @@ class Environment(_Base):
             raise RuntimeError("No episode is under way. Call reset() before snapshot().")
         return Snapshot(self.__origin, self._stack.snapshot())
 
-    def restore(self, snapshot: Snapshot, seed: int | Sequence[int] | None = None) -> TimeStep:
+    def restore(self, snapshot: Snapshot, seed: Seeds | None = None) -> TimeStep:
         """Goes back to a snapshot, and returns the timestep that was the latest then.
 
         Args:
@@ -169,7 +178,7 @@ class Environment(_Base):
         self,
         name: str,
         *args: Any,
-        rows: Sequence[int] | None = None,
+        rows: RowNumbers | None = None,
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         """Calls a method of each backend, or reads an attribute. A vector gives a list by row.
@@ -186,7 +195,7 @@ class Environment(_Base):
         """
         return _by_row(self, visit_backends(self, Call(name, args, kwargs or {}), rows))
 
-    def set_attr(self, name: str, value: Any, rows: Sequence[int] | None = None) -> None:
+    def set_attr(self, name: str, value: Any, rows: RowNumbers | None = None) -> None:
         """Sets an attribute that each backend has already. `name` and `rows` are as in `call`.
 
         With `restart=True`, it is set again on the rows of a worker that is replaced.
@@ -218,7 +227,7 @@ class Environment(_Base):
         return self._layout.env_type
 
     @property
-    def num_envs(self) -> int | None:
+    def num_envs(self) -> int | MaybeNone:
         """The number of rows of a vector, or None for a single environment."""
         return self._layout.num_envs
 
@@ -302,12 +311,12 @@ class Environment(_Base):
         return _by_row(self, self._stack.backends())
 
     @cached_property
-    def observation_spaces(self) -> dict[Agent, Space]:
+    def observation_spaces(self) -> dict[Agent, KnownSpace]:
         """Each agent's Gymnasium observation space, without masks or leading axes."""
         return {a: self._layout.group_of(a).observation_space for a in self._layout.agents}
 
     @cached_property
-    def action_spaces(self) -> dict[Agent, Space]:
+    def action_spaces(self) -> dict[Agent, KnownSpace]:
         """Each agent's Gymnasium action space, without leading axes."""
         return {a: self._layout.group_of(a).action_space for a in self._layout.agents}
 
@@ -334,7 +343,7 @@ class Environment(_Base):
             return {}
         return {"state": batched_spec(spec_of(space), self._layout.batch_shape)}
 
-    def state_dict(self) -> dict[str, np.ndarray]:
+    def state_dict(self) -> dict[str, Array]:
         """A copy of all running statistics in the stack, which `np.savez` can store."""
         return merged_state(self._stack.get_statistics())
 
@@ -385,7 +394,7 @@ def _by_row(env: Environment, values: list[Any]) -> Any:
 
 
 def visit_backends(
-    env: Environment, visit: Assign | Call | Read, rows: Sequence[int] | None = None
+    env: Environment, visit: Assign | Call | Read, rows: RowNumbers | None = None
 ) -> list[Any]:
     """Visits the backends of some rows, if all of them have the attribute."""
     stack = env._stack

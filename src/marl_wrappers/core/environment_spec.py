@@ -10,14 +10,14 @@ from marl_wrappers.core.environment import (
     olt_spec,
 )
 from marl_wrappers.core.spaces import spec_of
-from marl_wrappers.core.types import Agent
+from marl_wrappers.core.types import OLT, Agent, Nest
 
 
 class AgentSpec(NamedTuple):
     """The specs of one agent's timesteps and actions. `observations` is an `OLT` of specs."""
 
-    observations: Any
-    actions: Any
+    observations: OLT
+    actions: Nest
     rewards: Any
     discounts: Any
 

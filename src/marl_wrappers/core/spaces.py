@@ -12,6 +12,8 @@ from marl_wrappers.core.nests import constant, map_leaves
 from marl_wrappers.core.types import Array, Nest, Shape
 
 Space: TypeAlias = spaces.Space[Any]
+KnownSpace: TypeAlias = Any
+"""A space whose class the user knows, so a checker lets them read its `n` or its `low`."""
 
 
 class AnyText(spaces.Text):

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 
 from marl_wrappers.core.nests import leaves, map_leaves
+from marl_wrappers.core.types import Array
 
 VERSION = "v1"
 FIELDS = ("count", "mean", "m2")
@@ -94,7 +95,7 @@ def checked_state(state: Mapping[str, Any], like: Mapping[str, np.ndarray]) -> S
 
 def merge_statistics(
     states: Iterable[Mapping[str, Any]], shared: Mapping[str, Any] | None = None
-) -> State:
+) -> dict[str, Array]:
     """Combines `state_dict()`s into the state of one environment that had seen all their data.
 
     Args:

@@ -13,8 +13,7 @@ import numpy as np
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.experiments.building import BUILT_IN_EXECUTORS, make_executor
 from marl_wrappers.experiments.checkpoints import Checkpoint
-from marl_wrappers.experiments.progress import Phase
-from marl_wrappers.loops.executor import Executor, complete, for_evaluation
+from marl_wrappers.loops.executor import Executor, Phase, complete, for_evaluation
 from marl_wrappers.loops.random import RandomExecutor
 
 _ARRAYS = "arrays"

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from marl_wrappers.core.errors import suggest
 from marl_wrappers.experiments import checkpoints, folder
@@ -14,7 +14,7 @@ from marl_wrappers.experiments.opponent import names_a_run
 from marl_wrappers.experiments.progress import RunSummary
 from marl_wrappers.experiments.run import Run
 from marl_wrappers.experiments.scheduled_environment import ScheduledArgumentsError, globals_kept
-from marl_wrappers.experiments.settings import Settings
+from marl_wrappers.experiments.settings import GivenSettings, Settings
 from marl_wrappers.experiments.videos import require_video
 from marl_wrappers.experiments.workers import play_in_workers
 from marl_wrappers.loops.tensorboard import require_tensorboard
@@ -27,8 +27,8 @@ def run_experiment(
     run_id: str | None = None,
     resume: bool = False,
     force: bool = False,
-    on_progress: Callable[[list[RunSummary]], None] | None = None,
-    **settings: Any,
+    on_progress: Callable[[list[RunSummary]], object] | None = None,
+    **settings: Unpack[GivenSettings],
 ) -> list[RunSummary]:
     """Plays the runs of an experiment in `output_dir/run_id`, as `marl-wrappers run` does.
 
@@ -134,7 +134,7 @@ def _play(
     settings: Settings,
     folders: list[Path],
     first: Run,
-    on_progress: Callable[[list[RunSummary]], None] | None,
+    on_progress: Callable[[list[RunSummary]], object] | None,
     should_stop: Callable[[], bool],
 ) -> list[RunSummary]:
     latest: dict[Path, RunSummary | None] = dict.fromkeys(folders)

@@ -3,12 +3,15 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from marl_wrappers.core.errors import require, suggest, whole_number
 from marl_wrappers.experiments.episodes_file import EPISODES, number_in, read_resaved_rows
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _MAX_POINTS = 1000
 _STYLES = {"train": "-", "eval": "--"}
@@ -21,7 +24,7 @@ def plot_runs(
     *,
     metric: str = "mean_raw_return",
     smooth: int = 10,
-) -> Any:
+) -> "Figure":
     """Draws a metric against steps: the mean of each experiment's runs, and one deviation around.
 
     Training, with its heatup, is a solid line and evaluation a dashed one.
@@ -36,7 +39,7 @@ def plot_runs(
         The Matplotlib figure.
     """
     whole_number("smooth", smooth)
-    figure = require("matplotlib.figure", "matplotlib", "plot").Figure(layout="constrained")
+    figure: Figure = require("matplotlib.figure", "matplotlib", "plot").Figure(layout="constrained")
     axes = figure.add_subplot()
     lines = []
     labels = []

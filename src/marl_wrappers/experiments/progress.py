@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field
 
 from marl_wrappers.experiments.curriculum import Lesson
 from marl_wrappers.experiments.settings import Settings
+from marl_wrappers.loops.executor import Phase
 
-Phase = Literal["heatup", "train", "eval"]
 Status = Literal["unfinished", "finished", "reached stop-at"]
 _RECENT_EPISODES = 100
 _SMOOTHED_EVALUATIONS = 10

@@ -3,9 +3,9 @@
 import os
 import reprlib
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypedDict
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -18,6 +18,36 @@ from marl_wrappers.experiments.validation import Config, Value
 _DEFAULT_EPISODES = 100
 _MAX_RUNS = 1000
 _SOURCE = "the settings"
+
+
+class GivenSettings(TypedDict, total=False):
+    """The keywords of `run_experiment`, for a type checker. None means left out."""
+
+    episodes: int | None
+    steps: int | None
+    stop_at: float | None
+    num_workers: int | None
+    save_freq: int | None
+    checkpoint_secs: float | None
+    keep_checkpoints: int | None
+    tensorboard: bool | None
+    dump_gifs: bool | None
+    dump_mp4: bool | None
+    seed: int | None
+    env_args: Mapping[str, Any] | None
+    wrappers: Iterable[tuple[str, Mapping[str, Any] | None]] | None
+    executor: str | None
+    executor_args: Mapping[str, Any] | None
+    num_runs: int | None
+    heatup_steps: int | None
+    evaluate: bool | None
+    eval_every: int | None
+    eval_episodes: int | None
+    eval_opponent: str | os.PathLike[str] | None
+    restore: str | os.PathLike[str] | None
+    sampler: str | os.PathLike[str] | Mapping[str, Any] | None
+    curriculum: str | os.PathLike[str] | Mapping[str, Any] | None
+    lesson: int | None
 
 
 class Schedule(Config):

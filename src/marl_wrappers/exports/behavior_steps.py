@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from marl_wrappers.core.types import MaybeNone
+
 
 class ActionTuple:
     """The actions of a batch of agents. A part that is left out has no columns.
@@ -150,8 +152,8 @@ class _Steps(Mapping[int, Row]):
         self, obs: list[np.ndarray], reward: Any, agent_id: Any, group_id: Any, group_reward: Any
     ) -> None:
         self.obs = obs
-        self.reward = reward
-        self.agent_id = agent_id
+        self.reward: np.ndarray = reward
+        self.agent_id: np.ndarray = agent_id
         count = len(agent_id)
         self.group_id = np.zeros(count, np.int32) if group_id is None else group_id
         self.group_reward = np.zeros(count, np.float32) if group_reward is None else group_reward
@@ -203,7 +205,7 @@ class DecisionSteps(_Steps[DecisionStep]):
         group_reward: Any = None,
     ) -> None:
         super().__init__(obs, reward, agent_id, group_id, group_reward)
-        self.action_mask = action_mask
+        self.action_mask: list[np.ndarray] | MaybeNone = action_mask
 
     def __getitem__(self, agent_id: int) -> DecisionStep:
         row, fields = self._row(agent_id)
@@ -238,7 +240,7 @@ class TerminalSteps(_Steps[TerminalStep]):
         group_reward: Any = None,
     ) -> None:
         super().__init__(obs, reward, agent_id, group_id, group_reward)
-        self.interrupted = interrupted
+        self.interrupted: np.ndarray = interrupted
 
     def __getitem__(self, agent_id: int) -> TerminalStep:
         row, fields = self._row(agent_id)

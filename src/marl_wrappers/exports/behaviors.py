@@ -15,7 +15,7 @@ from marl_wrappers.core.nests import leaves
 from marl_wrappers.core.reading import cast
 from marl_wrappers.core.spaces import bounds, space_parts
 from marl_wrappers.core.step import Block, check_actions, present_flags
-from marl_wrappers.core.types import Nest
+from marl_wrappers.core.types import Nest, Seeds
 from marl_wrappers.exports.behavior_steps import (
     ActionSpec,
     ActionTuple,
@@ -148,7 +148,7 @@ class Behaviors:
         self._actions: dict[str, Any] = {}
 
     @needs_reset_if_interrupted
-    def reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
+    def reset(self, seed: Seeds | None = None, options: dict[str, Any] | None = None) -> None:
         """Starts an episode everywhere, with the arguments of `Environment.reset`."""
         self.environment.reset(seed, options)
         self._gather()
@@ -170,11 +170,11 @@ class Behaviors:
             self._actions[behavior_name] = spec.action_spec.empty_action(0)
         return self._asking[behavior_name], _joined(self._ended.get(behavior_name, ()), spec)
 
-    def set_actions(self, behavior_name: str, action: Any) -> None:
+    def set_actions(self, behavior_name: str, action: ActionTuple) -> None:
         """Sets a row of actions for each deciding agent, in the order of the `DecisionSteps`."""
         self._set(behavior_name, slice(None), len(self.get_steps(behavior_name)[0]), action)
 
-    def set_action_for_agent(self, behavior_name: str, agent_id: int, action: Any) -> None:
+    def set_action_for_agent(self, behavior_name: str, agent_id: int, action: ActionTuple) -> None:
         """Sets one deciding agent's action, which has one row."""
         rows = self.get_steps(behavior_name)[0].agent_id_to_index
         if agent_id not in rows:

@@ -5,23 +5,24 @@ from typing import Any
 
 import dm_env
 import numpy as np
-from dm_env import StepType, TimeStep
+from dm_env import StepType
 
 from marl_wrappers.core.environment_spec import AgentSpec, make_environment_spec
-from marl_wrappers.core.types import Agent
+from marl_wrappers.core.types import Agent, TimeStep
 from marl_wrappers.exports.driver import Driver, needs_reset_if_interrupted
 from marl_wrappers.exports.opening import Exportable, opened
 from marl_wrappers.exports.view import AgentView
+from marl_wrappers.loops.executor import AnyExecutor
 
 
 def to_dm_env(
     env: Exportable,
     agent: Agent | None = None,
-    opponents: Any = None,
+    opponents: AnyExecutor | None = None,
     *,
     replace_masked: bool = True,
     **options: Any,
-) -> dm_env.Environment:
+) -> "_Everyone | _OneAgent":
     """Gives the strict form of dm_env: FIRST has no reward or discount, and specs fit timesteps.
 
     Without `agent`, the caller plays everyone: with dicts by agent in a parallel environment, and
@@ -87,12 +88,12 @@ class _Everyone(_Strict):
 
     @property
     def current_agent(self) -> Agent:
-        return self.environment.current_agent  # type: ignore[no-any-return]
+        return self.environment.current_agent
 
     @needs_reset_if_interrupted
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> TimeStep:
         self._options = options
-        return dm_env.restart(self._driver.reset(seed, options).observation)
+        return dm_env.restart(self._driver.reset(seed, options).observation)  # type: ignore[no-any-return]
 
     @needs_reset_if_interrupted
     def step(self, action: Any) -> TimeStep:
@@ -109,7 +110,7 @@ class _OneAgent(_Strict):
     @needs_reset_if_interrupted
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> TimeStep:
         self._options = options
-        return dm_env.restart(self._view.reset(seed, options))
+        return dm_env.restart(self._view.reset(seed, options))  # type: ignore[no-any-return]
 
     @needs_reset_if_interrupted
     def step(self, action: Any) -> TimeStep:

@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 import numpy as np
-from dm_env import TimeStep
 
 from marl_wrappers.core.environment import Environment, array_env
 from marl_wrappers.core.errors import CONVERSION_ERRORS, IllegalActionError, WarnOnce
 from marl_wrappers.core.seeding import derive_seed
-from marl_wrappers.core.types import OLT, Agent
+from marl_wrappers.core.types import OLT, Agent, MaybeNone, TimeStep
 from marl_wrappers.loops.random import random_actions
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -50,7 +49,7 @@ class Driver:
         self._replace_masked = replace_masked and self.layout.check_masks
         self._rng = np.random.default_rng()
         self._warn_once = WarnOnce()
-        self.timestep: TimeStep = None
+        self.timestep: TimeStep | MaybeNone = None
 
     @property
     def running(self) -> bool:

@@ -11,12 +11,13 @@ from marl_wrappers.exports.driver import Driver, needs_reset_if_interrupted
 from marl_wrappers.exports.farama import Format, InfoKeys, flat_masks, rendering
 from marl_wrappers.exports.opening import Exportable, opened
 from marl_wrappers.exports.view import AgentView
+from marl_wrappers.loops.executor import AnyExecutor
 
 
 def to_gymnasium(
     env: Exportable,
     agent: Agent | None = None,
-    opponents: Any = None,
+    opponents: AnyExecutor | None = None,
     *,
     replace_masked: bool = True,
     info_keys: InfoKeys = None,

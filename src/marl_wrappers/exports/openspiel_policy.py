@@ -26,7 +26,7 @@ _REMEMBERS = (
 )
 
 
-def to_openspiel_policy(env: Environment, probabilities: Probabilities) -> Any:
+def to_openspiel_policy(env: Environment, probabilities: Probabilities) -> "_Policy":
     """Gives an OpenSpiel `Policy`, for its `exploitability` and `nash_conv`.
 
     Using it moves no running statistics, and an episode of `env` can go on afterwards.

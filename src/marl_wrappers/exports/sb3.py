@@ -1,16 +1,19 @@
 """`to_sb3`. It is apart from its class, so that it can be imported without Stable-Baselines3."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from marl_wrappers.core.errors import require
 from marl_wrappers.exports.farama import InfoKeys
 from marl_wrappers.exports.opening import VectorExportable, opened
 from marl_wrappers.vector.factory import make_vector
 
+if TYPE_CHECKING:
+    from marl_wrappers.exports.sb3_vec_env import SB3Export
+
 
 def to_sb3(
     venv: VectorExportable, *, replace_masked: bool = True, info_keys: InfoKeys = (), **options: Any
-) -> Any:
+) -> "SB3Export":
     """Gives a Stable-Baselines3 `VecEnv` with an environment for each agent, row after row.
 
     A row is reset on the step that ends it, and `info` has `terminal_observation` and

@@ -1,12 +1,26 @@
 """What a loop asks of the code that acts and learns."""
 
 from collections.abc import Mapping
-from typing import Any
-
-from dm_env import TimeStep
+from typing import Any, Literal, Protocol, TypeAlias
 
 from marl_wrappers.core.errors import IllegalActionError
-from marl_wrappers.core.types import OLT, Agent
+from marl_wrappers.core.types import OLT, Agent, TimeStep
+
+Phase: TypeAlias = Literal["heatup", "train", "eval"]
+Observations: TypeAlias = dict[Agent, OLT] | Any
+"""With `Any`, an override may declare a `dict` or a `Mapping`, and pass either to `super()`."""
+
+
+class SelectsAction(Protocol):
+    def select_action(self, agent: Agent, observation: OLT, /) -> Any: ...
+
+
+class SelectsActions(Protocol):
+    def select_actions(self, observations: dict[Agent, OLT], /) -> Mapping[Agent, Any]: ...
+
+
+AnyExecutor: TypeAlias = SelectsAction | SelectsActions
+"""An `Executor`, or another object that has one of its two methods for acting."""
 
 
 class Executor:
@@ -20,7 +34,7 @@ class Executor:
         """Returns one agent's action."""
         raise NotImplementedError(f"{type(self).__name__} must override select_action().")
 
-    def select_actions(self, observations: Mapping[Agent, OLT]) -> dict[Agent, Any]:
+    def select_actions(self, observations: Observations) -> dict[Agent, Any]:
         """Returns an action for each agent that acts now. Override it to batch."""
         return {agent: self.select_action(agent, seen) for agent, seen in observations.items()}
 

@@ -19,7 +19,7 @@ _FORMULA_MARKS = tuple("=+-@\t\r\n")
 
 
 class Logger(Protocol):
-    def write(self, row: Mapping[str, Any], /) -> None: ...
+    def write(self, row: dict[str, Any], /) -> object: ...
 
 
 Writer: TypeAlias = Callable[[dict[str, Any]], object]

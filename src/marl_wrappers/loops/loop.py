@@ -4,14 +4,14 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Protocol
 
-from dm_env import TimeStep
 from tqdm import tqdm
 
 from marl_wrappers.core.environment import Environment, array_env
 from marl_wrappers.core.errors import whole_number
-from marl_wrappers.core.types import Agent, EnvType
+from marl_wrappers.core.signatures import checked_like
+from marl_wrappers.core.types import Agent, EnvType, TimeStep
 from marl_wrappers.loops.counter import Counter
-from marl_wrappers.loops.executor import complete, is_executor
+from marl_wrappers.loops.executor import AnyExecutor, complete, is_executor
 from marl_wrappers.loops.labels import labels_of
 from marl_wrappers.loops.loggers import Loggers, writers_of
 from marl_wrappers.loops.raw_returns import RawReturns
@@ -26,9 +26,11 @@ class Observer(Protocol):
 
     def observe_first(self, env: Environment, timestep: TimeStep) -> None:
         """Sees the FIRST timestep."""
+        return  # without a statement, a checker would make every subclass override it
 
     def observe(self, env: Environment, timestep: TimeStep, action: Any) -> None:
         """Sees each later timestep, with what was passed to `step`."""
+        return
 
     def get_metrics(self) -> Mapping[str, Any]:
         """Returns the metrics of the episode that has just ended."""
@@ -54,7 +56,7 @@ class EnvironmentLoop:
     def __init__(
         self,
         env: Environment,
-        executor: Any,
+        executor: AnyExecutor | Mapping[Agent, AnyExecutor],
         counter: Counter | None = None,
         logger: Loggers = None,
         should_update: bool = True,
@@ -168,6 +170,7 @@ class SequentialEnvironmentLoop(EnvironmentLoop):
     _env_type = EnvType.SEQUENTIAL
 
 
+@checked_like(EnvironmentLoop)
 def make_loop(env: Environment, executor: Any, *args: Any, **kwargs: Any) -> EnvironmentLoop:
     """Returns the loop that fits the environment. It takes the arguments of `EnvironmentLoop`."""
     _check_single(env)

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from dm_env import TimeStep
 from gymnasium import spaces
 
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.nests import leaves
-from marl_wrappers.core.types import OLT, Agent, Nest
+from marl_wrappers.core.types import OLT, Agent, Array, Nest, TimeStep
 from marl_wrappers.loops.labels import labels_of
 from marl_wrappers.loops.random import SeededExecutor
 
@@ -78,7 +77,7 @@ class QLearningExecutor(SeededExecutor):
         )
 
     def observe(
-        self, actions: Mapping[Agent, Any], next_timestep: TimeStep, next_extras: dict[str, Any]
+        self, actions: dict[Agent, Any], next_timestep: TimeStep, next_extras: dict[str, Any]
     ) -> None:
         _, rewards, discounts, observations = next_timestep
         for agent, action in actions.items():
@@ -106,7 +105,7 @@ class QLearningExecutor(SeededExecutor):
             "table_rows": sum(map(len, self._tables.values())),
         }
 
-    def state_dict(self) -> dict[str, np.ndarray]:
+    def state_dict(self) -> dict[str, Array]:
         """The tables and the random state, as arrays that `np.savez` can store."""
         state = super().state_dict()
         labels = labels_of(list(self._tables))

@@ -11,8 +11,8 @@ from gymnasium import spaces
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.nests import map_leaves
 from marl_wrappers.core.spaces import Space, bounds, space_parts
-from marl_wrappers.core.types import OLT, Agent, Nest
-from marl_wrappers.loops.executor import Executor
+from marl_wrappers.core.types import OLT, Agent, Array, Nest
+from marl_wrappers.loops.executor import Executor, Phase
 
 
 def random_actions(space: Space, legal_actions: Nest, rng: np.random.Generator) -> Nest:
@@ -66,7 +66,7 @@ class SeededExecutor(Executor):
         rng = np.random.default_rng(seed)
         self._generators = {"train": rng, "eval": rng.spawn(1)[0]}
 
-    def set_phase(self, phase: str) -> None:
+    def set_phase(self, phase: Phase) -> None:
         """Hears whether the next episodes are `"heatup"`, `"train"` or `"eval"`."""
         self._evaluating = phase == "eval"
 
@@ -74,7 +74,7 @@ class SeededExecutor(Executor):
     def _rng(self) -> np.random.Generator:
         return self._generators["eval" if self._evaluating else "train"]
 
-    def state_dict(self) -> dict[str, np.ndarray]:
+    def state_dict(self) -> dict[str, Array]:
         """All that decides the episodes to come, as arrays that `np.savez` can store."""
         return {
             f"random/{name}": np.array(json.dumps(generator.bit_generator.state))

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from dm_env import StepType, TimeStep
+from dm_env import StepType
 
 from marl_wrappers.core.environment import Environment
-from marl_wrappers.core.types import OLT, Agent
+from marl_wrappers.core.types import OLT, Agent, TimeStep
 from marl_wrappers.loops.executor import Executor, actions_from
 from marl_wrappers.loops.pairing import Pairing
 

@@ -10,12 +10,13 @@ from marl_wrappers.core.environment import Environment, array_env, frozen, refus
 from marl_wrappers.core.errors import whole_number
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.types import Agent
-from marl_wrappers.loops.executor import Executor, for_evaluation, is_executor
+from marl_wrappers.loops.executor import AnyExecutor, Executor, for_evaluation, is_executor
 from marl_wrappers.loops.loop import make_loop, raw_returns_of
 from marl_wrappers.loops.random import RandomExecutor, in_evaluation_phase
 from marl_wrappers.rollouts.fragments import Fragments, FragmentSize
 from marl_wrappers.rollouts.policies import (
     DEFAULT,
+    AnyPolicy,
     PolicyCaller,
     PolicyMapping,
     by_name,
@@ -36,7 +37,7 @@ _STEPS_BETWEEN_LOOKS = 8
 
 def evaluate(
     env: Environment,
-    players: Any = None,
+    players: Mapping[str, AnyPolicy | AnyExecutor] | AnyPolicy | AnyExecutor = None,
     episodes: int = 100,
     *,
     policy_mapping_fn: PolicyMapping = None,
@@ -67,7 +68,7 @@ def evaluate(
     episodes = whole_number("episodes", episodes)
     seed = None if seed is None else whole_number("seed", seed, 0)
     is_dict = isinstance(players, Mapping) and not is_executor(players)
-    named = dict(players) if is_dict else {DEFAULT: players}
+    named: dict[str, Any] = dict(players) if is_dict else {DEFAULT: players}  # type: ignore[arg-type]
     by_name({name: None if is_executor(each) else each for name, each in named.items()})
     layout = array_env(env).layout
     if rotate_seats:

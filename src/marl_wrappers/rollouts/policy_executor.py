@@ -1,13 +1,12 @@
 """Runs a worker's policies in the loops."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from marl_wrappers.core.environment import Environment, array_env
 from marl_wrappers.core.types import OLT, Agent
-from marl_wrappers.loops.executor import Executor
+from marl_wrappers.loops.executor import Executor, Observations
 from marl_wrappers.rollouts.contexts import Contexts
 from marl_wrappers.rollouts.policies import (
     Policies,
@@ -55,7 +54,7 @@ class PolicyExecutor(Executor):
         """Returns one agent's action, from a batch of one row."""
         return self.select_actions({agent: observation})[agent]
 
-    def select_actions(self, observations: Mapping[Agent, OLT]) -> dict[Agent, Any]:
+    def select_actions(self, observations: Observations) -> dict[Agent, Any]:
         """Returns an action for each agent."""
         members: dict[str, list[Agent]] = {}
         for agent in observations:

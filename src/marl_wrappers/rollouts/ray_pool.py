@@ -6,16 +6,18 @@ import itertools
 import math
 import pickle
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
-
-import numpy as np
 
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.errors import WorkerError, check_timeout, require, whole_number
+from marl_wrappers.core.signatures import checked_like
 from marl_wrappers.core.statistics import State, checked_state, merge_statistics
-from marl_wrappers.factory import Recipe
+from marl_wrappers.core.types import Array
+from marl_wrappers.factory import Recipe, WrapperEntry
+from marl_wrappers.rollouts.fragments import BatchMode, StepUnit
 from marl_wrappers.rollouts.policies import Policies, PolicyMapping, by_name, check_known
+from marl_wrappers.rollouts.roster import Matchmaker
 from marl_wrappers.rollouts.sample_batch import SampleBatch
 from marl_wrappers.rollouts.worker import RolloutWorker
 
@@ -129,6 +131,30 @@ def _without(by_slot: dict[_ActorSlot, Value], *slots: _ActorSlot) -> dict[_Acto
     return {slot: value for slot, value in by_slot.items() if slot not in slots}
 
 
+def _pool_parameters(
+    self: "RayRolloutPool",
+    id_or_factory: str | Callable[..., Any],
+    policies: Policies = None,
+    policy_mapping_fn: PolicyMapping = None,
+    *,
+    num_actors: int = 2,
+    actor_options: Mapping[str, Any] | None = None,
+    wait_timeout: float | None = 300,
+    rollout_fragment_length: int = 200,
+    batch_mode: BatchMode = "truncate_episodes",
+    count_steps_by: StepUnit = "env_steps",
+    num_envs: int = 1,
+    num_workers: int = 0,
+    seed: int | None = None,
+    vector_wrappers: Sequence[WrapperEntry] | None = None,
+    timeout: float | None = 60,
+    restart: bool = False,
+    matchmaker: Matchmaker | None = None,
+    record: Collection[str] | None = None,
+    **worker_options: Any,
+) -> None: ...
+
+
 class RayRolloutPool:
     """`RolloutWorker`s on the Ray that you have started. It never starts one.
 
@@ -146,6 +172,7 @@ class RayRolloutPool:
             `record`, which apply to each actor.
     """
 
+    @checked_like(_pool_parameters)
     def __init__(
         self,
         id_or_factory: str | Callable[..., Any],
@@ -252,7 +279,7 @@ class RayRolloutPool:
             check_known(by_name(policies), self._names)
         self._references = self._references | self._put(policies)
 
-    def state_dict(self) -> dict[str, np.ndarray]:
+    def state_dict(self) -> dict[str, Array]:
         """A copy of the merged running statistics, as of the batches that have come in."""
         return {key: value.copy() for key, value in self._ledger.statistics.items()}
 

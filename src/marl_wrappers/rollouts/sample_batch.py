@@ -3,15 +3,15 @@
 import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from marl_wrappers.core.errors import suggest, whole_number
 from marl_wrappers.core.nests import concatenate, leaves, map_leaves, take
-from marl_wrappers.core.spaces import Space
-from marl_wrappers.core.types import Agent, EnvType, Nest
+from marl_wrappers.core.spaces import KnownSpace
+from marl_wrappers.core.types import Agent, EnvType, MaybeNone, Nest
 from marl_wrappers.rollouts import padded, storage
 from marl_wrappers.rollouts.description import Description
 from marl_wrappers.rollouts.ledger import EpisodeSummary
@@ -109,29 +109,29 @@ class SampleBatch(Mapping[str, Columns]):
         return {}
 
     @functools.cached_property
-    def env_type(self) -> EnvType | None:
+    def env_type(self) -> EnvType | MaybeNone:
         """Parallel or sequential. An outside simulator counts as parallel."""
         return self._description.env_type if self._description else None
 
     @functools.cached_property
-    def possible_agents(self) -> list[Agent] | None:
+    def possible_agents(self) -> list[Agent] | MaybeNone:
         """The agents that `agent_index` counts."""
         return list(self._description.agents) if self._description else None
 
     @functools.cached_property
-    def observation_spaces(self) -> dict[Agent, Space] | None:
+    def observation_spaces(self) -> dict[Agent, KnownSpace] | MaybeNone:
         """Each agent's Gymnasium space, after all wrappers."""
         known = self._description
         return dict(zip(known.agents, known.observation_spaces, strict=True)) if known else None
 
     @functools.cached_property
-    def action_spaces(self) -> dict[Agent, Space] | None:
+    def action_spaces(self) -> dict[Agent, KnownSpace] | MaybeNone:
         """Each agent's Gymnasium space, after all wrappers."""
         known = self._description
         return dict(zip(known.agents, known.action_spaces, strict=True)) if known else None
 
     @functools.cached_property
-    def state_space(self) -> Space | None:
+    def state_space(self) -> KnownSpace:
         """The space of the global state, if there is one."""
         return self._description.state_space if self._description else None
 
@@ -169,7 +169,7 @@ class SampleBatch(Mapping[str, Columns]):
         return f"SampleBatch(env_steps={self.env_steps}, rows={self._counts()})"
 
     @classmethod
-    def concatenate(cls, batches: Iterable["SampleBatch"]) -> "SampleBatch":
+    def concatenate(cls, batches: Iterable["SampleBatch"]) -> Self:
         """Joins batches into a new one. Consecutive fragments of an episode become whole again.
 
         It has all `finished_episodes`, and all `metadata`, where a later batch's entry wins.
@@ -296,13 +296,13 @@ class SampleBatch(Mapping[str, Columns]):
         storage.write(path, storage.BatchParts(self._columns, self.env_steps, *known))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "SampleBatch":
+    def load(cls, path: str | os.PathLike[str]) -> Self:
         """Reads what `save` wrote.
 
         Raises:
             ValueError: The file is cut off, damaged, foreign or from a newer release.
         """
-        return batch_from(storage.read(path), cls)
+        return batch_from(storage.read(path), cls)  # type: ignore[return-value]
 
     def _named(self, policy: str | None) -> str:
         if policy is None and len(self) != 1:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self
 
 from marl_wrappers.adapters.registry import parameters_of
-from marl_wrappers.core.environment import array_env, refuse_overrides
+from marl_wrappers.core.environment import Environment, array_env, refuse_overrides
 from marl_wrappers.core.errors import check_timeout, whole_number
 from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.core.types import Raw
@@ -92,7 +92,7 @@ class RolloutWorker:
         recipe, own = _divide_options(recipe, matchmaker=matchmaker, record=record)
         seating = policies, policy_mapping_fn, own.get("matchmaker"), _names(own.get("record"))
         backend = recipe.backend()
-        self.env: Any
+        self.env: Environment | Any  # a checker takes it for the vector, which is the usual case
         self._sampler: VectorSampler | SimulatorServer
         with contextlib.ExitStack() as on_failure:
             if isinstance(backend, ExternalMultiAgentEnv):

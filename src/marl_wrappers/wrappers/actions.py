@@ -1,6 +1,6 @@
 """Wrappers that change the values of actions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -11,11 +11,13 @@ from marl_wrappers.core.errors import CONVERSION_ERRORS
 from marl_wrappers.core.legality import allowed
 from marl_wrappers.core.nests import leaves, map_leaves
 from marl_wrappers.core.reading import reader_for
-from marl_wrappers.core.spaces import Space, box, map_space, space_parts
+from marl_wrappers.core.spaces import KnownSpace, Space, box, map_space, space_parts
 from marl_wrappers.core.step import Block
 from marl_wrappers.core.types import Array, Nest
 from marl_wrappers.wrappers.base import ActionWrapper
 from marl_wrappers.wrappers.layers import trusted
+
+_Bound = float | np.floating | Sequence[float] | np.ndarray
 
 
 def _continuous(space: Space) -> TypeGuard[spaces.Box]:
@@ -60,7 +62,7 @@ def _clipped(space: Space, action: Array) -> Array:
 class RescaleAction(ActionWrapper):
     """Takes continuous actions in `[low, high]` and maps them linearly onto their real bounds."""
 
-    def __init__(self, env: Environment, low: Any = -1, high: Any = 1) -> None:
+    def __init__(self, env: Environment, low: _Bound = -1, high: _Bound = 1) -> None:
         self._low = np.asarray(low, np.float64)
         self._high = np.asarray(high, np.float64)
         if not (np.isfinite(self._high - self._low) & (self._low < self._high)).all():
@@ -113,7 +115,7 @@ class ActionLambda(ActionWrapper):
         self,
         env: Environment,
         function: Callable[[Any], Any],
-        space: Space | Callable[[Space], Space] | None = None,
+        space: Space | Callable[[KnownSpace], Space] | None = None,
     ) -> None:
         if not callable(function):
             raise TypeError(f"ActionLambda needs a function, not {function!r}.")

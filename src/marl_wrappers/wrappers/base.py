@@ -11,7 +11,7 @@ from marl_wrappers.core.environment import Environment, add_layer, array_env, re
 from marl_wrappers.core.lifecycle import Lifecycle
 from marl_wrappers.core.nests import map_leaves, zeros
 from marl_wrappers.core.snapshots import WrapperSettings
-from marl_wrappers.core.spaces import Space, supported_space
+from marl_wrappers.core.spaces import KnownSpace, Space, supported_space
 from marl_wrappers.core.step import Block
 from marl_wrappers.core.types import Nest
 from marl_wrappers.wrappers.layers import ActionLayer, ObservationLayer, RewardLayer
@@ -132,9 +132,9 @@ class ObservationWrapper(Wrapper):
         layout = inner.layout.with_spaces("observation_space", spaces)
         add_layer(self, ObservationLayer(inner, layout, name, _hook(self, "transform")))
 
-    def transform_space(self, space: Space, group: str) -> Space:
+    def transform_space(self, space: KnownSpace, group: str) -> Space:
         """Returns a group's new Gymnasium observation space. Called once for each group."""
-        return space
+        return space  # type: ignore[no-any-return]
 
     def transform(self, observation: Nest, block: Block) -> Nest:
         """Returns new observations, with the same leading axes. Padding rows are restored after."""
@@ -195,9 +195,9 @@ class ActionWrapper(Wrapper):
             ),
         )
 
-    def transform_space(self, space: Space, group: str) -> Space:
+    def transform_space(self, space: KnownSpace, group: str) -> Space:
         """Returns a group's new Gymnasium action space. Called once for each group."""
-        return space
+        return space  # type: ignore[no-any-return]
 
     def transform(self, action: Nest, block: Block) -> Nest:
         """Turns the caller's actions, with the block's leading axes, into those beneath."""

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -94,7 +94,9 @@ class TeamReward(RewardWrapper):
         weight: From 0, for the agent's own reward, to 1, for the team's.
     """
 
-    def __init__(self, env: Environment, reduce: str = "sum", weight: float = 1) -> None:
+    def __init__(
+        self, env: Environment, reduce: Literal["sum", "mean"] = "sum", weight: float = 1
+    ) -> None:
         if reduce not in ("sum", "mean"):
             raise ValueError(f"TeamReward's reduce must be 'sum' or 'mean', not {reduce!r}.")
         if not 0 <= weight <= 1:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import optree
@@ -88,7 +88,7 @@ class StandardizeObservation(ObservationWrapper):
     def __init__(
         self,
         env: Environment,
-        over: str = "time",
+        over: Literal["time", "features"] = "time",
         per_agent: bool = False,
         include_state: bool = False,
         clip: float | None = None,

@@ -4,7 +4,7 @@ import abc
 import threading
 import uuid
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 from dm_env import specs
@@ -13,7 +13,7 @@ from marl_wrappers.adapters.conventions import MaskSplitter
 from marl_wrappers.core.errors import suggest, whole_number
 from marl_wrappers.core.layout import Layout, make_groups
 from marl_wrappers.core.reading import read_one, reader_for
-from marl_wrappers.core.spaces import Space
+from marl_wrappers.core.spaces import KnownSpace, Space
 from marl_wrappers.core.types import Agent, EnvType
 from marl_wrappers.rollouts.external.mailbox import Mailbox, View
 
@@ -37,8 +37,8 @@ class ExternalMultiAgentEnv(abc.ABC):
 
     def __init__(
         self,
-        observation_space: Space | dict[Agent, Space],
-        action_space: Space | dict[Agent, Space],
+        observation_space: Space | dict[Agent, KnownSpace],
+        action_space: Space | dict[Agent, KnownSpace],
         possible_agents: Sequence[Agent],
         max_open_episodes: int = 100,
     ) -> None:
@@ -61,7 +61,7 @@ class ExternalMultiAgentEnv(abc.ABC):
         If it returns, open episodes end as truncated, and the last batch may be short.
         """
 
-    def start_episode(self, episode_id: Hashable = None, training_enabled: bool = True) -> Hashable:
+    def start_episode(self, episode_id: Hashable = None, training_enabled: bool = True) -> Any:
         """Opens an episode and returns its id, which is made up if you give none.
 
         With `training_enabled=False` the episode gets actions, but no batch has its rows.
@@ -83,7 +83,7 @@ class ExternalMultiAgentEnv(abc.ABC):
         views = self._intake.views(observations)
         self._mailbox.act(episode_id, views, self._intake.actions(actions, views))
 
-    def log_returns(self, episode_id: Hashable, rewards: Mapping[Agent, float]) -> None:
+    def log_returns(self, episode_id: Hashable, rewards: Mapping[Agent, SupportsFloat]) -> None:
         """Adds to the reward of each agent's latest action, or of its first if it has none yet."""
         self._mailbox.pay(episode_id, self._intake.rewards(rewards))
 
