@@ -52,19 +52,22 @@ class _BackendWrapper(Wrapper):
 
 
 class PettingZooParallelEnvWrapper(_BackendWrapper):
-    """`wrap` for a PettingZoo parallel environment. `return_state_info` is `with_state`."""
+    """Mava's name for `wrap` with a PettingZoo parallel environment.
+
+    The option `return_state_info` means the same as `with_state`.
+    """
 
     _form = "parallel"
 
 
 class PettingZooAECEnvWrapper(_BackendWrapper):
-    """`wrap` for a PettingZoo AEC environment."""
+    """Mava's name for `wrap` with a PettingZoo AEC environment."""
 
     _form = "sequential"
 
 
 class OpenSpielSequentialWrapper(_BackendWrapper):
-    """`wrap` for a turn-based OpenSpiel game or `rl_environment.Environment`.
+    """Mava's name for `wrap` with a turn-based OpenSpiel game or `rl_environment.Environment`.
 
     `step` also takes its action in a list, as in `step([4])`.
     """
@@ -115,7 +118,10 @@ def _check_mava_arguments(load_params: Any, alpha: float | None, replacement: st
 
 
 class StandardizeObservationParallel(StandardizeObservation):
-    """`StandardizeObservation(env, over="features")`. It warns of `alpha`, which has no effect."""
+    """Mava's name for `StandardizeObservation(env, over="features")`.
+
+    `alpha` has no effect, and giving it causes a warning.
+    """
 
     def __init__(
         self, env: Environment, load_params: Any = None, alpha: float | None = None
@@ -131,7 +137,7 @@ class StandardizeObservationParallel(StandardizeObservation):
 
 
 class StandardizeObservationSequential(StandardizeObservationParallel):
-    """`StandardizeObservation(env, over="features")`."""
+    """Mava's name for `StandardizeObservation(env, over="features")`."""
 
 
 class _ClipOnEntry(Layer):
@@ -150,7 +156,10 @@ class _ClipOnEntry(Layer):
 
 
 class StandardizeRewardParallel(StandardizeReward):
-    """`StandardizeReward` whose bounds also hold on an agent's first timestep after FIRST."""
+    """Mava's name for `StandardizeReward`.
+
+    It also clips the first reward of an agent that enters after the FIRST timestep.
+    """
 
     def __init__(
         self,
@@ -175,7 +184,7 @@ class StandardizeRewardParallel(StandardizeReward):
 
 
 class StandardizeRewardSequential(StandardizeRewardParallel):
-    """`StandardizeReward` whose bounds also hold on an agent's first timestep after FIRST."""
+    """Mava's name for `StandardizeReward`. It does the same as `StandardizeRewardParallel`."""
 
 
 def _bundled(specs: Mapping[Agent, AgentSpec]) -> EnvironmentSpec:
@@ -190,7 +199,7 @@ class MAEnvironmentSpec:
     """`make_environment_spec` under Mava's names. An agent type is a group.
 
     Args:
-        environment: One of ours. It is not read if `specs` is given.
+        environment: An `Environment`. It is not read if `specs` is given.
         specs: Your own specs by agent. An agent's type is then its name before a trailing `_N`.
         extra_specs: Your own specs of `extras`.
     """

@@ -12,10 +12,11 @@ _NONE: Mapping[Agent, Any] = MappingProxyType({})
 
 
 class Adapter(abc.ABC):
-    """Drives one backend. Subclass `ParallelAdapter` or `SequentialAdapter`, then `wrap` it.
+    """Connects one backend to this library.
 
-    An adapter is only given checked actions, is never stepped after its episode's end, and may
-    return arrays that it goes on to reuse.
+    Subclass `ParallelAdapter` or `SequentialAdapter`, and give an instance to `wrap`. An adapter
+    gets only actions that have been checked, and is never stepped after the end of its episode. It
+    may return arrays that it later overwrites.
 
     Args:
         observation_spaces: A Gymnasium space for each possible agent, in order, without masks.
@@ -36,25 +37,26 @@ class Adapter(abc.ABC):
         self.environment: Any = self if environment is None else environment
 
     def state_space(self) -> Space | None:
-        """The space of the global state, or None if there is none. Asked for by `with_state`."""
+        """Returns the space of the global state, or None if there is none. `with_state` uses it."""
         return None
 
     def state(self) -> Any:
-        """The global state now."""
+        """Returns the current global state."""
         raise NotImplementedError(f"{type(self).__name__} has a state_space but no state().")
 
     def infos(self) -> Mapping[Agent, Mapping[str, Any]]:
-        """The backend's latest side information, by agent."""
+        """Returns the backend's latest `info` dicts, by agent."""
         return {}
 
     def render(self) -> Any:
-        """A picture or a text of the game, or None."""
+        """Returns a picture or a text of the game, or None."""
         return None
 
     def snapshot(self) -> Any:
-        """Optional: a copy of all that decides the steps to come, generators included.
+        """Returns a copy of everything that decides the future steps, random generators included.
 
-        No later call may change it. It is pickled if it comes from a worker.
+        This method and `restore` are optional. No later call may change the copy. It is pickled if
+        the adapter runs in a worker process.
         """
         raise TypeError(
             f"{type(self).__name__} has no snapshot() and restore() methods, so its position "
@@ -62,9 +64,10 @@ class Adapter(abc.ABC):
         )
 
     def restore(self, snapshot: Any, seed: Any, /) -> None:
-        """Goes back to a snapshot, which may be used again and must not be changed.
+        """Goes back to a snapshot. Do not change the snapshot, because it may be used again.
 
-        Unless `seed` is None, it seeds all chance to come. A batched adapter gets one for each row.
+        If `seed` is not None, use it to seed all random events from here on. A batched adapter gets
+        one seed for each row.
         """
         raise NotImplementedError(f"{type(self).__name__} has a snapshot() but no restore().")
 
@@ -73,15 +76,16 @@ class Adapter(abc.ABC):
 
 
 class JointStep(NamedTuple):
-    """What a parallel backend did. Each mapping is by agent.
+    """What a parallel backend reports after a reset or a step. Each mapping is by agent.
 
     Attributes:
-        observations: For the agents in play and for those that have just finished.
-        rewards: An agent that is left out earns 0.
-        terminations: True for those whose game is over.
-        truncations: True for those cut short, as by a time limit.
-        legal_actions: Masks. An agent that is left out may do anything.
-        agents: Those still in play. By default, all that have an observation and no flag.
+        observations: The observations of the agents in play, and of those that have just finished.
+        rewards: The rewards. An agent that is left out earns 0.
+        terminations: True for the agents whose game is over.
+        truncations: True for the agents that were stopped early, for example by a time limit.
+        legal_actions: The action masks. An agent that is left out may play any action.
+        agents: The agents that are still in play. By default, these are all that have an
+            observation and are neither terminated nor truncated.
     """
 
     observations: Mapping[Agent, Any]
@@ -120,10 +124,10 @@ class Exit(NamedTuple):
     """An agent that has left a turn-based game.
 
     Attributes:
-        agent: Who left.
+        agent: The agent that has left.
         observation: Its final observation.
         reward: What it earned on leaving.
-        truncated: True if it was cut short and False if its game is over.
+        truncated: True if it was stopped early, and False if its game is over.
         legal_actions: Its final mask, for bootstrapping after truncation.
     """
 
@@ -135,12 +139,14 @@ class Exit(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """What a turn-based backend did since its previous `Turn`. Exits count first, then entries.
+    """What happened in a turn-based backend since its previous `Turn`.
+
+    The library applies the exits first, and then the entries.
 
     Attributes:
-        agent: Who moves next, or None if the episode is over for all that are still in play.
+        agent: The agent that moves next. None ends the episode for all that are still in play.
         rewards: What agents in play have earned, by agent.
-        truncated: With `agent=None`, True if the episode was cut short.
+        truncated: With `agent=None`, True if the episode was stopped early.
         exits: Agents that have left while others may play on.
         entries: Agents that have come into play. On reset, None means all possible agents.
     """
@@ -167,8 +173,14 @@ class SequentialAdapter(Adapter):
 
     @abc.abstractmethod
     def observe(self, agent: Agent) -> tuple[Any, Any]:
-        """The observation and the mask (None allows everything) of any agent in play."""
+        """Returns the observation and the mask of an agent in play, on its turn or not.
+
+        A mask of None allows every action.
+        """
 
     def interrupt(self) -> Turn:
-        """Called when a time limit ends the episode: reports rewards and exits held back so far."""
+        """Is called when a time limit ends the episode.
+
+        Override it to report the rewards and exits that the adapter has not reported yet.
+        """
         return Turn(None, truncated=True)

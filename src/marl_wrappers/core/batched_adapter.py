@@ -13,13 +13,15 @@ from marl_wrappers.core.types import Agent, EnvType, MaybeNone
 
 
 class BatchedAdapter(Adapter):
-    """Drives all rows of a simulator. Its spaces are those of one agent in one row.
+    """Connects a simulator that steps many environments, called rows, in one call.
 
-    On each step the library calls `step` for the rows that move, then `reset` for those that start
-    an episode, and then `report`. A call that would concern no row is left out. The simulator
-    must not reset a row by itself, and may reuse its arrays.
+    Its spaces describe one agent in one row. On each step, the library calls `step` for the rows
+    that move, then `reset` for the rows that start an episode, and then `report`. It skips a call
+    that would concern no row. The simulator must not reset a row by itself. It may overwrite arrays
+    that it has returned.
 
-    `state()` and the values in `infos()` have a first axis of rows, and `render()` gives a list.
+    The result of `state()` and the values in `infos()` have a first axis of rows, and `render()`
+    returns a list.
     """
 
     num_envs: int | MaybeNone = None
@@ -36,18 +38,20 @@ class BatchedAdapter(Adapter):
 
 
 class BatchedStep(NamedTuple):
-    """What a batched parallel simulator shows. Every array has a first axis of rows.
+    """What a batched parallel simulator reports. Every array has a first axis of rows.
 
-    Rewards and flags are `[rows, agents]` in the order of the spaces, or `[rows]` for all agents
-    alike. They are read only for the rows that have just moved.
+    Rewards and flags have the shape `[rows, agents]`, with the agents in the order of the spaces.
+    The shape `[rows]` gives all agents the same value. They are read only for the rows that have
+    just moved.
 
     Attributes:
         observations: An array, or a nest of arrays, for each agent.
-        rewards: What the latest move has paid.
-        terminations: True for those whose game is over. A flag may stay set on later steps.
-        truncations: True for those cut short, as by a time limit.
-        legal_actions: Masks by agent. An agent that is left out may do anything.
-        in_play: Who is in play, if agents can enter later. By default all are, until flagged.
+        rewards: The rewards for the latest move.
+        terminations: True for the agents whose game is over. A flag may stay set on later steps.
+        truncations: True for the agents that were stopped early, for example by a time limit.
+        legal_actions: The action masks by agent. An agent that is left out may play any action.
+        in_play: True for the agents in play. Give it if agents can enter later. By default, every
+            agent is in play until it is terminated or truncated.
     """
 
     observations: Mapping[Agent, Any]
@@ -65,15 +69,18 @@ class BatchedParallelAdapter(BatchedAdapter):
 
     @abc.abstractmethod
     def step(self, actions: dict[Agent, Any], rows: np.ndarray) -> None:
-        """Moves the rows that are True. Each agent has an action for every row, acting or not."""
+        """Moves the environments where `rows` is True.
+
+        `actions` has an entry for every agent in every row, also where the agent does not act.
+        """
 
     @abc.abstractmethod
     def report(self) -> BatchedStep:
-        """All rows as they are now. An episode ends when no agent is left in play."""
+        """Describes all rows as they are now. An episode ends when no agent is left in play."""
 
 
 class BatchedTurn(NamedTuple):
-    """What a batched turn-based simulator shows. The other fields are as in `BatchedStep`.
+    """What a batched turn-based simulator reports. The other fields are as in `BatchedStep`.
 
     Attributes:
         agent: For each row, who moves next, as an index into the agents. It is not read in a row
@@ -90,19 +97,23 @@ class BatchedTurn(NamedTuple):
 class BatchedSequentialAdapter(BatchedAdapter):
     """An adapter for a batched simulator whose agents take turns and have equal spaces.
 
-    A row stands still during its closing turns, so `step` must heed `rows`.
+    A row does not move while its agents get their closing timesteps. So `step` must leave a row as
+    it is where `rows` is False.
     """
 
     env_type = EnvType.SEQUENTIAL
 
     @abc.abstractmethod
     def step(self, actions: Any, rows: np.ndarray) -> None:
-        """Plays the mover's action in the rows that are True. `actions` has one for every row."""
+        """Plays one move where `rows` is True. `actions` has an entry for every row."""
 
     @abc.abstractmethod
     def report(self) -> BatchedTurn:
-        """All rows as they are now. An episode ends when no agent is left in play."""
+        """Describes all rows as they are now. An episode ends when no agent is left in play."""
 
     @abc.abstractmethod
     def observe(self, agents: np.ndarray) -> tuple[Any, Any]:
-        """The observations and masks (None allows everything) of one given agent in each row."""
+        """Returns the observations and the masks of one agent in each row, which `agents` selects.
+
+        None in place of the masks allows every action.
+        """

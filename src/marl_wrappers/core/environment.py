@@ -50,10 +50,11 @@ else:
 
 
 class Environment(_Base):
-    """A multi-agent dm_env, from `make`, `wrap`, `make_vector` or a wrapper.
+    """A multi-agent environment with the interface of dm_env.
 
-    In a vector, `agents`, `num_agents`, `infos`, `render()` and `environment` give a list with an
-    entry for each row.
+    You get one from `make`, `wrap`, `make_vector` or a wrapper. A vector steps many environments as
+    one, and each of them is called a row. In a vector, `agents`, `num_agents`, `infos`, `render()`
+    and `environment` give a list with an entry for each row.
     """
 
     _first_sent = False
@@ -79,14 +80,18 @@ class Environment(_Base):
             raise
 
     def step(self, action: Any) -> TimeStep:
-        """Acts, or on a new environment and after LAST starts an episode and ignores `action`.
+        """Plays the actions and returns the next timestep.
+
+        On a new environment, and after a LAST timestep, it ignores `action` and starts an episode.
 
         Args:
-            action: A dict by agent (parallel) or the current agent's action (sequential). A vector
-                takes a dict by group of `[envs, agents, ...]`, or an array of `[envs, ...]`.
+            action: In a parallel environment, a dict by agent. In a sequential one, the action of
+                the current agent. A parallel vector takes a dict by group, with arrays of the shape
+                `[envs, agents, ...]`. A sequential vector takes one array of `[envs, ...]`.
 
         Raises:
-            IllegalActionError: Nothing has moved, and the episode can go on.
+            IllegalActionError: An action is not allowed. Nothing has moved, and the episode can go
+                on.
         """
         stack = self._stack
         latest = stack.status.latest if stack.status.driver is stack.inner else stack.awaiting()
@@ -100,7 +105,10 @@ class Environment(_Base):
             raise
 
     def send(self, action: Any) -> None:
-        """Checks the actions and lets worker processes begin on them. `recv` gives the result."""
+        """Begins a step and does not wait for it. Call `recv` for the timestep.
+
+        It checks the actions, and worker processes then start to play them.
+        """
         if overrides(self, "step") and not _sees_sent_steps(self):
             refuse_overrides(self, ["step"], "send() and recv()")
         latest = self._stack.awaiting()
@@ -112,7 +120,7 @@ class Environment(_Base):
             self._stack.status.sender = self._stack.inner
 
     def recv(self) -> TimeStep:
-        """Waits for the step that `send` began."""
+        """Waits for the step that `send` began, and returns its timestep."""
         stack = self._stack
         try:
             first_sent = self._first_sent
@@ -136,14 +144,15 @@ class Environment(_Base):
         self._stack.seed(row_seeds(seed, self.num_envs))
 
     def render(self) -> Any:
-        """The backend's picture or text, according to its `render_mode`."""
+        """Returns the backend's picture or text, according to its `render_mode`."""
         self._stack.check_idle()
         return _by_row(self, self._stack.render())
 
     def snapshot(self) -> Snapshot:
-        """A copy of the position for `restore`: the backend, chance and the wrappers' memory.
+        """Saves the current position, so that `restore` can go back to it.
 
-        It holds what is hidden from the agents too, but no running statistics.
+        The snapshot holds the state of the backend, the random generators and the memory of the
+        wrappers. This includes what is hidden from the agents. It holds no running statistics.
 
         Raises:
             TypeError: The backend or a wrapper cannot be copied. The episode can go on.
@@ -153,11 +162,12 @@ class Environment(_Base):
         return Snapshot(self.__origin, self._stack.snapshot())
 
     def restore(self, snapshot: Snapshot, seed: Seeds | None = None) -> TimeStep:
-        """Goes back to a snapshot, and returns the timestep that was the latest then.
+        """Goes back to a snapshot, and returns the timestep that was the latest at that moment.
 
         Args:
-            snapshot: Of this environment, or of one that was made the same way.
-            seed: Draws all chance to come anew. Without it, the same actions give the same future.
+            snapshot: A snapshot of this environment, or of one that was made the same way.
+            seed: A new seed for all random events from here on. Without it, the same actions lead
+                to the same future.
 
         Raises:
             ValueError: The snapshot is of another kind of environment. Nothing has changed.
@@ -181,24 +191,28 @@ class Environment(_Base):
         rows: RowNumbers | None = None,
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        """Calls a method of each backend, or reads an attribute. A vector gives a list by row.
+        """Calls a method of the backend, or reads an attribute. A vector returns a list by row.
 
         Args:
-            name: It is taken from the outermost of the backend's own wrappers that has it.
+            name: The name of the method or attribute. If the backend has wrappers of its own, the
+                outermost one that has this name is used.
             *args: The method's arguments.
-            rows: Only these rows of a vector, in this order. A batched simulator refuses them: it
-                is called once in each process, and its result stands for all its rows.
+            rows: Calls only these rows of a vector, in this order. A batched simulator refuses this
+                argument. It is called once in each process, and that result counts for all its
+                rows.
             kwargs: The method's keyword arguments.
 
         Raises:
-            AttributeError: A backend lacks the name. None was called, and the episodes can go on.
+            AttributeError: A backend does not have the name. No backend was called, and the
+                episodes can go on.
         """
         return _by_row(self, visit_backends(self, Call(name, args, kwargs or {}), rows))
 
     def set_attr(self, name: str, value: Any, rows: RowNumbers | None = None) -> None:
-        """Sets an attribute that each backend has already. `name` and `rows` are as in `call`.
+        """Sets an attribute on each backend. The attribute must exist already.
 
-        With `restart=True`, it is set again on the rows of a worker that is replaced.
+        `name` and `rows` mean the same as in `call`. If a vector with `restart=True` replaces a
+        worker, the attribute is set again on that worker's rows.
         """
         visit_backends(self, Assign(name, value), rows)
 
@@ -223,7 +237,7 @@ class Environment(_Base):
 
     @property
     def env_type(self) -> EnvType:
-        """Parallel or sequential."""
+        """Whether the agents act together (`"parallel"`) or in turns (`"sequential"`)."""
         return self._layout.env_type
 
     @property
@@ -238,12 +252,15 @@ class Environment(_Base):
 
     @property
     def groups(self) -> dict[str, list[Agent]]:
-        """Agents with equal specs, by the name of their group."""
+        """The agents of each group, by the group's name. The agents of a group have equal specs."""
         return {name: list(group.agents) for name, group in self._layout.groups.items()}
 
     @property
     def agents(self) -> list[Any]:
-        """Those in play or awaiting their closing turn; all of them before the first reset."""
+        """The agents that are in play, and those that still wait for their closing timestep.
+
+        Before the first reset, these are all possible agents.
+        """
         if self._latest is None:
             everyone = [self.possible_agents for _ in range(self.num_envs or 1)]
             return everyone if self.num_envs else everyone[0]
@@ -257,7 +274,10 @@ class Environment(_Base):
 
     @property
     def current_agent(self) -> Any:
-        """Whose timestep the latest was. A vector gives indices into `possible_agents`."""
+        """The agent to which the latest timestep belongs, in a sequential environment.
+
+        A vector gives an array of indices into `possible_agents`.
+        """
         if not self._layout.sequential:
             raise AttributeError("A parallel environment has no current_agent. Use `agents`.")
         step = self._latest
@@ -266,9 +286,9 @@ class Environment(_Base):
         return step.agent.copy() if self.num_envs else self._layout.agents[step.agent]
 
     def agent_iter(self, max_iter: int = 2**63) -> Iterator[Agent]:
-        """Yields the agent of each timestep of this episode, the LAST one included.
+        """Yields the agent of each timestep of this episode, including the LAST timestep.
 
-        A `step` on that last turn starts the next episode, as it always does after LAST.
+        If you call `step` on that last turn, the next episode starts, as it always does after LAST.
         """
         if not self._layout.sequential or self.num_envs:
             raise TypeError("agent_iter() is for a single sequential environment.")
@@ -281,33 +301,33 @@ class Environment(_Base):
                 return
 
     def env_done(self) -> Any:
-        """Whether the latest timestep was LAST; an array in a vector."""
+        """Returns whether the latest timestep was LAST. A vector returns an array."""
         if self._latest is None:
             return np.zeros(self.num_envs, bool) if self.num_envs else False
         return self._latest.has_type(LAST)
 
     @property
     def extras(self) -> dict[str, Any]:
-        """`{"state": ...}` for the latest timestep under `with_state`, and otherwise empty."""
+        """The latest global state, as `{"state": ...}`. It is empty without `with_state`."""
         step = self._latest
         return {} if step is None or step.state is None else {"state": step.state}
 
     @property
     def finished_episodes(self) -> list[FinishedEpisode]:
-        """The length and raw returns of the episodes that a vector's latest timestep ended."""
+        """The episodes that ended with a vector's latest timestep, with lengths and raw returns."""
         if self.num_envs is None:
             raise AttributeError("Only a vector has finished_episodes. A loop reports the same.")
         return [] if self._latest is None else list(self._latest.finished)
 
     @property
     def infos(self) -> Any:
-        """A copy of the backend's latest side information, by agent."""
+        """A copy of the latest `info` dicts that the backend gave, by agent."""
         self._stack.check_idle()
         return _by_row(self, self._stack.infos())
 
     @property
     def environment(self) -> Any:
-        """The backend's own object."""
+        """The backend's own environment object."""
         return _by_row(self, self._stack.backends())
 
     @cached_property
@@ -321,19 +341,22 @@ class Environment(_Base):
         return {a: self._layout.group_of(a).action_space for a in self._layout.agents}
 
     def observation_spec(self) -> Any:
-        """An `OLT` of specs by agent. A vector's specs have the form of what it returns."""
+        """Returns a dict with an `OLT` of dm_env specs for each agent.
+
+        The specs of a vector have the structure and the shapes of the observations that it returns.
+        """
         return self._specs(olt_spec)
 
     def action_spec(self) -> Any:
-        """The action specs, in the form of `observation_spec`."""
+        """Returns the specs of the actions, arranged like those of `observation_spec`."""
         return self._specs(lambda group: group.action_spec)
 
     def reward_spec(self) -> Any:
-        """The float32 reward specs, in the form of `observation_spec`."""
+        """Returns the float32 specs of the rewards, arranged like those of `observation_spec`."""
         return self._specs(lambda _: REWARD_SPEC)
 
     def discount_spec(self) -> Any:
-        """The float32 discount specs, in the form of `observation_spec`."""
+        """Returns the float32 specs of the discounts, arranged like those of `observation_spec`."""
         return self._specs(lambda _: DISCOUNT_SPEC)
 
     def extra_spec(self) -> dict[str, Any]:
@@ -344,15 +367,19 @@ class Environment(_Base):
         return {"state": batched_spec(spec_of(space), self._layout.batch_shape)}
 
     def state_dict(self) -> dict[str, Array]:
-        """A copy of all running statistics in the stack, which `np.savez` can store."""
+        """Returns a copy of the running statistics of all wrappers. `np.savez` can store it."""
         return merged_state(self._stack.get_statistics())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replaces all running statistics, or raises `ValueError` and changes nothing."""
+        """Replaces all running statistics with those of a `state_dict()`.
+
+        Raises:
+            ValueError: The state does not fit this environment. Nothing has changed.
+        """
         self._stack.set_statistics(with_state(self._stack.get_statistics(), state))
 
     def freeze(self) -> None:
-        """Stops updating all running statistics. They are still applied."""
+        """Stops updating all running statistics. The wrappers still scale by them."""
         self._stack.set_statistics(with_frozen(self._stack.get_statistics(), True))
 
     def unfreeze(self) -> None:

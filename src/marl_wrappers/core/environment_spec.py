@@ -27,7 +27,7 @@ class EnvironmentSpec(NamedTuple):
 
     Attributes:
         agents: An `AgentSpec` by agent.
-        groups: An `AgentSpec` by group, for one member.
+        groups: An `AgentSpec` by group. It describes one member of the group.
         members: The agents of each group.
         extras: The specs of `extras`.
     """
@@ -39,7 +39,7 @@ class EnvironmentSpec(NamedTuple):
 
 
 def make_environment_spec(env: Environment) -> EnvironmentSpec:
-    """Bundles the specs by agent and by group. A vector gives those of one of its rows."""
+    """Returns the specs by agent and by group. For a vector, they describe a single row."""
     layout = array_env(env).layout
     groups = {
         name: AgentSpec(olt_spec(group), group.action_spec, REWARD_SPEC, DISCOUNT_SPEC)

@@ -18,7 +18,7 @@ class IllegalActionError(ValueError):
 
 
 class BackendError(ValueError):
-    """An environment gave something that its own spaces, agents or flags rule out."""
+    """An environment gave a value that contradicts its own spaces, agents or flags."""
 
 
 class WorkerError(RuntimeError):

@@ -96,11 +96,15 @@ def checked_state(state: Mapping[str, Any], like: Mapping[str, np.ndarray]) -> S
 def merge_statistics(
     states: Iterable[Mapping[str, Any]], shared: Mapping[str, Any] | None = None
 ) -> dict[str, Array]:
-    """Combines `state_dict()`s into the state of one environment that had seen all their data.
+    """Combines the running statistics of several environments.
+
+    The result is the `state_dict()` that one environment would have after it had seen all their
+    data.
 
     Args:
-        states: States of equal stacks.
-        shared: A state that all of them had loaded before they went on. Its data counts once.
+        states: The `state_dict()` of each environment. All must have the same wrappers.
+        shared: A state that all of them had loaded before they played on. Its data is counted only
+            once.
 
     Returns:
         A state for `load_state_dict`.

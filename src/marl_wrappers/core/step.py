@@ -24,23 +24,26 @@ Actions = list[Nest]
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Block:
-    """One group's share of a step, which a wrapper's hook receives.
+    """The part of a step that belongs to one group of agents. A wrapper's `transform` gets it.
 
-    Every array has the same leading axes: none for one turn, `[agents]`, `[envs]` or
-    `[envs, agents]`. A hook should work on the trailing axes and change no array in place.
+    All its arrays have the same leading axes: none for a single turn, or `[agents]`, `[envs]` or
+    `[envs, agents]`. A row is one place on these axes, so it belongs to one agent in one
+    environment. A `transform` should work on the trailing axes, and must not change an array in
+    place.
 
     Attributes:
         group: The group's name.
-        index: Picks these rows from an array of shape `[agents in the group, ...]`, or
-            `[envs, agents in the group, ...]` for a vector. Keep per-agent memory that way.
+        index: Selects this block's rows from an array of the shape `[agents in the group, ...]`, or
+            `[envs, agents in the group, ...]` in a vector. Use it to keep memory for each agent.
         observation: The observations.
         legal_actions: The masks.
         terminal: True where the agent does not act.
         reward: The rewards.
         raw_reward: The rewards before any reward wrapper.
         discount: The discounts.
-        present: False for padding rows; None if every row is real.
-        first: True where the agent has just entered; None if no row has.
+        present: False in rows that are only padding for an absent agent. It is None if every row is
+            real.
+        first: True where the agent has just entered the game. It is None if no agent has.
     """
 
     group: str
@@ -56,7 +59,7 @@ class Block:
 
     @property
     def rewarded(self) -> Array:
-        """True where a reward wrapper applies; None if it does on every row."""
+        """True in the rows to which a reward wrapper applies. None if it applies to every row."""
         if self.first is None:
             return self.present
         counted = ~self.first | (self.raw_reward != 0)
@@ -67,8 +70,8 @@ class FinishedEpisode(NamedTuple):
     """An episode that has just ended in a vector environment.
 
     Attributes:
-        row: The environment's index.
-        length: Joint steps, or moves in a turn-based game.
+        row: The index of the environment in the vector.
+        length: The number of joint steps, or of moves in a turn-based game.
         returns: Each agent's return before any reward wrapper.
     """
 

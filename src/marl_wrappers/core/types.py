@@ -66,10 +66,11 @@ class OLT(NamedTuple):
     """What an agent sees: its observation, its legal actions and whether it has finished.
 
     Attributes:
-        observation: The backend's observation, less the action mask.
-        legal_actions: Boolean masks, nested like the action space.
-        terminal: False exactly when the agent must act. Bootstrap from the timestep's
-            `discount` instead: a truncated agent is terminal too.
+        observation: The backend's observation, without the action mask.
+        legal_actions: Boolean masks, True for a legal action. They are nested like the action
+            space.
+        terminal: False exactly when the agent must act. Do not use it for bootstrapping, because a
+            truncated agent is terminal too. Use the timestep's `discount` for that.
     """
 
     observation: Any

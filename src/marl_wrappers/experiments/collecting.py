@@ -23,15 +23,16 @@ def collect(
     env_args: Mapping[str, Any] | None = None,
     wrappers: NamedWrappers = (),
 ) -> SampleBatch:
-    """Plays at random, and saves the batch for `SampleBatch.load`.
+    """Plays random legal actions, and saves the batch to a file that `SampleBatch.load` reads.
 
     Args:
         env: An id, as for `make`, or `"module:factory"`.
-        output: The file. One that exists is replaced once the new one is whole.
-        steps: Joint steps or moves, summed over all environments.
-        num_envs: The environments that play side by side.
-        num_workers: The processes that step them.
-        seed: Fixes the batch, whatever `num_workers` is.
+        output: The path of the file. An existing file is replaced only when the new one is
+            complete.
+        steps: The number of joint steps or moves, summed over all environments.
+        num_envs: The number of environments that play side by side.
+        num_workers: The number of processes that step them.
+        seed: The same seed gives the same batch, with any `num_workers`.
         env_args: Keywords for `make`.
         wrappers: As for `run_experiment`.
 

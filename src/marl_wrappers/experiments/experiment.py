@@ -34,16 +34,17 @@ def run_experiment(
 
     Args:
         env: An id, as for `make`, or `"module:factory"`.
-        output_dir: The folder of all experiments.
-        run_id: This one's folder. By default it is named after `env`.
+        output_dir: The folder that holds all experiments.
+        run_id: The name of this experiment's folder. By default it is made from `env`.
         resume: Goes on with a stored run. Settings that are left out keep their stored values.
         force: Replaces a stored run.
-        on_progress: Gets the summaries of the runs that have begun, a few times a second and
-            when a run ends.
-        **settings: The command's flags, with underscores: `episodes=100`, `eval_every=10`.
-            `--set` is the dict `executor_args`, `--env-args` the dict `env_args`, and `--wrapper`
-            is `wrappers=[("FrameStack", {"n": 4})]`. A `sampler` or `curriculum` is a path or a
-            dict. None means left out.
+        on_progress: A function that gets the summaries of all runs that have begun. It is called a
+            few times a second, and when a run ends.
+        **settings: The flags of the command, with underscores, such as `episodes=100` or
+            `eval_every=10`. `--set` becomes the dict `executor_args`, `--env-args` becomes the dict
+            `env_args`, and `--wrapper` becomes a list such as
+            `wrappers=[("FrameStack", {"n": 4})]`. `sampler` and `curriculum` each take a path or a
+            dict. A setting of None counts as left out.
 
     Returns:
         A summary of each run.

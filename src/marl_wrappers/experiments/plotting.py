@@ -25,15 +25,16 @@ def plot_runs(
     metric: str = "mean_raw_return",
     smooth: int = 10,
 ) -> "Figure":
-    """Draws a metric against steps: the mean of each experiment's runs, and one deviation around.
+    """Draws learning curves: a metric against the number of steps.
 
-    Training, with its heatup, is a solid line and evaluation a dashed one.
+    Each experiment gets a line for the mean of its runs, with a band of one standard deviation on
+    each side. Training, including the heatup, is a solid line. Evaluation is a dashed line.
 
     Args:
         runs: Folders of experiments or of single runs, or `episodes.csv` files.
         output: Where to save the picture, in the format that its ending names.
         metric: A column of `episodes.csv`.
-        smooth: Each point is the mean of this many episodes, up to its own.
+        smooth: Each point is the mean of this many episodes: its own and those just before it.
 
     Returns:
         The Matplotlib figure.

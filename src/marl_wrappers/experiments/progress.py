@@ -19,21 +19,22 @@ _SMOOTHED_EVALUATIONS = 10
 
 @dataclasses.dataclass(frozen=True)
 class RunSummary:
-    """Where one run stands. Returns are `mean_raw_return`, and None before there is one.
+    """The progress and the results of one run.
 
-    With an `eval_opponent`, all returns come from the episodes against it.
+    Each return here is a `mean_raw_return`, and is None until the run has one. With an
+    `eval_opponent`, all returns come from the episodes against that opponent.
 
     Attributes:
         folder: Holds the run's `episodes.csv` and `checkpoints`.
-        seed: The seed of the experiment, given or drawn.
+        seed: The seed of the experiment, which was given or drawn at random.
         status: `"unfinished"`, `"finished"` or `"reached stop-at"`.
-        episodes: The total, without periodic evaluations.
-        steps: Likewise.
+        episodes: The number of episodes so far, without those of periodic evaluations.
+        steps: The number of steps in those episodes.
         share_done: From 0 to 1, or None if the run has no total.
         seconds: The time spent so far.
-        mean_return: The mean of the last 100 of those episodes.
+        mean_return: The mean return of the last 100 of those episodes.
         evaluation_return: The smoothed evaluation return, which `stop_at` watches.
-        best_return: The highest of any episode.
+        best_return: The highest return of any episode.
         lesson: The current lesson, or None without a curriculum.
     """
 

@@ -49,8 +49,8 @@ class ActionSpec(NamedTuple):
     """A behaviour's actions: continuous, discrete or both.
 
     Attributes:
-        continuous_size: How many real numbers.
-        discrete_branches: How many choices each discrete branch has.
+        continuous_size: The number of continuous actions.
+        discrete_branches: The number of choices in each discrete branch.
     """
 
     continuous_size: int
@@ -58,12 +58,12 @@ class ActionSpec(NamedTuple):
 
     @classmethod
     def create_continuous(cls, continuous_size: int) -> Self:
-        """A spec with only real numbers."""
+        """Returns a spec with only continuous actions."""
         return cls(continuous_size, ())
 
     @classmethod
     def create_discrete(cls, discrete_branches: Sequence[int]) -> Self:
-        """A spec with only discrete branches."""
+        """Returns a spec with only discrete branches."""
         return cls(0, tuple(discrete_branches))
 
     @property
@@ -72,24 +72,24 @@ class ActionSpec(NamedTuple):
         return len(self.discrete_branches)
 
     def is_continuous(self) -> bool:
-        """Whether there are real numbers and no branches."""
+        """Returns whether there are continuous actions and no discrete branches."""
         return self.continuous_size > 0 and not self.discrete_size
 
     def is_discrete(self) -> bool:
-        """Whether there are branches and no real numbers."""
+        """Returns whether there are discrete branches and no continuous actions."""
         return self.discrete_size > 0 and not self.continuous_size
 
     def empty_action(self, n_agents: int) -> ActionTuple:
-        """Zeros for `n_agents` agents."""
+        """Returns actions of all zeros for `n_agents` agents."""
         return ActionTuple(
             np.zeros((n_agents, self.continuous_size), np.float32),
             np.zeros((n_agents, self.discrete_size), np.int32),
         )
 
     def random_action(self, n_agents: int) -> ActionTuple:
-        """Uniform actions, the continuous ones in [-1, 1], that heed no mask.
+        """Returns uniformly random actions for `n_agents` agents. They ignore all masks.
 
-        As in ML-Agents, `np.random.seed` fixes them.
+        The continuous actions lie in [-1, 1]. As in ML-Agents, `np.random.seed` seeds them.
         """
         shape = (n_agents, self.discrete_size)
         return ActionTuple(
@@ -160,7 +160,7 @@ class _Steps(Mapping[int, Row]):
 
     @cached_property
     def agent_id_to_index(self) -> dict[int, int]:
-        """Each agent's row."""
+        """Each agent's row in the arrays, by the agent's id."""
         return {agent_id: row for row, agent_id in enumerate(self)}
 
     def __len__(self) -> int:
@@ -184,7 +184,9 @@ def _no_observations(spec: BehaviorSpec) -> list[np.ndarray]:
 
 
 class DecisionSteps(_Steps[DecisionStep]):
-    """The agents of one behaviour that need an action: a batch, and a mapping from id to row.
+    """The agents of one behaviour that need an action.
+
+    The attributes hold arrays with a row for each agent. `steps[agent_id]` gives one agent's row.
 
     Args:
         obs: A list of arrays, each of shape `[agents, ...]`.
@@ -219,7 +221,9 @@ class DecisionSteps(_Steps[DecisionStep]):
 
 
 class TerminalSteps(_Steps[TerminalStep]):
-    """The agents of one behaviour that have just finished: a batch, and a mapping from id to row.
+    """The agents of one behaviour that have just finished.
+
+    The attributes hold arrays with a row for each agent. `steps[agent_id]` gives one agent's row.
 
     Args:
         obs: The final observations: a list of arrays, each of shape `[agents, ...]`.

@@ -34,14 +34,16 @@ _FLOAT32 = np.dtype(np.float32)
 
 
 def to_behaviors(env: VectorExportable, **options: Any) -> "Behaviors":
-    """Steps a single or vector environment in ML-Agents' way, with a behaviour for each group.
+    """Gives a single environment or a vector the interface of ML-Agents' `BaseEnv`.
 
-    The id of `possible_agents[i]` in row `r` is `r * len(possible_agents) + i`. Episodes follow
-    one another without a reset.
+    Each group of agents becomes a behaviour. The agent `possible_agents[i]` in row `r` has the id
+    `r * len(possible_agents) + i`. When an episode ends, the next one starts without a call to
+    `reset`.
 
     Args:
         env: An environment, or its id or factory.
-        **options: For `make`, or with `num_envs` or a list of factories for `make_vector`.
+        **options: The options of `make`. With `num_envs` or a list of factories, they go to
+            `make_vector`.
     """
     maker = make_vector if "num_envs" in options or isinstance(env, (list, tuple)) else make
     with opened(env, "to_behaviors", options, maker) as ours:

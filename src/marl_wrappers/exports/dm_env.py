@@ -23,11 +23,15 @@ def to_dm_env(
     replace_masked: bool = True,
     **options: Any,
 ) -> "_Everyone | _OneAgent":
-    """Gives the strict form of dm_env: FIRST has no reward or discount, and specs fit timesteps.
+    """Returns a `dm_env.Environment` that follows the rules of dm_env strictly.
 
-    Without `agent`, the caller plays everyone: with dicts by agent in a parallel environment, and
-    turn by turn, as `current_agent` says, in a sequential one whose agents have equal specs.
-    Observations are `OLT`s, and `reset` takes a seed and options. `.environment` is ours.
+    Its FIRST timestep has None for the reward and the discount, and its specs describe exactly what
+    a timestep holds. Observations are `OLT`s, and `reset` takes a seed and options. Its attribute
+    `environment` is the `Environment` beneath.
+
+    Without `agent`, you play all agents. A parallel environment then uses dicts by agent. A
+    sequential one goes turn by turn, and `current_agent` says whose turn it is. Its agents must
+    have equal specs.
 
     Args:
         env: A single environment, or its id or factory.
@@ -36,7 +40,7 @@ def to_dm_env(
         replace_masked: Plays a random legal action in place of a masked one, with one warning,
             since dm_env lets a caller pick any action of the spec. False raises
             `IllegalActionError`.
-        **options: For `make`, with an id or a factory.
+        **options: The options of `make`, if `env` is an id or a factory.
     """
     with opened(env, "to_dm_env", options) as ours:
         driver = Driver(ours, "to_dm_env", replace_masked)

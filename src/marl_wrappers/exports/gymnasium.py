@@ -23,22 +23,23 @@ def to_gymnasium(
     info_keys: InfoKeys = None,
     **options: Any,
 ) -> "GymnasiumExport":
-    """Shows one agent's side of a single environment as a `gymnasium.Env`.
+    """Returns a `gymnasium.Env` in which you play one agent of a single environment.
 
-    A step's reward is all that the agent earned until its next turn, and the first step's includes
-    what it earned before. The mask is in `info["action_mask"]` and in `action_masks()`.
-    `.environment` is our environment.
+    The reward of a step is all that the agent earned until its next turn. The first step also
+    includes what the agent earned before its first turn. The mask is in `info["action_mask"]`, and
+    `action_masks()` returns it too. The attribute `environment` is the `Environment` beneath.
 
     Args:
         env: A single environment, parallel or sequential, or its id or factory.
-        agent: Whose side to show. It may be left out if there is only one.
-        opponents: An executor that plays all other agents; by default, at random among the legal
-            actions. If it has a `seed` method, a seeded reset calls it.
+        agent: The agent that you play. You may leave it out if there is only one.
+        opponents: An executor that plays all other agents. By default they choose random legal
+            actions. If the executor has a `seed` method, a reset with a seed calls it.
         replace_masked: Plays a random legal action in place of a masked one, with one warning,
             since Gymnasium lets a caller pick any action of the space. False raises
             `IllegalActionError`.
-        info_keys: The backend's entries to pass on in `info`; by default all. The mask stays.
-        **options: For `make`, with an id or a factory.
+        info_keys: The entries of the backend's `info` to pass on. By default all are passed on.
+            This does not affect the mask.
+        **options: The options of `make`, if `env` is an id or a factory.
     """
     with opened(env, "to_gymnasium", options) as ours:
         driver = Driver(ours, "to_gymnasium", replace_masked)

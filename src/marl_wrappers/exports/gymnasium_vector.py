@@ -24,10 +24,12 @@ Info = dict[str, Any]
 def to_gymnasium_vector(
     venv: VectorExportable, *, replace_masked: bool = True, info_keys: InfoKeys = (), **options: Any
 ) -> "GymnasiumVectorExport":
-    """Gives a Gymnasium `VectorEnv` with an environment for each agent, row after row.
+    """Returns a Gymnasium `VectorEnv` in which each agent of each row is one environment.
 
-    The step after a row's end resets it and ignores its actions, which is Gymnasium's default. The
-    masks are in `info["action_mask"]` and in `action_masks()`. `.environment` is the vector.
+    The agents of row 0 come first, then those of row 1, and so on. When a row's episode has ended,
+    the next step resets the row and ignores its actions. This is Gymnasium's default. The masks are
+    in `info["action_mask"]`, and `action_masks()` returns them too. The attribute `environment` is
+    the vector beneath.
 
     Args:
         venv: A parallel vector, or what `make_vector` takes. Its agents must have equal spaces, and

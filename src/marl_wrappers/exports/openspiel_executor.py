@@ -15,10 +15,11 @@ from marl_wrappers.loops.executor import Executor
 
 
 class OpenSpielExecutor(Executor):
-    """Plays one of OpenSpiel's bots or policies, which gets a copy of the game's whole state.
+    """An executor that plays an OpenSpiel bot or policy.
 
-    A bot is restarted for each game and told of all other moves, as OpenSpiel itself does. One
-    that was made for a certain player must play only that agent: OpenSpiel's own crash otherwise.
+    The bot or policy gets a copy of the game's whole state. A bot is restarted for each game and is
+    told of all other moves, as in OpenSpiel itself. A bot that was made for a certain player must
+    play only that agent. OpenSpiel's own bots crash otherwise.
 
     Args:
         env: A single environment of an OpenSpiel game. It must be the one that is played.

@@ -27,14 +27,15 @@ _REMEMBERS = (
 
 
 def to_openspiel_policy(env: Environment, probabilities: Probabilities) -> "_Policy":
-    """Gives an OpenSpiel `Policy`, for its `exploitability` and `nash_conv`.
+    """Returns your policy as an OpenSpiel `Policy`, for `exploitability` and `nash_conv`.
 
-    Using it moves no running statistics, and an episode of `env` can go on afterwards.
+    Using it changes no running statistics, and an episode of `env` can go on afterwards.
 
     Args:
-        env: A single environment of an OpenSpiel game, under no wrapper that has memory.
-        probabilities: From an agent and its `OLT`, as `env` gives it, to an array with a
-            probability for each action. Those of illegal actions must be 0.
+        env: A single environment of an OpenSpiel game. None of its wrappers may have memory.
+        probabilities: A function that takes an agent and its `OLT`, as `env` gives it. It returns
+            an array with a probability for each action. Illegal actions must have the probability
+            0.
     """
     adapter = openspiel_adapter(env, "to_openspiel_policy")
     if env.env_type != adapter.env_type:

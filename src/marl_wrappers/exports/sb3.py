@@ -14,10 +14,11 @@ if TYPE_CHECKING:
 def to_sb3(
     venv: VectorExportable, *, replace_masked: bool = True, info_keys: InfoKeys = (), **options: Any
 ) -> "SB3Export":
-    """Gives a Stable-Baselines3 `VecEnv` with an environment for each agent, row after row.
+    """Returns a Stable-Baselines3 `VecEnv` in which each agent of each row is one environment.
 
-    A row is reset on the step that ends it, and `info` has `terminal_observation` and
-    `TimeLimit.truncated`. MaskablePPO finds the masks by itself. `.environment` is the vector.
+    The agents of row 0 come first, then those of row 1, and so on. A row is reset on the step that
+    ends its episode, and `info` then has `terminal_observation` and `TimeLimit.truncated`.
+    MaskablePPO finds the masks by itself. The attribute `environment` is the vector beneath.
 
     Args:
         venv: A parallel vector, or what `make_vector` takes. Its agents must have equal spaces, and

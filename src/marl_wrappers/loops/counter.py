@@ -2,7 +2,7 @@
 
 
 class Counter:
-    """Named totals, which several loops may share.
+    """Counts things by name, such as episodes and steps. Several loops may share one.
 
     Args:
         **counts: Totals to start from, as when a run resumes.

@@ -24,10 +24,12 @@ AnyExecutor: TypeAlias = SelectsAction | SelectsActions
 
 
 class Executor:
-    """Chooses actions and learns from their outcomes, unchanged in both kinds of loop.
+    """Chooses actions and learns from their outcomes. A loop calls its methods.
 
-    Subclass it, or just have the methods; only `select_action` is required. The timesteps that it
-    sees hold dicts with only the agents concerned.
+    The same executor works in parallel and in sequential environments. Subclass this class, or
+    write any class with these methods. Only `select_action` is required. In both kinds of
+    environment, the timesteps that it gets hold dicts by agent, with only the agents that the call
+    is about.
     """
 
     def select_action(self, agent: Agent, observation: OLT) -> Any:
@@ -35,19 +37,22 @@ class Executor:
         raise NotImplementedError(f"{type(self).__name__} must override select_action().")
 
     def select_actions(self, observations: Observations) -> dict[Agent, Any]:
-        """Returns an action for each agent that acts now. Override it to batch."""
+        """Returns an action for each agent that acts now. Override it to choose in one batch."""
         return {agent: self.select_action(agent, seen) for agent, seen in observations.items()}
 
     def observe_first(self, timestep: TimeStep, extras: dict[str, Any]) -> None:
-        """Sees the first observation of agents that enter, before they act."""
+        """Receives the first observation of agents that have just entered, before they act."""
 
     def observe(
         self, actions: dict[Agent, Any], next_timestep: TimeStep, next_extras: dict[str, Any]
     ) -> None:
-        """Sees each action's outcome once; in a turn-based game, at the agent's next turn."""
+        """Receives the outcome of each action, exactly once.
+
+        In a turn-based game, the outcome comes at the agent's next turn.
+        """
 
     def update(self) -> None:
-        """Learns. Called once a step, after its outcomes have been observed."""
+        """Learns. A loop calls it once for each step, after `observe` has got the outcomes."""
 
 
 def is_executor(given: Any) -> bool:

@@ -63,7 +63,12 @@ class InMemoryLogger:
 
 
 class TerminalLogger:
-    """Prints rows, at most one every `time_delta` seconds, each after `[label]`."""
+    """Prints each row of results on one line.
+
+    Args:
+        label: Is printed as `[label]` at the start of each line.
+        time_delta: The least number of seconds between two lines. Rows in between are not printed.
+    """
 
     def __init__(self, label: str = "", time_delta: float = 0) -> None:
         self._prefix = f"[{label}] " if label else ""
@@ -84,11 +89,11 @@ def _short(value: Any) -> str:
 
 
 class CSVLogger:
-    """Appends rows to a CSV file, which is complete after every `write`.
+    """Appends rows of results to a CSV file, which is complete after every `write`.
 
-    An existing file is continued. A new name adds a column, empty in earlier rows. Text that a
-    spreadsheet would take for a formula gets a leading apostrophe. A 0-d array or tensor is
-    written as its number.
+    If the file exists, the rows are added to it. A new name in a row adds a column, which is empty
+    in the earlier rows. Text that a spreadsheet would read as a formula gets an apostrophe in
+    front. An array or tensor without axes is written as a number.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:

@@ -22,7 +22,10 @@ _PROGRESS_AFTER_SECONDS = 2
 
 
 class Observer(Protocol):
-    """Watches a loop's episodes, closing turns included, and adds metrics to its results."""
+    """Watches the episodes of a loop, and adds metrics to their results.
+
+    It sees every timestep, including the closing timesteps of a turn-based game.
+    """
 
     def observe_first(self, env: Environment, timestep: TimeStep) -> None:
         """Sees the FIRST timestep."""
@@ -37,18 +40,19 @@ class Observer(Protocol):
 
 
 class EnvironmentLoop:
-    """Runs an executor over an environment. Every episode begins with a reset.
+    """Lets an executor play episodes in an environment. Every episode begins with a reset.
 
     Args:
         env: A single environment.
-        executor: An `Executor`, or any object with `select_action`, or a dict of those by
-            agent or by group. Each of them then sees only its own agents.
+        executor: An `Executor`, or any object with `select_action`. It may also be a dict of
+            executors by agent or by group. Each of them then sees only its own agents.
         counter: Counts `episodes` and `steps`. By default the loop has its own.
         logger: Gets each episode's result: an object with `write`, a function such as
             `wandb.log`, or a list of those. By default nothing is written anywhere.
-        should_update: False never calls the executor's `update`.
-        label: Names the progress bar, which a terminal shows on runs of over two seconds.
-        observers: `Observer`s.
+        should_update: With False, the loop never calls the executor's `update`.
+        label: The name on the progress bar. A terminal shows the bar when a run takes more than two
+            seconds.
+        observers: Objects with the methods of `Observer`, which add metrics to each result.
     """
 
     _env_type: ClassVar[EnvType | None] = None
@@ -111,7 +115,12 @@ class EnvironmentLoop:
         return result
 
     def run(self, num_episodes: int | None = None, num_steps: int | None = None) -> None:
-        """Plays `num_episodes` episodes, or whole episodes until `num_steps` more are taken."""
+        """Plays whole episodes. Give exactly one of the two arguments.
+
+        Args:
+            num_episodes: The number of episodes to play.
+            num_steps: Plays until this call has taken at least this many steps.
+        """
         if (num_episodes is None) == (num_steps is None):
             raise ValueError("Give run() either num_episodes or num_steps.")
         unit = "episode" if num_steps is None else "step"

@@ -24,11 +24,11 @@ class QLearningExecutor(SeededExecutor):
 
     Args:
         env: An environment with `Discrete` actions.
-        learning_rate: The share of each error that is corrected.
-        gamma: The discount per action.
+        learning_rate: The fraction by which a value moves towards its target in one update.
+        gamma: The discount for each action of the agent.
         epsilon: The chance of a random legal action. Play is greedy after `set_phase("eval")`,
             or with the attribute set to 0.
-        seed: Fixes the exploration and the breaking of ties.
+        seed: Seeds the exploration, and the choice between actions of equal value.
     """
 
     def __init__(
@@ -99,7 +99,7 @@ class QLearningExecutor(SeededExecutor):
         self._outcomes.clear()
 
     def get_metrics(self) -> dict[str, float]:
-        """The `epsilon` in force, and `table_rows`, the number of observations learned about."""
+        """Returns the current `epsilon`, and the number of rows of all tables as `table_rows`."""
         return {
             "epsilon": 0.0 if self._evaluating else self.epsilon,
             "table_rows": sum(map(len, self._tables.values())),
@@ -115,7 +115,10 @@ class QLearningExecutor(SeededExecutor):
         return state
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
-        """Takes on a `state_dict()`, between episodes. The three rates stay as they are."""
+        """Loads a `state_dict()`. Call it between episodes.
+
+        `learning_rate`, `gamma` and `epsilon` stay as they are.
+        """
         super().load_state_dict(state)
         self._outcomes.clear()
         labels = labels_of(list(self._tables))

@@ -16,7 +16,13 @@ from marl_wrappers.loops.executor import Executor, Phase
 
 
 def random_actions(space: Space, legal_actions: Nest, rng: np.random.Generator) -> Nest:
-    """Draws legal actions, with the leading axes that the masks have."""
+    """Draws random legal actions. They have the same leading axes as the masks.
+
+    Args:
+        space: The Gymnasium action space of one agent.
+        legal_actions: The masks, as in an `OLT`.
+        rng: The generator to draw from.
+    """
     return map_leaves(lambda part, mask: _draw(part, mask, rng), space_parts(space), legal_actions)
 
 
@@ -67,7 +73,7 @@ class SeededExecutor(Executor):
         self._generators = {"train": rng, "eval": rng.spawn(1)[0]}
 
     def set_phase(self, phase: Phase) -> None:
-        """Hears whether the next episodes are `"heatup"`, `"train"` or `"eval"`."""
+        """Tells the executor whether the next episodes are `"heatup"`, `"train"` or `"eval"`."""
         self._evaluating = phase == "eval"
 
     @property
@@ -75,14 +81,14 @@ class SeededExecutor(Executor):
         return self._generators["eval" if self._evaluating else "train"]
 
     def state_dict(self) -> dict[str, Array]:
-        """All that decides the episodes to come, as arrays that `np.savez` can store."""
+        """Returns all that decides its future choices, as arrays that `np.savez` can store."""
         return {
             f"random/{name}": np.array(json.dumps(generator.bit_generator.state))
             for name, generator in self._generators.items()
         }
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
-        """Takes on a `state_dict()`, between episodes."""
+        """Loads a `state_dict()`. Call it between episodes."""
         expected = self.state_dict().keys()
         if expected != state.keys():
             raise ValueError(

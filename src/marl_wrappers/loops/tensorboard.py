@@ -46,14 +46,15 @@ class EventFile:
 
 
 class TensorBoardLogger:
-    """Writes each number of a row as a point of its curve. It needs the `tensorboard` extra.
+    """Writes results as curves for TensorBoard. It needs the extra `tensorboard`.
 
-    A point lies at the row's `steps`, or else at the row's number, from 0. Text and arrays are
-    left out. The file is complete after every `write`, and earlier files in the folder stay.
+    Each number in a row becomes one point of a curve. Its x value is the row's entry `steps`.
+    Without that entry, the rows are numbered from 0. Text and arrays are left out. The file is
+    complete after every `write`, and earlier files in the folder are kept.
 
     Args:
         path: The folder for `tensorboard --logdir`.
-        label: Names each curve `label/name`.
+        label: With a label, each curve is named `label/name`.
     """
 
     def __init__(self, path: str | os.PathLike[str], label: str = "") -> None:

@@ -44,21 +44,26 @@ def evaluate(
     rotate_seats: bool = False,
     seed: int | None = None,
 ) -> Evaluation:
-    """Plays exactly `episodes` episodes, in which nobody learns and statistics are frozen.
+    """Plays exactly `episodes` episodes, and returns how well each player did.
 
-    In a vector the first episodes to begin count, not the first to end, so short ones are not
-    favoured. An executor gets `set_phase("eval")` if it has that method, `observe_first` and no
-    outcomes, and `set_phase("train")` afterwards.
+    Nobody learns during these episodes, and running statistics are frozen. In a vector, the
+    episodes that begin first are counted. Counting those that end first would favour short
+    episodes.
+
+    An executor gets `observe_first`, but no outcomes. If it has a `set_phase` method, it gets
+    `set_phase("eval")` before the episodes and `set_phase("train")` after them.
 
     Args:
         env: A single environment or a vector. It is reset, and left open.
-        players: As a `RolloutWorker`'s policies: a dict by name, or one alone. None plays at
-            random. In a single environment, a player may also be an executor.
-        episodes: How many count.
-        policy_mapping_fn: As for `RolloutWorker`.
-        rotate_seats: Takes one player for each of `possible_agents`, under any name. They start
-            in the order of the dict, and move up one seat from episode to episode.
-        seed: Fixes the episodes and the play of None. Other players keep their own generators.
+        players: A dict of players by name, or a single player. A player is a policy, as for
+            `RolloutWorker`, or None for random play. In a single environment, it may also be an
+            executor.
+        episodes: The number of episodes to count.
+        policy_mapping_fn: Returns the name of an agent's player, as for `RolloutWorker`.
+        rotate_seats: Lets every player take every seat. Give one player for each of
+            `possible_agents`, under any names. They start in the order of the dict, and each moves
+            to the next seat after every episode.
+        seed: Seeds the episodes and the random players. Other players keep their own generators.
 
     Returns:
         A `PlayerResult` for each name.

@@ -13,8 +13,8 @@ class EpisodeSummary(NamedTuple):
     """An episode that has ended in a rollout worker.
 
     Attributes:
-        episode_id: As in the rows.
-        length: Joint steps, or moves in a turn-based game.
+        episode_id: The episode's id, as in the batch's column `"episode_id"`.
+        length: The number of joint steps, or of moves in a turn-based game.
         returns: Each possible agent's return before any reward wrapper.
         policies: The name of each possible agent's policy.
     """

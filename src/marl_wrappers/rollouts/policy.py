@@ -12,16 +12,18 @@ from marl_wrappers.core.types import OLT, Nest
 
 
 class PolicyContext(NamedTuple):
-    """Where each row of a policy's input comes from. The arrays are the policy's own.
+    """Says where each row of a policy's input comes from. The policy may keep or change the arrays.
 
     Attributes:
-        env_index: The row of the vector. In a simulator, a number that no other open episode has.
+        env_index: The index of the environment in the vector. With an `ExternalMultiAgentEnv`, it
+            is a number that no other open episode has.
         agent_index: The agent's place in `possible_agents`.
-        episode_id: As in the batch.
-        t: The episode's joint steps or moves so far.
-        first: True on the first step of the agent's life.
+        episode_id: The episode's id, as in the batch's column `"episode_id"`.
+        t: The number of joint steps or moves that the episode has had so far.
+        first: True on the agent's first step after it has entered the game.
         state: The global state under `with_state`, and otherwise None.
-        memory: What the agent's previous decision left, or the initial memory. None without one.
+        memory: The memory from the agent's previous decision, or else the initial memory. It is
+            None if the policy has no `initial_memory`.
     """
 
     env_index: NDArray[np.int64]
@@ -49,7 +51,9 @@ class Decision:
 
 
 class Policy(abc.ABC):
-    """A policy that gets a context, and may have memory. It goes wherever a plain function does.
+    """The base class for a policy that needs memory, or more than the observation.
+
+    You can use it wherever a plain function is accepted as a policy.
 
     Example:
         ```python
@@ -63,9 +67,15 @@ class Policy(abc.ABC):
     """
 
     def initial_memory(self) -> Nest:
-        """One agent's memory at the start of each life, as a nest of arrays. None means none."""
+        """Returns the memory with which one agent starts, each time that it enters a game.
+
+        It is an array, or dicts and tuples of arrays. None means that the policy has no memory.
+        """
         return None
 
     @abc.abstractmethod
     def act(self, seen: OLT, context: PolicyContext) -> Decision | Any:
-        """Chooses for all rows. Without memory, it may answer as a plain function does."""
+        """Chooses an action for each row of `seen`, and returns a `Decision`.
+
+        A policy without memory may also return what a plain function returns.
+        """

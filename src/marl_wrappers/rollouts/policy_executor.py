@@ -19,10 +19,13 @@ from marl_wrappers.rollouts.sheet import Sheet
 
 
 class PolicyExecutor(Executor):
-    """Calls each policy once a step, on all its agents that act. Attached columns are dropped.
+    """An executor that plays the policies of a `RolloutWorker`, so that a loop can run them.
 
-    A `Policy` gets its context from the environment of the loop that is running, or from `env`
-    outside a loop. Its `episode_id` counts this executor's episodes.
+    It calls each policy once for each step, with all of the policy's agents that act. Extra columns
+    that a policy returns are dropped.
+
+    The context of a `Policy` comes from the environment of the loop that is running. Outside a loop
+    it comes from `env`. Its `episode_id` counts the episodes of this executor.
 
     Args:
         env: The environment, whose agents and spaces are read.

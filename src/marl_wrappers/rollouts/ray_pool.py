@@ -156,10 +156,11 @@ def _pool_parameters(
 
 
 class RayRolloutPool:
-    """`RolloutWorker`s on the Ray that you have started. It never starts one.
+    """Runs several `RolloutWorker`s as Ray actors. Call `ray.init()` first: it never starts Ray.
 
-    Each batch brings its actor's running statistics, which are merged, and each request takes the
-    merged ones back. A dead actor is replaced, with a warning, by one with a fresh seed.
+    The actors share their running statistics. Each sends its own with every batch, and gets the
+    merged statistics with the next request. If an actor dies, the pool gives a warning and replaces
+    it with one that has a new seed.
 
     Args:
         id_or_factory: As for `RolloutWorker`.
@@ -167,7 +168,8 @@ class RayRolloutPool:
         policy_mapping_fn: As for `RolloutWorker`.
         num_actors: The number of workers.
         actor_options: Ray's options for each actor. By default it reserves one CPU.
-        wait_timeout: Seconds after which waiting for an actor is a `WorkerError`, or None.
+        wait_timeout: The seconds to wait for an actor before a `WorkerError` is raised. None waits
+            for ever.
         **worker_options: The other arguments of `RolloutWorker`, such as `matchmaker` and
             `record`, which apply to each actor.
     """
@@ -235,10 +237,11 @@ class RayRolloutPool:
         return self._hand_out(self._slots)
 
     def as_ready(self, num_batches: int | None = None) -> Iterator[SampleBatch]:
-        """Yields each actor's batches as they come, without end if `num_batches` is None.
+        """Yields batches in the order in which the actors finish them.
 
-        The actors play on while you use a batch, so each may deliver one more from the policies
-        before a `set_policies`. Batches that are under way when you stop go to the next call.
+        With `num_batches=None` it never stops. The actors go on playing while you use a batch. So
+        after `set_policies`, each actor may deliver one more batch from the old policies. If you
+        stop early, the next call gets the batches that were under way.
         """
         if num_batches is None:
             return self._stream(math.inf)
@@ -270,9 +273,9 @@ class RayRolloutPool:
             raise
 
     def set_policies(self, policies: Policies) -> None:
-        """Replaces the policies that are named, or with a matchmaker adds them.
+        """Replaces the policies with these names. With a matchmaker, a new name adds a policy.
 
-        Each goes into the object store once.
+        Each policy is put into Ray's object store only once.
         """
         self._check_running()
         if self._names is not None:
@@ -280,7 +283,7 @@ class RayRolloutPool:
         self._references = self._references | self._put(policies)
 
     def state_dict(self) -> dict[str, Array]:
-        """A copy of the merged running statistics, as of the batches that have come in."""
+        """Returns a copy of the running statistics, merged from all batches received so far."""
         return {key: value.copy() for key, value in self._ledger.statistics.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -63,13 +63,15 @@ def _count(policy: str, columns: Columns) -> int:
 
 
 class SampleBatch(Mapping[str, Columns]):
-    """A dict of columns for each policy, as in `batch["default"]["reward"]`.
+    """Recorded experience: a dict of columns for each policy, as in `batch["default"]["reward"]`.
 
-    A row is one action and its outcome. A column is an array or a nest of arrays, and you may add
-    your own. Where a method takes `policy`, it may be left out if the batch has only one.
+    A row holds one action and its outcome. A column is an array, or dicts and tuples of arrays. You
+    may add columns of your own. If the batch has only one policy, you may leave out the `policy`
+    argument of its methods.
 
-    A worker's batch also describes its environment, in `env_type`, `possible_agents` and the
-    spaces. Those are None in a batch that you build. `==` compares the columns and `env_steps`.
+    A batch from a worker also describes its environment, in `env_type`, `possible_agents` and the
+    spaces. These are None in a batch that you build yourself. `==` compares the columns and
+    `env_steps`.
 
     Args:
         columns: `{policy: {name: column}}`.
@@ -100,33 +102,40 @@ class SampleBatch(Mapping[str, Columns]):
 
     @functools.cached_property
     def finished_episodes(self) -> list[EpisodeSummary]:
-        """Each episode is in one batch: the first by which it has ended and given all its rows."""
+        """A summary of each episode that this batch completes.
+
+        An episode is listed in exactly one batch: the first one by which the episode has ended and
+        all its rows have been delivered.
+        """
         return [summary for source in self._episode_sources for summary in source]
 
     @functools.cached_property
     def metadata(self) -> dict[str, Any]:
-        """Yours to fill, and saved: numbers, text, None, arrays, and lists, tuples or dicts."""
+        """A dict for your own data, which `save` stores with the batch.
+
+        It may hold numbers, text, None and arrays, and lists, tuples or dicts of these.
+        """
         return {}
 
     @functools.cached_property
     def env_type(self) -> EnvType | MaybeNone:
-        """Parallel or sequential. An outside simulator counts as parallel."""
+        """Parallel or sequential. An `ExternalMultiAgentEnv` counts as parallel."""
         return self._description.env_type if self._description else None
 
     @functools.cached_property
     def possible_agents(self) -> list[Agent] | MaybeNone:
-        """The agents that `agent_index` counts."""
+        """All agents. The column `"agent_index"` holds indices into this list."""
         return list(self._description.agents) if self._description else None
 
     @functools.cached_property
     def observation_spaces(self) -> dict[Agent, KnownSpace] | MaybeNone:
-        """Each agent's Gymnasium space, after all wrappers."""
+        """Each agent's Gymnasium observation space, after all wrappers."""
         known = self._description
         return dict(zip(known.agents, known.observation_spaces, strict=True)) if known else None
 
     @functools.cached_property
     def action_spaces(self) -> dict[Agent, KnownSpace] | MaybeNone:
-        """Each agent's Gymnasium space, after all wrappers."""
+        """Each agent's Gymnasium action space, after all wrappers."""
         known = self._description
         return dict(zip(known.agents, known.action_spaces, strict=True)) if known else None
 
@@ -170,9 +179,10 @@ class SampleBatch(Mapping[str, Columns]):
 
     @classmethod
     def concatenate(cls, batches: Iterable["SampleBatch"]) -> Self:
-        """Joins batches into a new one. Consecutive fragments of an episode become whole again.
+        """Joins batches into a new one. Consecutive parts of an episode become whole again.
 
-        It has all `finished_episodes`, and all `metadata`, where a later batch's entry wins.
+        The new batch has the `finished_episodes` and the `metadata` of all. If two batches have the
+        same key in `metadata`, the later one is kept.
         """
         batches = list(batches)
         env_steps = 0
@@ -207,7 +217,11 @@ class SampleBatch(Mapping[str, Columns]):
         return whole
 
     def trajectories(self, policy: str | None = None) -> list[Columns]:
-        """Splits a policy's rows into unbroken runs of one agent's life, each in time order."""
+        """Splits a policy's rows into trajectories, each in the order of time.
+
+        A trajectory holds consecutive actions of one agent. It ends where the agent finishes, or
+        where its next action is not in this batch.
+        """
         columns = self[self._named(policy)]
         return [_rows(columns, rows) for rows in Lives(columns).rows()]
 
@@ -221,10 +235,11 @@ class SampleBatch(Mapping[str, Columns]):
         return padded.sequences(self[self._named(policy)], whole_number("length", length))
 
     def episodes(self, policy: str | None = None) -> Columns:
-        """Lays the agents of a parallel game side by side, for a central critic or a mixer.
+        """Arranges the rows of a parallel game by episode, time and agent.
 
-        Episodes are in the order of their ids, and time starts at an episode's first row in this
-        batch. The agents are those that the policy may play, in the order of `possible_agents`.
+        This is the form that a central critic or a mixing network needs. The episodes are in the
+        order of their ids. Time starts at an episode's first row in this batch. The agents are
+        those that the policy may play, in the order of `possible_agents`.
 
         Returns:
             Columns of `[episodes, time, agents, ...]`, with zeros where the column `"filled"` is
@@ -246,7 +261,10 @@ class SampleBatch(Mapping[str, Columns]):
     def minibatches(
         self, size: int, policy: str | None = None, seed: int | np.random.Generator | None = None
     ) -> Iterator[Columns]:
-        """Shuffles a policy's rows, and yields each once, `size` at a time and then the rest."""
+        """Shuffles a policy's rows, and yields them in minibatches of `size` rows.
+
+        Each row comes exactly once, so the last minibatch may be smaller.
+        """
         size = whole_number("size", size)
         name = self._named(policy)
         order = np.random.default_rng(seed).permutation(_count(name, self[name]))
@@ -255,14 +273,14 @@ class SampleBatch(Mapping[str, Columns]):
     def returns(
         self, gamma: float, next_values: ArrayLike | None = None, policy: str | None = None
     ) -> np.ndarray:
-        """Each row's discounted return, as float32.
+        """Computes the discounted return of each row, as float32.
 
         Args:
             gamma: The discount for each action of the agent.
-            next_values: The value of each row's `next_observation`, or one number for all. It is
-                read only where a trajectory is truncated or goes on outside this batch, and may be
-                left out if none is.
-            policy: Whose rows.
+            next_values: The value of each row's `next_observation`, or one number for all rows. It
+                is used only where a trajectory is truncated or goes on outside this batch. You may
+                leave it out if that happens nowhere.
+            policy: The name of the policy whose rows are used.
         """
         columns = self[self._named(policy)]
         return Lives(columns).advantages(0, next_values, gamma, 1)[0]
@@ -275,14 +293,15 @@ class SampleBatch(Mapping[str, Columns]):
         lam: float = 0.95,
         policy: str | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Generalised advantage estimation.
+        """Computes advantages by generalised advantage estimation (GAE).
 
         Args:
             values: The value of each row's `observation`.
             next_values: As for `returns`.
             gamma: The discount for each action of the agent.
-            lam: 0 gives one-step errors, and 1 the return less the value.
-            policy: Whose rows.
+            lam: GAE's lambda. With 0, an advantage is the one-step error. With 1, it is the return
+                minus the value.
+            policy: The name of the policy whose rows are used.
 
         Returns:
             Each row's advantage, and its value target (advantage plus value), as float32.
@@ -290,7 +309,10 @@ class SampleBatch(Mapping[str, Columns]):
         return Lives(self[self._named(policy)]).advantages(values, next_values, gamma, lam)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a versioned `.npz` file without pickle. A failure leaves an older file intact."""
+        """Writes the batch to an `.npz` file, which has a format version and uses no pickle.
+
+        If writing fails, an older file at that path stays as it was.
+        """
         self._counts()
         known = self._description, self.finished_episodes, self.metadata
         storage.write(path, storage.BatchParts(self._columns, self.env_steps, *known))

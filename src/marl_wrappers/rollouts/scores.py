@@ -16,16 +16,18 @@ _ROUNDING = 1e-12
 
 @dataclasses.dataclass(frozen=True)
 class PlayerResult:
-    """How one player did. Its return in an episode is the mean raw return of its agents.
+    """How well one player did in an evaluation.
+
+    A player's return in an episode is the mean of its agents' returns, before any reward wrapper.
 
     Attributes:
         mean_return: The mean over the episodes.
-        interval: The ends of Student's 95% interval for that mean. They are infinite after a
-            single episode.
-        wins: Episodes in which it alone had the highest return.
-        draws: Those in which it shared the highest.
-        losses: The others.
-        episodes: All of them.
+        interval: The 95% confidence interval of that mean, from Student's t distribution. Its ends
+            are infinite after a single episode.
+        wins: The number of episodes in which this player alone had the highest return.
+        draws: The number of episodes in which it shared the highest return.
+        losses: The number of episodes in which another player had a higher return.
+        episodes: The number of all episodes.
     """
 
     mean_return: float

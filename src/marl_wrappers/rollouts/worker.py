@@ -25,35 +25,43 @@ _MAX_WORKER_INDEX = 2**23 - 1
 
 
 class RolloutWorker:
-    """Plays policies in a vector environment or an outside simulator, and returns batches.
+    """Lets policies play, and returns their experience in batches.
 
-    A policy is a function from an `OLT` with one leading axis to an action for each row, or to
-    `(actions, {name: column})`. A `Policy` also gets a context, and may have memory. Each is
-    called once a step, with all the rows that must act.
+    They play in a vector that the worker makes, or in an `ExternalMultiAgentEnv`. Each policy is
+    called once for each step, with all of its agents that must act.
+
+    A policy is a function. It takes an `OLT` whose arrays have one row for each of these agents. It
+    returns an action for each row, or `(actions, {name: column})` to add columns to the batch. A
+    subclass of `Policy` also gets a context, and may have memory.
 
     Args:
         id_or_factory: As for `make`, or a factory of an `ExternalMultiAgentEnv`.
-        policies: A dict by name, or one policy, which is named `"default"`. None, alone or in the
-            dict, plays uniformly among the legal actions. Alone it is named `"default"`, or after
-            each group if their spaces differ.
-        policy_mapping_fn: Names an agent's policy, and is asked once for each agent. By default
-            that is the only policy, or the one named after the agent or else its group.
+        policies: A dict of policies by name, or a single policy, which gets the name `"default"`.
+            None, alone or in the dict, chooses uniformly among the legal actions. If None is given
+            alone and the groups have different spaces, each group gets a random policy with the
+            group's name.
+        policy_mapping_fn: Returns the name of an agent's policy. It is called once for each agent.
+            By default, an agent gets the only policy, or else the policy with its own name, or else
+            the one with its group's name.
         rollout_fragment_length: The length of a batch, summed over all environments.
-        batch_mode: `"truncate_episodes"` gives exactly that length and carries episodes on.
-            `"complete_episodes"` gives whole episodes and at least that length.
-        count_steps_by: `"env_steps"` (joint steps or moves) or `"agent_steps"` (rows).
-        num_envs: The rows of the vector.
-        num_workers: Processes that step them. Policies run in this one.
+        batch_mode: With `"truncate_episodes"`, a batch has exactly that length, and unfinished
+            episodes go on in the next batch. With `"complete_episodes"`, it has only whole episodes
+            and at least that length.
+        count_steps_by: The unit of that length: `"env_steps"` counts joint steps or moves, and
+            `"agent_steps"` counts rows.
+        num_envs: The number of environments in the vector.
+        num_workers: The number of processes that step them. The policies run in this process.
         seed: Fixes the episodes and random play.
-        vector_wrappers: `[(wrapper, kwargs or None), ...]` to put around the vector, where they
-            pool the statistics of all environments.
-        worker_index: Workers with different indices have different episode ids and, under one
-            seed, different episodes.
-        timeout: Seconds after which a silent simulator or process is a `WorkerError`, or None.
+        vector_wrappers: `[(wrapper, kwargs or None), ...]` to put around the whole vector. There
+            they keep one set of statistics for all environments.
+        worker_index: Tells several workers apart. Workers with different indices use different
+            episode ids, and play different episodes under the same seed.
+        timeout: The seconds to wait for a simulator or a process before a `WorkerError` is raised.
+            None waits for ever.
         restart: As for `make_vector`.
         matchmaker: Replaces `policy_mapping_fn`. It is called once for each episode, as
             `matchmaker(episode_id, rng, names)`, and returns a policy's name by agent or by group.
-        record: The names of the policies that give rows. By default all do.
+        record: The names of the policies whose rows go into the batches. By default these are all.
         **make_options: As for `make`.
 
     Attributes:
@@ -125,18 +133,19 @@ class RolloutWorker:
     def sample(self) -> SampleBatch:
         """Plays until a batch is full, and returns it.
 
-        If a policy or the matchmaker raises or gives a bad answer, nothing is lost and you can
-        call again. If the environment raises, its episodes end as truncated and the next call
-        starts new ones. So does Ctrl-C during a step, with a warning. All complete rows are kept.
+        If a policy or the matchmaker raises an exception or gives an invalid answer, nothing is
+        lost and you can call this method again. If the environment raises one, its episodes end as
+        truncated, and the next call starts new ones. Ctrl-C during a step has the same effect, with
+        a warning. In every case, all complete rows are kept.
         """
         if self._closed:
             raise RuntimeError("This worker is closed. Make a new one.")
         return self._fragments.next_batch(self._sampler.advance)
 
     def set_policies(self, policies: Policies) -> None:
-        """Replaces the policies that are named, from the next action on. Their memory stays.
+        """Replaces the policies with these names, from the next action on.
 
-        With a matchmaker, a new name adds a policy.
+        The agents keep their memory. With a matchmaker, a new name adds a policy.
         """
         self._roster.set_policies(policies)
 

@@ -44,7 +44,17 @@ def _own_spaces(wrapper: ActionWrapper) -> dict[str, Nest]:
 
 
 class ClipAction(ActionWrapper):
-    """Clips continuous actions to their bounds. The space stays as it is."""
+    """Clips continuous actions to their bounds. The action space does not change.
+
+    Examples:
+        >>> import marl_wrappers as mw
+        >>> pendulum = mw.make("gymnasium:Pendulum-v1")  # its actions lie between -2 and 2
+        >>> env = mw.ClipAction(mw.AppendPreviousAction(pendulum))
+        >>> timestep = env.reset()
+        >>> timestep = env.step({"agent_0": [5.0]})
+        >>> print(timestep.observation["agent_0"].observation[-1])  # the action that was played
+        2.0
+    """
 
     def __init__(self, env: Environment) -> None:
         super().__init__(env)
@@ -60,7 +70,19 @@ def _clipped(space: Space, action: Array) -> Array:
 
 
 class RescaleAction(ActionWrapper):
-    """Takes continuous actions in `[low, high]` and maps them linearly onto their real bounds."""
+    """Takes continuous actions in `[low, high]`, and maps them linearly to their real bounds.
+
+    Examples:
+        >>> import marl_wrappers as mw
+        >>> pendulum = mw.make("gymnasium:Pendulum-v1")  # its actions lie between -2 and 2
+        >>> env = mw.RescaleAction(mw.AppendPreviousAction(pendulum), low=0, high=1)
+        >>> env.action_spaces["agent_0"]
+        Box(0.0, 1.0, (1,), float32)
+        >>> timestep = env.reset()
+        >>> timestep = env.step({"agent_0": [0.25]})
+        >>> print(timestep.observation["agent_0"].observation[-1])  # the action that was played
+        -1.0
+    """
 
     def __init__(self, env: Environment, low: _Bound = -1, high: _Bound = 1) -> None:
         self._low = np.asarray(low, np.float64)
@@ -101,14 +123,27 @@ def _rescaled(own: Space, outer: spaces.Box, action: Array) -> Array:
 class ActionLambda(ActionWrapper):
     """Applies a function to the action of each agent that acts.
 
-    A new `Discrete` space gets true masks: when a mask first forbids something, `function` is tried
-    once on each choice. Any other space keeps the masks if they fit it, and otherwise has none.
+    If the new space is `Discrete`, its masks follow the function. To find them, the wrapper calls
+    `function` once for each choice, the first time that a mask forbids something. With any other
+    space, the masks are kept if they fit it. Otherwise every action is allowed.
 
     Args:
         env: The environment.
-        function: From one agent's action in the new space to an action of `env`.
-        space: The new Gymnasium space, or a function from the old space to it. By default the
-            space stays.
+        function: Takes one agent's action in the new space, and returns an action for `env`.
+        space: The new Gymnasium space, or a function from the old space to the new one. By default
+            the space does not change.
+
+    Examples:
+        >>> import marl_wrappers as mw
+        >>> from gymnasium import spaces
+        >>> corners = [0, 2, 6, 8]
+        >>> game = mw.make("openspiel:tic_tac_toe")
+        >>> env = mw.ActionLambda(game, lambda action: corners[action], spaces.Discrete(4))
+        >>> timestep = env.reset()
+        >>> env.step(3).observation.legal_actions.tolist()
+        [True, True, True, False]
+        >>> env.infos["player_0"]["history"]
+        [8]
     """
 
     def __init__(

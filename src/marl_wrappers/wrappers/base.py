@@ -33,12 +33,24 @@ class _SeededGenerator:
 
 
 class Wrapper(Environment):
-    """An environment around another one. By itself it changes nothing.
+    """The base class of all wrappers: an environment around another one.
+
+    By itself it changes nothing. To change values, subclass `ObservationWrapper`, `RewardWrapper`
+    or `ActionWrapper`.
 
     Attributes:
         env: The environment beneath.
-        rng: A NumPy generator of this wrapper's own, which restarts whenever the environment is
+        rng: A NumPy generator that belongs to this wrapper. It restarts whenever the environment is
             given a seed. Around a vector, all rows share it.
+
+    Examples:
+        >>> import marl_wrappers as mw
+        >>> class Announced(mw.Wrapper):
+        ...     def close(self):
+        ...         print("Closing", self.env)
+        ...         super().close()
+        >>> Announced(mw.make("openspiel:tic_tac_toe")).close()
+        Closing <openspiel:tic_tac_toe, sequential>
     """
 
     rng = _SeededGenerator()
@@ -109,9 +121,25 @@ def declare_memory(wrapper: Wrapper, group: str, spec: Nest) -> Nest:
 
 
 class ObservationWrapper(Wrapper):
-    """Changes observations. Override `transform`, and `transform_space` if the space changes.
+    """The base class for wrappers that change observations.
 
-    Set any attribute that `transform_space` reads before calling `super().__init__(env)`.
+    Override `transform`, and also `transform_space` if the space changes. If `transform_space`
+    reads an attribute, set that attribute before you call `super().__init__(env)`.
+
+    Examples:
+        >>> import marl_wrappers as mw
+        >>> from gymnasium import spaces
+        >>> class RowOfTheLake(mw.ObservationWrapper):
+        ...     def transform_space(self, space, group):
+        ...         return spaces.Discrete(4)
+        ...
+        ...     def transform(self, observation, block):
+        ...         return observation // 4
+        >>> env = RowOfTheLake(mw.make("gymnasium:FrozenLake-v1", is_slippery=False))
+        >>> timestep = env.reset()
+        >>> timestep = env.step({"agent_0": 1})  # down to square 4, which is in row 1
+        >>> print(timestep.observation["agent_0"].observation)
+        1
     """
 
     def __init__(self, env: Environment) -> None:
@@ -137,15 +165,29 @@ class ObservationWrapper(Wrapper):
         return space  # type: ignore[no-any-return]
 
     def transform(self, observation: Nest, block: Block) -> Nest:
-        """Returns new observations, with the same leading axes. Padding rows are restored after."""
+        """Returns one group's new observations, with the same leading axes.
+
+        The rows of absent agents are set back to padding afterwards.
+        """
         raise NotImplementedError(f"{type(self).__name__} must override transform().")
 
 
 class RewardWrapper(Wrapper):
-    """Changes rewards. Override `transform`.
+    """The base class for wrappers that change rewards. Override `transform`.
 
-    The result counts for agents that are in play or have just finished, but not on FIRST, nor on
-    an agent's first timestep if that carries no reward.
+    The new reward is used for agents that are in play or have just finished. It is not used on the
+    FIRST timestep. Nor is it used on an agent's own first timestep, if that has no reward.
+
+    Examples:
+        >>> import marl_wrappers as mw
+        >>> class Doubled(mw.RewardWrapper):
+        ...     def transform(self, reward, block):
+        ...         return 2 * reward
+        >>> env = Doubled(mw.make("openspiel:matrix_pd"))
+        >>> timestep = env.reset()
+        >>> timestep = env.step({"player_0": 0, "player_1": 0})  # the game pays 5 to each
+        >>> print(timestep.reward["player_0"])
+        10.0
     """
 
     def __init__(self, env: Environment) -> None:
@@ -161,11 +203,31 @@ class RewardWrapper(Wrapper):
 
 
 class ActionWrapper(Wrapper):
-    """Changes actions. Override `transform`, and `transform_space` if the space changes.
+    """The base class for wrappers that change actions.
 
-    The caller's actions are checked against the new space, and the results against the old. If
-    it moves discrete actions about, override `transform_legal_actions` to move the masks too.
-    Set any attribute that `transform_space` reads before calling `super().__init__(env)`.
+    Override `transform`, and also `transform_space` if the space changes. If the wrapper gives
+    discrete actions other numbers, override `transform_legal_actions` to change the masks in the
+    same way. If `transform_space` reads an attribute, set that attribute before you call
+    `super().__init__(env)`.
+
+    The caller's actions are checked against the new space, and the results of `transform` against
+    the old space.
+
+    Examples:
+        >>> import marl_wrappers as mw
+        >>> class Reversed(mw.ActionWrapper):
+        ...     def transform(self, action, block):
+        ...         return 8 - action
+        ...
+        ...     def transform_legal_actions(self, legal_actions, block):
+        ...         return legal_actions[..., ::-1]
+        >>> env = Reversed(mw.make("openspiel:tic_tac_toe"))
+        >>> timestep = env.reset()
+        >>> timestep = env.step(0)
+        >>> env.infos["player_0"]["history"]  # the game got the last square
+        [8]
+        >>> print(timestep.observation.legal_actions.astype(int))
+        [0 1 1 1 1 1 1 1 1]
     """
 
     def __init__(self, env: Environment) -> None:
@@ -200,11 +262,18 @@ class ActionWrapper(Wrapper):
         return space  # type: ignore[no-any-return]
 
     def transform(self, action: Nest, block: Block) -> Nest:
-        """Turns the caller's actions, with the block's leading axes, into those beneath."""
+        """Turns the caller's actions into actions for the environment beneath.
+
+        They have the leading axes of the block.
+        """
         raise NotImplementedError(f"{type(self).__name__} must override transform().")
 
     def transform_legal_actions(self, legal_actions: Nest, block: Block) -> Nest:
-        """Returns masks for the new space. By default they are kept, or all True if reshaped."""
+        """Returns the masks for the new action space.
+
+        By default the masks stay as they are. If the new space needs masks of another shape, the
+        default allows every action.
+        """
         spec = self._new_masks.get(block.group)
         if spec is None:
             return legal_actions

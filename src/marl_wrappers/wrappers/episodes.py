@@ -25,8 +25,19 @@ _DISCOUNT = spaces.Box(0, 1, ())
 class TimeLimit(Wrapper):
     """Truncates each episode after `max_steps` joint steps, or moves in a turn-based game.
 
-    Agents that finish by themselves on that step stay terminated. In a turn-based game everyone
-    in play gets a closing turn; one whom the game offers no move then has an all-True mask.
+    An agent that terminates on that very step counts as terminated, not as truncated. In a
+    turn-based game, every agent in play gets a closing timestep. If the game offers an agent no
+    move at that moment, its mask is all True.
+
+    Examples:
+        >>> import marl_wrappers as mw
+        >>> env = mw.TimeLimit(mw.make("gymnasium:CartPole-v1"), max_steps=2)
+        >>> timestep = env.reset()
+        >>> env.step({"agent_0": 0}).last()
+        False
+        >>> timestep = env.step({"agent_0": 1})
+        >>> print(timestep.last(), timestep.discount["agent_0"])  # truncation keeps the discount
+        True 1.0
     """
 
     def __init__(self, env: Environment, max_steps: int) -> None:
@@ -50,7 +61,21 @@ class _TimeLimitLayer(Layer):
 
 
 class ValidateSpecs(Wrapper):
-    """For debugging: raises `BackendError` if a value leaves its spec or is NaN, on every step."""
+    """Checks every value of every step against its spec. Use it for debugging.
+
+    It raises `BackendError` if a value does not fit its spec or is NaN.
+
+    Examples:
+        >>> import marl_wrappers as mw
+        >>> from gymnasium import spaces
+        >>> lake = mw.make("gymnasium:FrozenLake-v1")
+        >>> faulty = mw.ObservationLambda(lake, lambda square: square + 2, spaces.Box(0, 1, ()))
+        >>> try:
+        ...     mw.ValidateSpecs(faulty).reset()
+        ... except mw.BackendError as error:
+        ...     print(error)
+        The observation of agent 'agent_0' is 2.0, outside [0.0, 1.0].
+    """
 
     def __init__(self, env: Environment) -> None:
         super().__init__(env)

@@ -68,9 +68,20 @@ def _as_dtype(values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
 
 
 class GrayscaleObservation(_ImageWrapper):
-    """Turns RGB images of `(H, W, 3)` into `(H, W, 1)`, as `0.299 R + 0.587 G + 0.114 B`.
+    """Turns RGB images of the shape `(H, W, 3)` into grey images of `(H, W, 1)`.
 
-    The dtype stays, so whole numbers are rounded. It needs the extra `images`.
+    A grey value is `0.299 R + 0.587 G + 0.114 B`. The dtype does not change, so integers are
+    rounded. This wrapper needs the extra `images`.
+
+    Examples:
+        >>> import gymnasium
+        >>> import marl_wrappers as mw
+        >>> cart = gymnasium.make("CartPole-v1", render_mode="rgb_array")
+        >>> pixels = mw.wrap(gymnasium.wrappers.AddRenderObservation(cart))
+        >>> pixels.observation_spaces["agent_0"].shape
+        (400, 600, 3)
+        >>> mw.GrayscaleObservation(pixels).reset().observation["agent_0"].observation.shape
+        (400, 600, 1)
     """
 
     _needs = "(H, W, 3)"
@@ -91,9 +102,18 @@ class GrayscaleObservation(_ImageWrapper):
 
 
 class ResizeObservation(_ImageWrapper):
-    """Resizes images of `(H, W)` or `(H, W, C)`. A new pixel is the mean over its area.
+    """Resizes images of the shape `(H, W)` or `(H, W, C)` to `height` and `width`.
 
-    The dtype stays, so whole numbers are rounded. It needs the extra `images`.
+    A new pixel is the mean of the area that it covers. The dtype does not change, so integers are
+    rounded. This wrapper needs the extra `images`.
+
+    Examples:
+        >>> import gymnasium
+        >>> import marl_wrappers as mw
+        >>> cart = gymnasium.make("CartPole-v1", render_mode="rgb_array")
+        >>> pixels = mw.wrap(gymnasium.wrappers.AddRenderObservation(cart))  # 400 by 600
+        >>> mw.ResizeObservation(pixels, 40, 60).reset().observation["agent_0"].observation.shape
+        (40, 60, 3)
     """
 
     _needs = "(H, W) or (H, W, C)"

@@ -31,12 +31,21 @@ from marl_wrappers.wrappers.regrouping import Regrouping
 
 
 class PadObservations(ObservationWrapper):
-    """Pads observations with zeros, at the end of each axis, up to one space for all agents.
+    """Gives all agents the same observation space, by adding zeros at the end of each axis.
 
     Args:
         env: The environment.
-        groups: New groups, `{name: [agents]}`. Agents are then padded only as far as their group
-            needs. Their action spaces must be equal already.
+        groups: New groups, as `{name: [agents]}`. An agent is then padded only as far as its group
+            needs. The agents of a group must have equal action spaces already.
+
+    Examples:
+        >>> import marl_wrappers as mw
+        >>> game = mw.make("pettingzoo:mpe/simple_speaker_listener-v4")
+        >>> [space.shape for space in game.observation_spaces.values()]
+        [(3,), (11,)]
+        >>> timestep = mw.PadObservations(game).reset()
+        >>> [seen.observation.shape for seen in timestep.observation.values()]
+        [(11,), (11,)]
     """
 
     def __init__(self, env: Environment, groups: GroupNames | None = None) -> None:
@@ -57,15 +66,23 @@ class PadObservations(ObservationWrapper):
 
 
 class PadActions(ActionWrapper):
-    """Widens all agents' actions to one space. The masks mark the padding as illegal.
+    """Gives all agents the same action space. The masks mark the added choices as illegal.
 
-    The padding of a continuous or `MultiBinary` action is ignored, and unequal bounds are joined.
-    An added `MultiDiscrete` branch allows only 0.
+    In a continuous or `MultiBinary` action, the added entries are ignored. If the agents' bounds
+    differ, the new bounds cover them all. An added branch of a `MultiDiscrete` allows only 0.
 
     Args:
         env: The environment.
-        groups: New groups, `{name: [agents]}`. Agents are then padded only as far as their group
-            needs. Their observation spaces must be equal already.
+        groups: New groups, as `{name: [agents]}`. An agent is then padded only as far as its group
+            needs. The agents of a group must have equal observation spaces already.
+
+    Examples:
+        >>> import marl_wrappers as mw
+        >>> env = mw.PadActions(mw.make("pettingzoo:mpe/simple_speaker_listener-v4"))
+        >>> env.action_spaces  # the speaker had Discrete(3)
+        {'speaker_0': Discrete(5), 'listener_0': Discrete(5)}
+        >>> env.reset().observation["speaker_0"].legal_actions.tolist()
+        [True, True, True, False, False]
     """
 
     def __init__(self, env: Environment, groups: GroupNames | None = None) -> None:

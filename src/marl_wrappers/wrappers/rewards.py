@@ -19,9 +19,17 @@ class RewardLambda(RewardWrapper):
 
     Args:
         env: The environment.
-        function: From a Python float to a number, such as `lambda r: max(r, 0)`.
-        batched: If True, `function` is called once per group, with an array of any shape that
-            may include padding, and returns one of the same shape. That is faster.
+        function: Takes a Python float and returns a number, such as `lambda r: max(r, 0)`.
+        batched: With True, `function` is called once for each group, which is faster. It then gets
+            an array of any shape, which may include padding, and must return one of the same shape.
+
+    Examples:
+        >>> import marl_wrappers as mw
+        >>> env = mw.RewardLambda(mw.make("openspiel:matrix_rps"), lambda reward: max(reward, 0.0))
+        >>> timestep = env.reset()
+        >>> timestep = env.step({"player_0": 0, "player_1": 1})  # the game pays -1 and 1
+        >>> print(*timestep.reward.values())
+        0.0 1.0
     """
 
     def __init__(
@@ -71,7 +79,16 @@ def checked_bounds(lower_bound: float, upper_bound: float) -> tuple[np.float32, 
 
 
 class ClipReward(RewardWrapper):
-    """Clips each reward to `[lower_bound, upper_bound]`."""
+    """Clips each reward to `[lower_bound, upper_bound]`.
+
+    Examples:
+        >>> import marl_wrappers as mw
+        >>> env = mw.ClipReward(mw.make("openspiel:matrix_pd"))
+        >>> timestep = env.reset()
+        >>> timestep = env.step({"player_0": 0, "player_1": 1})  # the game pays 0 and 10
+        >>> print(*timestep.reward.values())
+        0.0 1.0
+    """
 
     def __init__(self, env: Environment, lower_bound: float = -1, upper_bound: float = 1) -> None:
         self._low, self._high = checked_bounds(lower_bound, upper_bound)
@@ -83,15 +100,24 @@ class ClipReward(RewardWrapper):
 
 
 class TeamReward(RewardWrapper):
-    """Mixes each reward with its group's: `(1 - weight) * own + weight * team`.
+    """Mixes each agent's reward with that of its group: `(1 - weight) * own + weight * team`.
 
-    Only agents that are in play or have just finished count and share. It needs a parallel
-    environment: in turns, teammates' rewards cover different stretches of the game.
+    Only agents that are in play or have just finished add to the team's reward and receive it. The
+    environment must be parallel. In a turn-based game, the rewards of teammates cover different
+    parts of the game.
 
     Args:
         env: The environment.
-        reduce: `"sum"` or `"mean"` over the group.
-        weight: From 0, for the agent's own reward, to 1, for the team's.
+        reduce: Whether the team's reward is the `"sum"` or the `"mean"` of the group's rewards.
+        weight: A number from 0 to 1. With 0 an agent gets its own reward, and with 1 the team's.
+
+    Examples:
+        >>> import marl_wrappers as mw
+        >>> env = mw.TeamReward(mw.make("openspiel:matrix_pd"), reduce="mean", weight=0.5)
+        >>> timestep = env.reset()
+        >>> timestep = env.step({"player_0": 0, "player_1": 1})  # the game pays 0 and 10
+        >>> print(*timestep.reward.values())
+        2.5 7.5
     """
 
     def __init__(

@@ -29,16 +29,24 @@ from marl_wrappers.wrappers.base import Wrapper, top_layer
 
 
 class FrameSkip(Wrapper):
-    """Repeats each joint action `n` times, and sums the rewards. Parallel only.
+    """Repeats each joint action `n` times, and sums the rewards. The environment must be parallel.
 
-    It stops early at the episode's end, when an agent enters, or when an action has become illegal.
-    An agent that left on the way keeps its final observation. Episode lengths, and a `TimeLimit`
-    around it, count the outer steps.
+    It stops repeating when the episode ends, when an agent enters, or when an action has become
+    illegal. An agent that leaves during the repeats keeps its final observation. All the repeats
+    count as one step in episode lengths, and for a `TimeLimit` around this wrapper.
 
     Args:
         env: The environment.
-        n: The steps of `env` for each step here.
-        max_pool: Each `Box` of an observation is the maximum of the agent's last two frames.
+        n: The number of steps of `env` for each step of this wrapper.
+        max_pool: With True, each `Box` of an observation is the maximum of the agent's last two
+            frames.
+
+    Examples:
+        >>> import marl_wrappers as mw
+        >>> env = mw.FrameSkip(mw.make("gymnasium:CartPole-v1"), 4)  # it pays 1 for each step
+        >>> timestep = env.reset(seed=0)
+        >>> print(env.step({"agent_0": 0}).reward["agent_0"])
+        4.0
     """
 
     def __init__(self, env: Environment, n: int, max_pool: bool = False) -> None:

@@ -71,9 +71,10 @@ class _StateLayer(Layer):
 
 
 class StandardizeObservation(ObservationWrapper):
-    """Gives each feature mean 0 and deviation 1: `(x - mean) / sqrt(variance + 1e-8)`.
+    """Scales each feature to mean 0 and standard deviation 1.
 
-    An observation joins the statistics before it is scaled. Padding rows never do.
+    The result is `(x - mean) / sqrt(variance + 1e-8)`. Each observation is added to the statistics
+    before it is scaled. The padding of absent agents is never added.
 
     Args:
         env: The environment.
@@ -82,7 +83,15 @@ class StandardizeObservation(ObservationWrapper):
         per_agent: Keeps statistics for each agent instead of each group.
         include_state: Standardises `extras["state"]` too.
         clip: Limits the results to `[-clip, clip]`.
-        keys: Only these entries of a dict. The others stay as they are.
+        keys: Scales only these entries of a dict observation. The others stay as they are.
+
+    Examples:
+        >>> import marl_wrappers as mw
+        >>> env = mw.StandardizeObservation(mw.make("gymnasium:FrozenLake-v1", is_slippery=False))
+        >>> timestep = env.reset()  # on square 0
+        >>> timestep = env.step({"agent_0": 1})  # on square 4: the mean is 2, the deviation 2
+        >>> print(timestep.observation["agent_0"].observation)
+        1.0
     """
 
     def __init__(
@@ -151,10 +160,10 @@ class StandardizeObservation(ObservationWrapper):
 
 
 class StandardizeReward(RewardWrapper):
-    """Divides each reward by the running deviation of the discounted return, then clips it.
+    """Divides each reward by the running standard deviation of the discounted return.
 
-    The mean is not subtracted, which would change what is optimal. Until the returns have varied
-    at all, rewards are only clipped.
+    The result is then clipped. The mean is not subtracted, because that would change which policy
+    is best. As long as all returns have been equal, rewards are only clipped.
 
     Args:
         env: The environment.
@@ -162,6 +171,14 @@ class StandardizeReward(RewardWrapper):
         upper_bound: The greatest reward after scaling.
         gamma: The discount of the return whose deviation is tracked.
         per_agent: Keeps statistics for each agent instead of each group.
+
+    Examples:
+        >>> import marl_wrappers as mw
+        >>> env = mw.StandardizeReward(mw.make("openspiel:matrix_pd"))
+        >>> timestep = env.reset()
+        >>> timestep = env.step({"player_0": 0, "player_1": 1})  # the game pays 0 and 10
+        >>> print(*timestep.reward.values())
+        0.0 2.0
     """
 
     def __init__(

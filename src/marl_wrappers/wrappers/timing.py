@@ -24,10 +24,20 @@ from marl_wrappers.wrappers.layers import trusted
 
 
 class StickyActions(Wrapper):
-    """With this probability, plays an agent's previous action again, if that is still legal.
+    """With the given probability, repeats an agent's previous action in place of its new one.
 
-    The previous action is the one that was played. Each agent draws for itself, and the draws
-    follow the seed of its environment.
+    The previous action is the one that was really played, and it is repeated only if it is still
+    legal. Each agent has its own random draws, which follow the seed of its environment.
+
+    Examples:
+        >>> import marl_wrappers as mw
+        >>> lake = mw.make("gymnasium:FrozenLake-v1", is_slippery=False)
+        >>> env = mw.StickyActions(lake, probability=1)
+        >>> timestep = env.reset()
+        >>> timestep = env.step({"agent_0": 2})  # right, to square 1
+        >>> timestep = env.step({"agent_0": 0})  # left, but the agent goes right again
+        >>> print(timestep.observation["agent_0"].observation)
+        2
     """
 
     def __init__(self, env: Environment, probability: float) -> None:
@@ -138,7 +148,21 @@ class _StickyLayer(Layer):
 
 
 class DelayObservation(ObservationWrapper):
-    """Gives each agent its observation of `n` timesteps ago, or its first. Masks are current."""
+    """Gives each agent the observation that it had `n` of its timesteps ago.
+
+    Until it has had that many, it gets its first observation. The masks are not delayed.
+
+    Examples:
+        >>> import marl_wrappers as mw
+        >>> env = mw.DelayObservation(mw.make("gymnasium:FrozenLake-v1", is_slippery=False), 1)
+        >>> timestep = env.reset()
+        >>> for square in (1, 2, 3):
+        ...     timestep = env.step({"agent_0": 2})  # to the right
+        ...     print("on", square, "sees", timestep.observation["agent_0"].observation)
+        on 1 sees 0
+        on 2 sees 1
+        on 3 sees 2
+    """
 
     def __init__(self, env: Environment, n: int) -> None:
         n = whole_number("DelayObservation's n", n, 0)

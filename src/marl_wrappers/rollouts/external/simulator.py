@@ -22,10 +22,11 @@ _REWARDS = reader_for(specs.Array((), np.float64))
 
 
 class ExternalMultiAgentEnv(abc.ABC):
-    """A simulator that asks for actions, instead of being stepped. Override `run`.
+    """The base class for a simulator that runs its own loop and asks for actions.
 
-    Give its factory to a `RolloutWorker`. The methods may be called from any number of threads.
-    Those that take observations wait until a `sample()` deals with them.
+    Override `run`, and give a `RolloutWorker` the class or a function that makes an instance. You
+    may call the methods from any number of threads. A method that takes observations waits until
+    the worker's `sample()` has handled them.
 
     Args:
         observation_space: A Gymnasium space for all agents, or a dict of them by agent. An
@@ -56,15 +57,16 @@ class ExternalMultiAgentEnv(abc.ABC):
 
     @abc.abstractmethod
     def run(self) -> None:
-        """Plays episodes, in a thread of its own. What it raises reaches the caller of `sample()`.
+        """Plays episodes. The worker runs this method in a thread of its own.
 
-        If it returns, open episodes end as truncated, and the last batch may be short.
+        An exception from it reaches the caller of `sample()`. If it returns, the open episodes end
+        as truncated, and the last batch may be short.
         """
 
     def start_episode(self, episode_id: Hashable = None, training_enabled: bool = True) -> Any:
-        """Opens an episode and returns its id, which is made up if you give none.
+        """Opens an episode and returns its id. If you give no id, a new one is generated.
 
-        With `training_enabled=False` the episode gets actions, but no batch has its rows.
+        With `training_enabled=False`, the episode gets actions, but its rows go into no batch.
         """
         episode_id = uuid.uuid4().hex if episode_id is None else episode_id
         self._mailbox.start(episode_id, training_enabled)
@@ -84,17 +86,26 @@ class ExternalMultiAgentEnv(abc.ABC):
         self._mailbox.act(episode_id, views, self._intake.actions(actions, views))
 
     def log_returns(self, episode_id: Hashable, rewards: Mapping[Agent, SupportsFloat]) -> None:
-        """Adds to the reward of each agent's latest action, or of its first if it has none yet."""
+        """Adds a reward to each agent's latest action.
+
+        If an agent has not acted yet, the reward goes to its first action.
+        """
         self._mailbox.pay(episode_id, self._intake.rewards(rewards))
 
     def end_episode(
         self, episode_id: Hashable, observations: Mapping[Agent, Any], truncated: bool = False
     ) -> None:
-        """Ends an episode for all its agents. One that is left out keeps its last observation."""
+        """Ends an episode for all its agents.
+
+        An agent that is missing from `observations` keeps its last observation.
+        """
         self._mailbox.end(episode_id, self._intake.views(observations), truncated)
 
     def close(self) -> None:
-        """Makes every waiting or later call raise `RuntimeError`. Call it from an override."""
+        """Makes every waiting or later call raise `RuntimeError`.
+
+        If you override this method, call `super().close()`.
+        """
         self._mailbox.close()
         thread = self._mailbox.thread
         if thread is not None and thread is not threading.current_thread():
