@@ -13,8 +13,7 @@ WRAPPERS = [each for each in PUBLIC if inspect.isclass(each) and issubclass(each
 
 @pytest.mark.parametrize("wrapper", WRAPPERS, ids=lambda wrapper: wrapper.__name__)
 def test_the_example_gives_the_output_that_it_shows(wrapper, monkeypatch):
-    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")  # the image examples draw with pygame
-    monkeypatch.setenv("SDL_AUDIODRIVER", "dummy")
+    monkeypatch.setenv("SDL_AUDIODRIVER", "dummy")  # the image examples start pygame
     name = wrapper.__name__
     test = doctest.DocTestParser().get_doctest(wrapper.__doc__, {}, name, None, None)
     assert any(f"mw.{name}" in line.source for line in test.examples), "It needs an example."
