@@ -10,14 +10,14 @@ from marl_wrappers.core.environment import (
     olt_spec,
 )
 from marl_wrappers.core.spaces import spec_of
-from marl_wrappers.core.types import Agent
+from marl_wrappers.core.types import OLT, Agent, Nest
 
 
 class AgentSpec(NamedTuple):
     """The specs of one agent's timesteps and actions. `observations` is an `OLT` of specs."""
 
-    observations: Any
-    actions: Any
+    observations: OLT
+    actions: Nest
     rewards: Any
     discounts: Any
 
@@ -27,7 +27,7 @@ class EnvironmentSpec(NamedTuple):
 
     Attributes:
         agents: An `AgentSpec` by agent.
-        groups: An `AgentSpec` by group, for one member.
+        groups: An `AgentSpec` by group. It describes one member of the group.
         members: The agents of each group.
         extras: The specs of `extras`.
     """
@@ -39,7 +39,7 @@ class EnvironmentSpec(NamedTuple):
 
 
 def make_environment_spec(env: Environment) -> EnvironmentSpec:
-    """Bundles the specs by agent and by group. A vector gives those of one of its rows."""
+    """Returns the specs by agent and by group. For a vector, they describe a single row."""
     layout = array_env(env).layout
     groups = {
         name: AgentSpec(olt_spec(group), group.action_spec, REWARD_SPEC, DISCOUNT_SPEC)

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 
 from marl_wrappers.core.nests import leaves, map_leaves
+from marl_wrappers.core.types import Array
 
 VERSION = "v1"
 FIELDS = ("count", "mean", "m2")
@@ -94,12 +95,16 @@ def checked_state(state: Mapping[str, Any], like: Mapping[str, np.ndarray]) -> S
 
 def merge_statistics(
     states: Iterable[Mapping[str, Any]], shared: Mapping[str, Any] | None = None
-) -> State:
-    """Combines `state_dict()`s into the state of one environment that had seen all their data.
+) -> dict[str, Array]:
+    """Combines the running statistics of several environments.
+
+    The result is the `state_dict()` that one environment would have after it had seen all their
+    data.
 
     Args:
-        states: States of equal stacks.
-        shared: A state that all of them had loaded before they went on. Its data counts once.
+        states: The `state_dict()` of each environment. All must have the same wrappers.
+        shared: A state that all of them had loaded before they played on. Its data is counted only
+            once.
 
     Returns:
         A state for `load_state_dict`.

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from marl_wrappers.core.errors import suggest
 from marl_wrappers.experiments import checkpoints, folder
@@ -14,7 +14,7 @@ from marl_wrappers.experiments.opponent import names_a_run
 from marl_wrappers.experiments.progress import RunSummary
 from marl_wrappers.experiments.run import Run
 from marl_wrappers.experiments.scheduled_environment import ScheduledArgumentsError, globals_kept
-from marl_wrappers.experiments.settings import Settings
+from marl_wrappers.experiments.settings import GivenSettings, Settings
 from marl_wrappers.experiments.videos import require_video
 from marl_wrappers.experiments.workers import play_in_workers
 from marl_wrappers.loops.tensorboard import require_tensorboard
@@ -27,23 +27,24 @@ def run_experiment(
     run_id: str | None = None,
     resume: bool = False,
     force: bool = False,
-    on_progress: Callable[[list[RunSummary]], None] | None = None,
-    **settings: Any,
+    on_progress: Callable[[list[RunSummary]], object] | None = None,
+    **settings: Unpack[GivenSettings],
 ) -> list[RunSummary]:
     """Plays the runs of an experiment in `output_dir/run_id`, as `marl-wrappers run` does.
 
     Args:
         env: An id, as for `make`, or `"module:factory"`.
-        output_dir: The folder of all experiments.
-        run_id: This one's folder. By default it is named after `env`.
+        output_dir: The folder that holds all experiments.
+        run_id: The name of this experiment's folder. By default it is made from `env`.
         resume: Goes on with a stored run. Settings that are left out keep their stored values.
         force: Replaces a stored run.
-        on_progress: Gets the summaries of the runs that have begun, a few times a second and
-            when a run ends.
-        **settings: The command's flags, with underscores: `episodes=100`, `eval_every=10`.
-            `--set` is the dict `executor_args`, `--env-args` the dict `env_args`, and `--wrapper`
-            is `wrappers=[("FrameStack", {"n": 4})]`. A `sampler` or `curriculum` is a path or a
-            dict. None means left out.
+        on_progress: A function that gets the summaries of all runs that have begun. It is called a
+            few times a second, and when a run ends.
+        **settings: The flags of the command, with underscores, such as `episodes=100` or
+            `eval_every=10`. `--set` becomes the dict `executor_args`, `--env-args` becomes the dict
+            `env_args`, and `--wrapper` becomes a list such as
+            `wrappers=[("FrameStack", {"n": 4})]`. `sampler` and `curriculum` each take a path or a
+            dict. A setting of None counts as left out.
 
     Returns:
         A summary of each run.
@@ -134,7 +135,7 @@ def _play(
     settings: Settings,
     folders: list[Path],
     first: Run,
-    on_progress: Callable[[list[RunSummary]], None] | None,
+    on_progress: Callable[[list[RunSummary]], object] | None,
     should_stop: Callable[[], bool],
 ) -> list[RunSummary]:
     latest: dict[Path, RunSummary | None] = dict.fromkeys(folders)

@@ -3,12 +3,15 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from marl_wrappers.core.errors import require, suggest, whole_number
 from marl_wrappers.experiments.episodes_file import EPISODES, number_in, read_resaved_rows
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _MAX_POINTS = 1000
 _STYLES = {"train": "-", "eval": "--"}
@@ -21,22 +24,23 @@ def plot_runs(
     *,
     metric: str = "mean_raw_return",
     smooth: int = 10,
-) -> Any:
-    """Draws a metric against steps: the mean of each experiment's runs, and one deviation around.
+) -> "Figure":
+    """Draws learning curves: a metric against the number of steps.
 
-    Training, with its heatup, is a solid line and evaluation a dashed one.
+    Each experiment gets a line for the mean of its runs, with a band of one standard deviation on
+    each side. Training, including the heatup, is a solid line. Evaluation is a dashed line.
 
     Args:
         runs: Folders of experiments or of single runs, or `episodes.csv` files.
         output: Where to save the picture, in the format that its ending names.
         metric: A column of `episodes.csv`.
-        smooth: Each point is the mean of this many episodes, up to its own.
+        smooth: Each point is the mean of this many episodes: its own and those just before it.
 
     Returns:
         The Matplotlib figure.
     """
     whole_number("smooth", smooth)
-    figure = require("matplotlib.figure", "matplotlib", "plot").Figure(layout="constrained")
+    figure: Figure = require("matplotlib.figure", "matplotlib", "plot").Figure(layout="constrained")
     axes = figure.add_subplot()
     lines = []
     labels = []

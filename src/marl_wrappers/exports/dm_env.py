@@ -5,28 +5,33 @@ from typing import Any
 
 import dm_env
 import numpy as np
-from dm_env import StepType, TimeStep
+from dm_env import StepType
 
 from marl_wrappers.core.environment_spec import AgentSpec, make_environment_spec
-from marl_wrappers.core.types import Agent
+from marl_wrappers.core.types import Agent, TimeStep
 from marl_wrappers.exports.driver import Driver, needs_reset_if_interrupted
 from marl_wrappers.exports.opening import Exportable, opened
 from marl_wrappers.exports.view import AgentView
+from marl_wrappers.loops.executor import AnyExecutor
 
 
 def to_dm_env(
     env: Exportable,
     agent: Agent | None = None,
-    opponents: Any = None,
+    opponents: AnyExecutor | None = None,
     *,
     replace_masked: bool = True,
     **options: Any,
-) -> dm_env.Environment:
-    """Gives the strict form of dm_env: FIRST has no reward or discount, and specs fit timesteps.
+) -> "_Everyone | _OneAgent":
+    """Returns a `dm_env.Environment` that follows the rules of dm_env strictly.
 
-    Without `agent`, the caller plays everyone: with dicts by agent in a parallel environment, and
-    turn by turn, as `current_agent` says, in a sequential one whose agents have equal specs.
-    Observations are `OLT`s, and `reset` takes a seed and options. `.environment` is ours.
+    Its FIRST timestep has None for the reward and the discount, and its specs describe exactly what
+    a timestep holds. Observations are `OLT`s, and `reset` takes a seed and options. Its attribute
+    `environment` is the `Environment` beneath.
+
+    Without `agent`, you play all agents. A parallel environment then uses dicts by agent. A
+    sequential one goes turn by turn, and `current_agent` says whose turn it is. Its agents must
+    have equal specs.
 
     Args:
         env: A single environment, or its id or factory.
@@ -35,7 +40,7 @@ def to_dm_env(
         replace_masked: Plays a random legal action in place of a masked one, with one warning,
             since dm_env lets a caller pick any action of the spec. False raises
             `IllegalActionError`.
-        **options: For `make`, with an id or a factory.
+        **options: The options of `make`, if `env` is an id or a factory.
     """
     with opened(env, "to_dm_env", options) as ours:
         driver = Driver(ours, "to_dm_env", replace_masked)
@@ -87,12 +92,12 @@ class _Everyone(_Strict):
 
     @property
     def current_agent(self) -> Agent:
-        return self.environment.current_agent  # type: ignore[no-any-return]
+        return self.environment.current_agent
 
     @needs_reset_if_interrupted
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> TimeStep:
         self._options = options
-        return dm_env.restart(self._driver.reset(seed, options).observation)
+        return dm_env.restart(self._driver.reset(seed, options).observation)  # type: ignore[no-any-return]
 
     @needs_reset_if_interrupted
     def step(self, action: Any) -> TimeStep:
@@ -109,7 +114,7 @@ class _OneAgent(_Strict):
     @needs_reset_if_interrupted
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> TimeStep:
         self._options = options
-        return dm_env.restart(self._view.reset(seed, options))
+        return dm_env.restart(self._view.reset(seed, options))  # type: ignore[no-any-return]
 
     @needs_reset_if_interrupted
     def step(self, action: Any) -> TimeStep:

@@ -1,20 +1,24 @@
 """`to_sb3`. It is apart from its class, so that it can be imported without Stable-Baselines3."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from marl_wrappers.core.errors import require
 from marl_wrappers.exports.farama import InfoKeys
 from marl_wrappers.exports.opening import VectorExportable, opened
 from marl_wrappers.vector.factory import make_vector
 
+if TYPE_CHECKING:
+    from marl_wrappers.exports.sb3_vec_env import SB3Export
+
 
 def to_sb3(
     venv: VectorExportable, *, replace_masked: bool = True, info_keys: InfoKeys = (), **options: Any
-) -> Any:
-    """Gives a Stable-Baselines3 `VecEnv` with an environment for each agent, row after row.
+) -> "SB3Export":
+    """Returns a Stable-Baselines3 `VecEnv` in which each agent of each row is one environment.
 
-    A row is reset on the step that ends it, and `info` has `terminal_observation` and
-    `TimeLimit.truncated`. MaskablePPO finds the masks by itself. `.environment` is the vector.
+    The agents of row 0 come first, then those of row 1, and so on. A row is reset on the step that
+    ends its episode, and `info` then has `terminal_observation` and `TimeLimit.truncated`.
+    MaskablePPO finds the masks by itself. The attribute `environment` is the vector beneath.
 
     Args:
         venv: A parallel vector, or what `make_vector` takes. Its agents must have equal spaces, and

@@ -1,39 +1,58 @@
 """What a loop asks of the code that acts and learns."""
 
 from collections.abc import Mapping
-from typing import Any
-
-from dm_env import TimeStep
+from typing import Any, Literal, Protocol, TypeAlias
 
 from marl_wrappers.core.errors import IllegalActionError
-from marl_wrappers.core.types import OLT, Agent
+from marl_wrappers.core.types import OLT, Agent, TimeStep
+
+Phase: TypeAlias = Literal["heatup", "train", "eval"]
+Observations: TypeAlias = dict[Agent, OLT] | Any
+"""With `Any`, an override may declare a `dict` or a `Mapping`, and pass either to `super()`."""
+
+
+class SelectsAction(Protocol):
+    def select_action(self, agent: Agent, observation: OLT, /) -> Any: ...
+
+
+class SelectsActions(Protocol):
+    def select_actions(self, observations: dict[Agent, OLT], /) -> Mapping[Agent, Any]: ...
+
+
+AnyExecutor: TypeAlias = SelectsAction | SelectsActions
+"""An `Executor`, or another object that has one of its two methods for acting."""
 
 
 class Executor:
-    """Chooses actions and learns from their outcomes, unchanged in both kinds of loop.
+    """Chooses actions and learns from their outcomes. A loop calls its methods.
 
-    Subclass it, or just have the methods; only `select_action` is required. The timesteps that it
-    sees hold dicts with only the agents concerned.
+    The same executor works in parallel and in sequential environments. Subclass this class, or
+    write any class with these methods. Only `select_action` is required. In both kinds of
+    environment, the timesteps that it gets hold dicts by agent, with only the agents that the call
+    is about.
     """
 
     def select_action(self, agent: Agent, observation: OLT) -> Any:
         """Returns one agent's action."""
         raise NotImplementedError(f"{type(self).__name__} must override select_action().")
 
-    def select_actions(self, observations: Mapping[Agent, OLT]) -> dict[Agent, Any]:
-        """Returns an action for each agent that acts now. Override it to batch."""
+    def select_actions(self, observations: Observations) -> dict[Agent, Any]:
+        """Returns an action for each agent that acts now. Override it to choose in one batch."""
         return {agent: self.select_action(agent, seen) for agent, seen in observations.items()}
 
     def observe_first(self, timestep: TimeStep, extras: dict[str, Any]) -> None:
-        """Sees the first observation of agents that enter, before they act."""
+        """Receives the first observation of agents that have just entered, before they act."""
 
     def observe(
         self, actions: dict[Agent, Any], next_timestep: TimeStep, next_extras: dict[str, Any]
     ) -> None:
-        """Sees each action's outcome once; in a turn-based game, at the agent's next turn."""
+        """Receives the outcome of each action, exactly once.
+
+        In a turn-based game, the outcome comes at the agent's next turn.
+        """
 
     def update(self) -> None:
-        """Learns. Called once a step, after its outcomes have been observed."""
+        """Learns. A loop calls it once for each step, after `observe` has got the outcomes."""
 
 
 def is_executor(given: Any) -> bool:

@@ -4,14 +4,14 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Protocol
 
-from dm_env import TimeStep
 from tqdm import tqdm
 
 from marl_wrappers.core.environment import Environment, array_env
 from marl_wrappers.core.errors import whole_number
-from marl_wrappers.core.types import Agent, EnvType
+from marl_wrappers.core.signatures import checked_like
+from marl_wrappers.core.types import Agent, EnvType, TimeStep
 from marl_wrappers.loops.counter import Counter
-from marl_wrappers.loops.executor import complete, is_executor
+from marl_wrappers.loops.executor import AnyExecutor, complete, is_executor
 from marl_wrappers.loops.labels import labels_of
 from marl_wrappers.loops.loggers import Loggers, writers_of
 from marl_wrappers.loops.raw_returns import RawReturns
@@ -22,31 +22,37 @@ _PROGRESS_AFTER_SECONDS = 2
 
 
 class Observer(Protocol):
-    """Watches a loop's episodes, closing turns included, and adds metrics to its results."""
+    """Watches the episodes of a loop, and adds metrics to their results.
+
+    It sees every timestep, including the closing timesteps of a turn-based game.
+    """
 
     def observe_first(self, env: Environment, timestep: TimeStep) -> None:
         """Sees the FIRST timestep."""
+        return  # without a statement, a checker would make every subclass override it
 
     def observe(self, env: Environment, timestep: TimeStep, action: Any) -> None:
         """Sees each later timestep, with what was passed to `step`."""
+        return
 
     def get_metrics(self) -> Mapping[str, Any]:
         """Returns the metrics of the episode that has just ended."""
 
 
 class EnvironmentLoop:
-    """Runs an executor over an environment. Every episode begins with a reset.
+    """Lets an executor play episodes in an environment. Every episode begins with a reset.
 
     Args:
         env: A single environment.
-        executor: An `Executor`, or any object with `select_action`, or a dict of those by
-            agent or by group. Each of them then sees only its own agents.
+        executor: An `Executor`, or any object with `select_action`. It may also be a dict of
+            executors by agent or by group. Each of them then sees only its own agents.
         counter: Counts `episodes` and `steps`. By default the loop has its own.
         logger: Gets each episode's result: an object with `write`, a function such as
             `wandb.log`, or a list of those. By default nothing is written anywhere.
-        should_update: False never calls the executor's `update`.
-        label: Names the progress bar, which a terminal shows on runs of over two seconds.
-        observers: `Observer`s.
+        should_update: With False, the loop never calls the executor's `update`.
+        label: The name on the progress bar. A terminal shows the bar when a run takes more than two
+            seconds.
+        observers: Objects with the methods of `Observer`, which add metrics to each result.
     """
 
     _env_type: ClassVar[EnvType | None] = None
@@ -54,7 +60,7 @@ class EnvironmentLoop:
     def __init__(
         self,
         env: Environment,
-        executor: Any,
+        executor: AnyExecutor | Mapping[Agent, AnyExecutor],
         counter: Counter | None = None,
         logger: Loggers = None,
         should_update: bool = True,
@@ -109,7 +115,12 @@ class EnvironmentLoop:
         return result
 
     def run(self, num_episodes: int | None = None, num_steps: int | None = None) -> None:
-        """Plays `num_episodes` episodes, or whole episodes until `num_steps` more are taken."""
+        """Plays whole episodes. Give exactly one of the two arguments.
+
+        Args:
+            num_episodes: The number of episodes to play.
+            num_steps: Plays until this call has taken at least this many steps.
+        """
         if (num_episodes is None) == (num_steps is None):
             raise ValueError("Give run() either num_episodes or num_steps.")
         unit = "episode" if num_steps is None else "step"
@@ -168,6 +179,7 @@ class SequentialEnvironmentLoop(EnvironmentLoop):
     _env_type = EnvType.SEQUENTIAL
 
 
+@checked_like(EnvironmentLoop)
 def make_loop(env: Environment, executor: Any, *args: Any, **kwargs: Any) -> EnvironmentLoop:
     """Returns the loop that fits the environment. It takes the arguments of `EnvironmentLoop`."""
     _check_single(env)

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from dm_env import TimeStep
 from gymnasium import spaces
 
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.nests import leaves
-from marl_wrappers.core.types import OLT, Agent, Nest
+from marl_wrappers.core.types import OLT, Agent, Array, Nest, TimeStep
 from marl_wrappers.loops.labels import labels_of
 from marl_wrappers.loops.random import SeededExecutor
 
@@ -25,11 +24,11 @@ class QLearningExecutor(SeededExecutor):
 
     Args:
         env: An environment with `Discrete` actions.
-        learning_rate: The share of each error that is corrected.
-        gamma: The discount per action.
+        learning_rate: The fraction by which a value moves towards its target in one update.
+        gamma: The discount for each action of the agent.
         epsilon: The chance of a random legal action. Play is greedy after `set_phase("eval")`,
             or with the attribute set to 0.
-        seed: Fixes the exploration and the breaking of ties.
+        seed: Seeds the exploration, and the choice between actions of equal value.
     """
 
     def __init__(
@@ -78,7 +77,7 @@ class QLearningExecutor(SeededExecutor):
         )
 
     def observe(
-        self, actions: Mapping[Agent, Any], next_timestep: TimeStep, next_extras: dict[str, Any]
+        self, actions: dict[Agent, Any], next_timestep: TimeStep, next_extras: dict[str, Any]
     ) -> None:
         _, rewards, discounts, observations = next_timestep
         for agent, action in actions.items():
@@ -100,13 +99,13 @@ class QLearningExecutor(SeededExecutor):
         self._outcomes.clear()
 
     def get_metrics(self) -> dict[str, float]:
-        """The `epsilon` in force, and `table_rows`, the number of observations learned about."""
+        """Returns the current `epsilon`, and the number of rows of all tables as `table_rows`."""
         return {
             "epsilon": 0.0 if self._evaluating else self.epsilon,
             "table_rows": sum(map(len, self._tables.values())),
         }
 
-    def state_dict(self) -> dict[str, np.ndarray]:
+    def state_dict(self) -> dict[str, Array]:
         """The tables and the random state, as arrays that `np.savez` can store."""
         state = super().state_dict()
         labels = labels_of(list(self._tables))
@@ -116,7 +115,10 @@ class QLearningExecutor(SeededExecutor):
         return state
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
-        """Takes on a `state_dict()`, between episodes. The three rates stay as they are."""
+        """Loads a `state_dict()`. Call it between episodes.
+
+        `learning_rate`, `gamma` and `epsilon` stay as they are.
+        """
         super().load_state_dict(state)
         self._outcomes.clear()
         labels = labels_of(list(self._tables))

@@ -11,12 +11,18 @@ from gymnasium import spaces
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.nests import map_leaves
 from marl_wrappers.core.spaces import Space, bounds, space_parts
-from marl_wrappers.core.types import OLT, Agent, Nest
-from marl_wrappers.loops.executor import Executor
+from marl_wrappers.core.types import OLT, Agent, Array, Nest
+from marl_wrappers.loops.executor import Executor, Phase
 
 
 def random_actions(space: Space, legal_actions: Nest, rng: np.random.Generator) -> Nest:
-    """Draws legal actions, with the leading axes that the masks have."""
+    """Draws random legal actions. They have the same leading axes as the masks.
+
+    Args:
+        space: The Gymnasium action space of one agent.
+        legal_actions: The masks, as in an `OLT`.
+        rng: The generator to draw from.
+    """
     return map_leaves(lambda part, mask: _draw(part, mask, rng), space_parts(space), legal_actions)
 
 
@@ -66,23 +72,23 @@ class SeededExecutor(Executor):
         rng = np.random.default_rng(seed)
         self._generators = {"train": rng, "eval": rng.spawn(1)[0]}
 
-    def set_phase(self, phase: str) -> None:
-        """Hears whether the next episodes are `"heatup"`, `"train"` or `"eval"`."""
+    def set_phase(self, phase: Phase) -> None:
+        """Tells the executor whether the next episodes are `"heatup"`, `"train"` or `"eval"`."""
         self._evaluating = phase == "eval"
 
     @property
     def _rng(self) -> np.random.Generator:
         return self._generators["eval" if self._evaluating else "train"]
 
-    def state_dict(self) -> dict[str, np.ndarray]:
-        """All that decides the episodes to come, as arrays that `np.savez` can store."""
+    def state_dict(self) -> dict[str, Array]:
+        """Returns all that decides its future choices, as arrays that `np.savez` can store."""
         return {
             f"random/{name}": np.array(json.dumps(generator.bit_generator.state))
             for name, generator in self._generators.items()
         }
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
-        """Takes on a `state_dict()`, between episodes."""
+        """Loads a `state_dict()`. Call it between episodes."""
         expected = self.state_dict().keys()
         if expected != state.keys():
             raise ValueError(

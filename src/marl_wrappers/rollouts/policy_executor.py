@@ -1,13 +1,12 @@
 """Runs a worker's policies in the loops."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from marl_wrappers.core.environment import Environment, array_env
 from marl_wrappers.core.types import OLT, Agent
-from marl_wrappers.loops.executor import Executor
+from marl_wrappers.loops.executor import Executor, Observations
 from marl_wrappers.rollouts.contexts import Contexts
 from marl_wrappers.rollouts.policies import (
     Policies,
@@ -20,10 +19,13 @@ from marl_wrappers.rollouts.sheet import Sheet
 
 
 class PolicyExecutor(Executor):
-    """Calls each policy once a step, on all its agents that act. Attached columns are dropped.
+    """An executor that plays the policies of a `RolloutWorker`, so that a loop can run them.
 
-    A `Policy` gets its context from the environment of the loop that is running, or from `env`
-    outside a loop. Its `episode_id` counts this executor's episodes.
+    It calls each policy once for each step, with all of the policy's agents that act. Extra columns
+    that a policy returns are dropped.
+
+    The context of a `Policy` comes from the environment of the loop that is running. Outside a loop
+    it comes from `env`. Its `episode_id` counts the episodes of this executor.
 
     Args:
         env: The environment, whose agents and spaces are read.
@@ -55,7 +57,7 @@ class PolicyExecutor(Executor):
         """Returns one agent's action, from a batch of one row."""
         return self.select_actions({agent: observation})[agent]
 
-    def select_actions(self, observations: Mapping[Agent, OLT]) -> dict[Agent, Any]:
+    def select_actions(self, observations: Observations) -> dict[Agent, Any]:
         """Returns an action for each agent."""
         members: dict[str, list[Agent]] = {}
         for agent in observations:

@@ -6,16 +6,18 @@ import itertools
 import math
 import pickle
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
-
-import numpy as np
 
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.errors import WorkerError, check_timeout, require, whole_number
+from marl_wrappers.core.signatures import checked_like
 from marl_wrappers.core.statistics import State, checked_state, merge_statistics
-from marl_wrappers.factory import Recipe
+from marl_wrappers.core.types import Array
+from marl_wrappers.factory import Recipe, WrapperEntry
+from marl_wrappers.rollouts.fragments import BatchMode, StepUnit
 from marl_wrappers.rollouts.policies import Policies, PolicyMapping, by_name, check_known
+from marl_wrappers.rollouts.roster import Matchmaker
 from marl_wrappers.rollouts.sample_batch import SampleBatch
 from marl_wrappers.rollouts.worker import RolloutWorker
 
@@ -129,11 +131,36 @@ def _without(by_slot: dict[_ActorSlot, Value], *slots: _ActorSlot) -> dict[_Acto
     return {slot: value for slot, value in by_slot.items() if slot not in slots}
 
 
-class RayRolloutPool:
-    """`RolloutWorker`s on the Ray that you have started. It never starts one.
+def _pool_parameters(
+    self: "RayRolloutPool",
+    id_or_factory: str | Callable[..., Any],
+    policies: Policies = None,
+    policy_mapping_fn: PolicyMapping = None,
+    *,
+    num_actors: int = 2,
+    actor_options: Mapping[str, Any] | None = None,
+    wait_timeout: float | None = 300,
+    rollout_fragment_length: int = 200,
+    batch_mode: BatchMode = "truncate_episodes",
+    count_steps_by: StepUnit = "env_steps",
+    num_envs: int = 1,
+    num_workers: int = 0,
+    seed: int | None = None,
+    vector_wrappers: Sequence[WrapperEntry] | None = None,
+    timeout: float | None = 60,
+    restart: bool = False,
+    matchmaker: Matchmaker | None = None,
+    record: Collection[str] | None = None,
+    **worker_options: Any,
+) -> None: ...
 
-    Each batch brings its actor's running statistics, which are merged, and each request takes the
-    merged ones back. A dead actor is replaced, with a warning, by one with a fresh seed.
+
+class RayRolloutPool:
+    """Runs several `RolloutWorker`s as Ray actors. Call `ray.init()` first: it never starts Ray.
+
+    The actors share their running statistics. Each sends its own with every batch, and gets the
+    merged statistics with the next request. If an actor dies, the pool gives a warning and replaces
+    it with one that has a new seed.
 
     Args:
         id_or_factory: As for `RolloutWorker`.
@@ -141,11 +168,13 @@ class RayRolloutPool:
         policy_mapping_fn: As for `RolloutWorker`.
         num_actors: The number of workers.
         actor_options: Ray's options for each actor. By default it reserves one CPU.
-        wait_timeout: Seconds after which waiting for an actor is a `WorkerError`, or None.
+        wait_timeout: The seconds to wait for an actor before a `WorkerError` is raised. None waits
+            for ever.
         **worker_options: The other arguments of `RolloutWorker`, such as `matchmaker` and
             `record`, which apply to each actor.
     """
 
+    @checked_like(_pool_parameters)
     def __init__(
         self,
         id_or_factory: str | Callable[..., Any],
@@ -208,10 +237,11 @@ class RayRolloutPool:
         return self._hand_out(self._slots)
 
     def as_ready(self, num_batches: int | None = None) -> Iterator[SampleBatch]:
-        """Yields each actor's batches as they come, without end if `num_batches` is None.
+        """Yields batches in the order in which the actors finish them.
 
-        The actors play on while you use a batch, so each may deliver one more from the policies
-        before a `set_policies`. Batches that are under way when you stop go to the next call.
+        With `num_batches=None` it never stops. The actors go on playing while you use a batch. So
+        after `set_policies`, each actor may deliver one more batch from the old policies. If you
+        stop early, the next call gets the batches that were under way.
         """
         if num_batches is None:
             return self._stream(math.inf)
@@ -243,17 +273,17 @@ class RayRolloutPool:
             raise
 
     def set_policies(self, policies: Policies) -> None:
-        """Replaces the policies that are named, or with a matchmaker adds them.
+        """Replaces the policies with these names. With a matchmaker, a new name adds a policy.
 
-        Each goes into the object store once.
+        Each policy is put into Ray's object store only once.
         """
         self._check_running()
         if self._names is not None:
             check_known(by_name(policies), self._names)
         self._references = self._references | self._put(policies)
 
-    def state_dict(self) -> dict[str, np.ndarray]:
-        """A copy of the merged running statistics, as of the batches that have come in."""
+    def state_dict(self) -> dict[str, Array]:
+        """Returns a copy of the running statistics, merged from all batches received so far."""
         return {key: value.copy() for key, value in self._ledger.statistics.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
