@@ -1,21 +1,9 @@
 """Trains one executor class by self-play on two backends, then plays a standardised game."""
 
-from typing import Any
-
 import marl_wrappers as mw
 
 TRAINING_EPISODES = 25_000
 GAMES = 1_000
-
-
-class Match(mw.Executor):
-    """Lets each agent be played by an executor of its own."""
-
-    def __init__(self, players: dict[str, mw.Executor]) -> None:
-        self.players = players
-
-    def select_action(self, agent: str, observation: mw.OLT) -> Any:
-        return self.players[agent].select_action(agent, observation)
 
 
 def loss_rates(
@@ -34,7 +22,8 @@ def loss_rates(
         players: dict[str, mw.Executor] = dict.fromkeys(env.possible_agents, opponent)
         players[seat] = learner
         log = mw.InMemoryLogger()
-        mw.make_loop(env, Match(players), logger=log, label="evaluation").run(num_episodes=games)
+        loop = mw.make_loop(env, players, logger=log, should_update=False, label="evaluation")
+        loop.run(num_episodes=games)
         rates[seat] = sum(row[f"return/{seat}"] < 0 for row in log.data) / games
     return rates
 

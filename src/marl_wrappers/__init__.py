@@ -1,4 +1,4 @@
-"""PettingZoo, OpenSpiel and Gym environments as correct dm_env timesteps.
+"""Multi-agent environments from PettingZoo, OpenSpiel, Gym and others, as dm_env timesteps.
 
 Every name is imported on first use, so importing the package loads no backend.
 """

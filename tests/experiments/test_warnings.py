@@ -80,3 +80,9 @@ def test_a_setting_without_effect(run, settings, message):
 
 def test_stop_at_in_a_game_without_a_constant_sum(run):
     assert len(rows(run(executor=PERFECT, stop_at=3, evaluate=True))) == 10
+
+
+def test_looking_for_a_constant_sum_leaves_a_game_with_masks_as_it_is(run):
+    game = "pettingzoo:classic/tictactoe-v3"
+    watched = run("watched", game, episodes=3, evaluate=True, stop_at=9)
+    assert rows(watched) == rows(run("plain", game, episodes=3, evaluate=True))

@@ -1,5 +1,6 @@
 """With `isolate=True`, a hang or a crash is a failure, and no process is left."""
 
+import atexit
 import os
 import signal
 import threading
@@ -72,3 +73,12 @@ def test_factory_that_cannot_be_sent_is_refused_with_the_way_out():
     lock = threading.Lock()
     with pytest.raises(TypeError, match="inside the factory"):
         check_environment(lambda: lock and Race(), isolate=True)
+
+
+def test_the_worker_releases_what_the_backend_holds(tmp_path):
+    def game():
+        atexit.register((tmp_path / "released").touch)
+        return Race()
+
+    assert check_environment(game, max_steps=5, isolate=True).passed
+    assert (tmp_path / "released").exists()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 import marl_wrappers as mw
@@ -339,3 +340,19 @@ def test_a_factory_receives_its_own_keywords_that_are_named_like_ours():
     factory, check = parametrize_with_checks([game], ids=("red", "blue")).args[1][0].values
     check(factory)
     assert received == {(None, None, ("red", "blue"))}
+
+
+def test_a_seed_that_only_picks_one_of_two_starts_has_an_effect():
+    class Endless(mw.ParallelAdapter):
+        def __init__(self):
+            super().__init__({"a": spaces.Discrete(2)}, {"a": spaces.Discrete(2)})
+
+        def reset(self, seed, options):
+            self.side = np.random.default_rng(seed).integers(2)
+            return self.step({})
+
+        def step(self, actions):
+            return mw.JointStep({"a": self.side})
+
+    for seed in range(8):
+        assert reproduce(Endless, "seed_has_effect", seed=seed, max_steps=100).status == "passed"

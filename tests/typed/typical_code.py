@@ -1,6 +1,6 @@
 """What users write. Strict mypy must accept it without a cast or an ignore, and it must run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, assert_type
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import marl_wrappers as mw
 from marl_wrappers.experiments import RunSummary, load_run, run_experiment
-from marl_wrappers.testing import check_environment
+from marl_wrappers.testing import check_environment, parametrize_with_checks
 
 TURNS = "openspiel:tic_tac_toe"
 TOGETHER = "pettingzoo:mpe/simple_spread-v4"
@@ -263,6 +263,11 @@ def use_an_adapter(folder: Path) -> None:
     assert mw.make_loop(env, Heads()).run_episode()["return/1"] == 1
     report = check_environment(Pennies, max_steps=20)
     assert assert_type(report.passed, bool), report
+
+
+@parametrize_with_checks([Pennies], max_steps=20)
+def conforms(factory: type[Pennies], check: Callable[[type[Pennies]], None]) -> None:
+    check(factory)
 
 
 def use_experiments(folder: Path) -> None:

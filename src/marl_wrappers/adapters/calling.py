@@ -70,8 +70,8 @@ def call_if_present(env: Raw, name: str) -> Raw:
     return getattr(env, name)() if hasattr(env, name) else None
 
 
-def layers(env: Raw) -> Iterator[Raw]:
-    """Gym's wrappers from the outside in, and then the environment itself."""
+def wrapper_chain(env: Raw) -> Iterator[Raw]:
+    """Yields each level: Gym's wrappers from the outside in, and then the environment itself."""
     yield env
     while env is not getattr(env, "unwrapped", env) and hasattr(env, "env"):
         env = env.env
@@ -79,11 +79,11 @@ def layers(env: Raw) -> Iterator[Raw]:
 
 
 def owner_of(env: Raw, name: str) -> Raw:
-    """The outermost layer that defines a method of this name, or else the environment itself."""
-    for layer in layers(env):
-        if inspect.getattr_static(layer, name, None) is not None and callable(getattr(layer, name)):
+    """The outermost level that defines a method of this name, or else the environment itself."""
+    for level in wrapper_chain(env):
+        if inspect.getattr_static(level, name, None) is not None and callable(getattr(level, name)):
             break
-    return layer
+    return level
 
 
 def five_values(result: Raw) -> tuple[Raw, Raw, Raw, Raw, Raw]:

@@ -1,12 +1,19 @@
-"""Snapshots for backends that are plain Python objects."""
+"""The base of the adapters whose backends are plain Python objects."""
 
+from marl_wrappers.adapters.calling import call_if_present
 from marl_wrappers.core.adapter import Adapter
 from marl_wrappers.core.copying import AttributeCopy
 from marl_wrappers.core.types import Raw
 
 
 class CopiedAdapter(Adapter):
-    """Copies itself and its backend. The objects that a user may hold stay the same ones."""
+    """A snapshot copies it and its backend. Objects that a user may hold stay the same ones."""
+
+    def render(self) -> Raw:
+        return call_if_present(self.environment, "render")
+
+    def close(self) -> None:
+        call_if_present(self.environment, "close")
 
     def snapshot(self) -> AttributeCopy:
         return AttributeCopy(self._owners())

@@ -13,7 +13,7 @@ from marl_wrappers.adapters.copied import CopiedAdapter
 from marl_wrappers.adapters.lists import AgentLists
 from marl_wrappers.core.adapter import JointStep, ParallelAdapter
 from marl_wrappers.core.errors import WarnOnce
-from marl_wrappers.core.spaces import AnyText, Space, box, space_like
+from marl_wrappers.core.spaces import AnyText, Space, box, unbounded_box
 from marl_wrappers.core.types import Agent, Options, Raw
 
 _METHODS = ("observation_spec", "action_spec", "reset", "step")
@@ -59,12 +59,6 @@ class DmEnvAdapter(CopiedAdapter, ParallelAdapter):
         observations, masks = self._masks.split_all(self._lists.by_agent(timestep.observation), {})
         return JointStep(observations, legal_actions=masks)
 
-    def render(self) -> Any:
-        return call_if_present(self.environment, "render")
-
-    def close(self) -> None:
-        call_if_present(self.environment, "close")
-
 
 def _players(env: Raw, multi_agent: bool | None) -> AgentLists:
     count = _length(env.action_spec())
@@ -94,7 +88,7 @@ def _space(spec: Raw, of_actions: bool) -> Space:
     if isinstance(spec, specs.DiscreteArray):
         return spaces.Discrete(spec.num_values)
     if not isinstance(spec, specs.BoundedArray):
-        return space_like(np.zeros(spec.shape, spec.dtype))
+        return unbounded_box(spec.shape, spec.dtype)
     bounded = box(spec.minimum, spec.maximum, spec.shape, spec.dtype)
     if not of_actions or spec.dtype.kind not in "iu":
         return bounded

@@ -11,11 +11,10 @@ import numpy as np
 
 from marl_wrappers.adapters.calling import (
     Resetter,
-    call_if_present,
     can_call,
     five_values,
-    layers,
     owner_of,
+    wrapper_chain,
 )
 from marl_wrappers.adapters.conventions import MASK, GlobalState, MaskSplitter
 from marl_wrappers.adapters.copied import CopiedAdapter
@@ -179,12 +178,6 @@ class GymAdapter(CopiedAdapter, ParallelAdapter):
     def infos(self) -> Mapping[Agent, Any]:
         return self._infos
 
-    def render(self) -> Any:
-        return call_if_present(self._env, "render")
-
-    def close(self) -> None:
-        call_if_present(self._env, "close")
-
 
 def _length(space: Any) -> int:
     """That of a Tuple space, or of a Python list of spaces."""
@@ -231,13 +224,13 @@ def _mask_owner(env: Raw) -> Raw:
 
 def _changes_observations_after_reset(env: Any) -> bool:
     auto_reset = getattr(sys.modules.get("gym.wrappers"), "AutoResetWrapper", ())
-    *wrappers, _ = layers(env)
+    *wrappers, _ = wrapper_chain(env)
     outer = itertools.takewhile(lambda each: not isinstance(each, auto_reset), wrappers)
     return any(hasattr(type(wrapper), "observation") for wrapper in outer)
 
 
 def _skip_broken_checker(env: Any) -> None:
     """gym 0.26 checks the first step with `np.bool8`, which NumPy 2 lacks."""
-    for wrapper in () if isinstance(env, gymnasium.Env) else layers(env):
+    for wrapper in () if isinstance(env, gymnasium.Env) else wrapper_chain(env):
         if "checked_step" in getattr(wrapper, "__dict__", ()):
             wrapper.checked_step = True

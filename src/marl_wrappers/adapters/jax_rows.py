@@ -6,20 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from gymnasium import spaces
 
 from marl_wrappers.core.nests import map_leaves
 from marl_wrappers.core.types import Nest, Raw
-
-
-def unbounded_box(like: Raw) -> spaces.Box:
-    """All arrays with the shape and the dtype of `like`."""
-    dtype = np.dtype(like.dtype)
-    if dtype.kind == "b":
-        return spaces.Box(0, 1, like.shape, dtype.type)
-    if dtype.kind in "iu":
-        return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, like.shape, dtype.type)
-    return spaces.Box(-np.inf, np.inf, like.shape, dtype.type)
 
 
 def _keys(seeds: Raw, moves: Raw) -> Raw:

@@ -5,14 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 from gymnasium import spaces
 
-from marl_wrappers.adapters.jax_rows import unbounded_box
-from marl_wrappers.core.spaces import Space
+from marl_wrappers.core.spaces import Space, class_names, unbounded_box
 from marl_wrappers.core.types import Nest, Raw
-
-
-def _kinds(space: Raw) -> set[str]:
-    """By name, since some environments declare gymnax's spaces."""
-    return {base.__name__ for base in type(space).__mro__}
 
 
 def _box(declared: Raw) -> Space:
@@ -23,7 +17,7 @@ def _box(declared: Raw) -> Space:
 
 
 def action_space(declared: Raw) -> Space:
-    kinds = _kinds(declared)
+    kinds = class_names(declared)  # some environments declare gymnax's spaces
     if "Discrete" in kinds:
         return spaces.Discrete(int(declared.n))
     if "MultiDiscrete" in kinds:
@@ -46,8 +40,8 @@ def observation_space(real: Nest, declared: Raw = None) -> Space:
         return spaces.Dict({key: observation_space(part) for key, part in real.items()})
     if isinstance(real, tuple):
         return spaces.Tuple(map(observation_space, real))
-    if "Box" in _kinds(declared) and np.dtype(declared.dtype) == real.dtype:
+    if "Box" in class_names(declared) and np.dtype(declared.dtype) == real.dtype:
         box = _box(declared)
         if box.shape == real.shape:
             return box
-    return unbounded_box(real)
+    return unbounded_box(real.shape, real.dtype)

@@ -139,6 +139,15 @@ class OpenSpielAdapter(Adapter):
             backend,
         )
 
+    @property
+    def metadata(self) -> dict[str, Any]:
+        kind = self.game.get_type()
+        has_constant_sum = kind.utility.name in ("ZERO_SUM", "CONSTANT_SUM")
+        return {
+            "constant_sum": self.game.utility_sum() if has_constant_sum else None,
+            "deterministic": kind.chance_mode.name == "DETERMINISTIC",
+        }
+
     def begin(self, seed: int | None, options: Options) -> int:
         """Starts a game, and returns its first player."""
         self.position = self._first = self.chance.new_state(seed)

@@ -6,7 +6,7 @@ from typing import Any
 
 import pettingzoo
 
-from marl_wrappers.adapters.calling import Resetter, call_if_present
+from marl_wrappers.adapters.calling import Resetter
 from marl_wrappers.adapters.conventions import (
     EVERYONE,
     NO_MASKS,
@@ -56,12 +56,6 @@ class _PettingZooAdapter(CopiedAdapter):
 
     def state(self) -> Any:
         return self._env.state()
-
-    def render(self) -> Any:
-        return call_if_present(self._env, "render")
-
-    def close(self) -> None:
-        call_if_present(self._env, "close")
 
 
 def _spaces(space_of: Any, agents: Sequence[Agent]) -> dict[Agent, Space]:

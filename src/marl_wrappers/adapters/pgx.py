@@ -11,9 +11,10 @@ import numpy as np
 import pgx
 from gymnasium import spaces
 
-from marl_wrappers.adapters.jax_rows import JaxRows, unbounded_box
+from marl_wrappers.adapters.jax_rows import JaxRows
 from marl_wrappers.core.batched_adapter import BatchedSequentialAdapter, BatchedTurn
 from marl_wrappers.core.errors import suggest
+from marl_wrappers.core.spaces import unbounded_box
 from marl_wrappers.core.types import EnvType, Options, Raw
 
 _ROWS_PER_EXTRA_VIEW = 8
@@ -52,9 +53,10 @@ class PgxAdapter(BatchedSequentialAdapter):
 
     def __init__(self, env: Raw) -> None:
         state = jax.eval_shape(env.init, jax.random.PRNGKey(0))
+        seen = state.observation
         agents = [f"player_{number}" for number in range(env.num_players)]
         super().__init__(
-            dict.fromkeys(agents, unbounded_box(state.observation)),
+            dict.fromkeys(agents, unbounded_box(seen.shape, seen.dtype)),
             dict.fromkeys(agents, spaces.Discrete(state.legal_action_mask.shape[0])),
             env,
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from marl_wrappers.adapters.calling import Resetter, can_call, layers
+from marl_wrappers.adapters.calling import Resetter, can_call, wrapper_chain
 from marl_wrappers.core.spaces import Space
 from marl_wrappers.core.types import Agent, Raw
 
@@ -13,7 +13,7 @@ def recognises(env: Raw) -> bool:
     """It names its agents, and has dicts by agent. `Dict` spaces alone are one agent's."""
     if not (hasattr(env, "reset") and hasattr(env, "step")):
         return False
-    alike = _alike_layers(env)
+    alike = _alike_levels(env)
     return any(map(_has_spaces_by_agent, alike)) or _observes_by_agent(env, alike)
 
 
@@ -23,17 +23,17 @@ def could_be(env: Raw) -> bool:
     if keys and keys == _parts(env.observation_space).keys():
         return True
     named = (
-        agent_names(layer, "possible_agents") or agent_names(layer, "agents")
-        for layer in _alike_layers(env)
+        agent_names(level, "possible_agents") or agent_names(level, "agents")
+        for level in _alike_levels(env)
     )
     return not _listed_spaces(env) and any(named)
 
 
-def _alike_layers(env: Raw, space: str = "action_space") -> list[Raw]:
-    """The layers with the outermost one's space. A wrapper may have made one agent of many."""
+def _alike_levels(env: Raw, space: str = "action_space") -> list[Raw]:
+    """The levels with the outermost one's space. A wrapper may have made one agent of many."""
     outer = getattr(env, space, None)
-    found = ((layer, getattr(layer, space, None)) for layer in layers(env))
-    return [layer for layer, own in found if layer is env or own is outer or own == outer]
+    found = ((level, getattr(level, space, None)) for level in wrapper_chain(env))
+    return [level for level, own in found if level is env or own is outer or own == outer]
 
 
 def _has_spaces_by_agent(env: Raw) -> bool:
@@ -75,9 +75,9 @@ def observations_and_infos(result: Raw) -> tuple[Raw, Raw]:
     return result if isinstance(result, tuple) and len(result) == 2 else (result, {})
 
 
-def declaring_layer(env: Raw) -> Raw:
-    """The layer that names the agents."""
-    alike = _alike_layers(env)
+def declaring_level(env: Raw) -> Raw:
+    """The level that names the agents."""
+    alike = _alike_levels(env)
     return next(filter(_has_spaces_by_agent, alike), alike[-1])
 
 
@@ -112,11 +112,11 @@ def find_possible_agents(env: Raw, observed: Mapping[Agent, Raw]) -> list[Agent]
 
 
 def space_of(env: Raw, kind: str, agent: Agent) -> Space:
-    """From the outermost layer that says, since a wrapper may change the observations."""
-    for layer in _alike_layers(env, f"{kind}_space"):
-        if can_call(layer, f"get_{kind}_space", agent):
-            return _declared(getattr(layer, f"get_{kind}_space")(agent), kind, agent)
-        if by_agent := _parts(getattr(layer, f"{kind}_spaces", None)):
+    """From the outermost level that says, since a wrapper may change the observations."""
+    for level in _alike_levels(env, f"{kind}_space"):
+        if can_call(level, f"get_{kind}_space", agent):
+            return _declared(getattr(level, f"get_{kind}_space")(agent), kind, agent)
+        if by_agent := _parts(getattr(level, f"{kind}_spaces", None)):
             return _declared(by_agent.get(agent), kind, agent)
     space = getattr(env, f"{kind}_space", None)
     return _declared(_parts(space).get(agent, space), kind, agent)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from marl_wrappers.adapters.calling import Resetter, call_if_present, five_values
+from marl_wrappers.adapters.calling import Resetter, five_values
 from marl_wrappers.adapters.copied import CopiedAdapter
 from marl_wrappers.adapters.lists import AgentLists
 from marl_wrappers.core.adapter import JointStep, ParallelAdapter
-from marl_wrappers.core.spaces import Space
+from marl_wrappers.core.spaces import Space, unbounded_box
 from marl_wrappers.core.types import Agent, Options, Raw
 
 _METHODS = ("get_env_info", "get_obs", "get_avail_actions", "reset", "step")
@@ -81,13 +81,10 @@ class SMACAdapter(CopiedAdapter, ParallelAdapter):
     def infos(self) -> Mapping[Agent, Any]:
         return self._lists.shared(self._info)
 
-    def render(self) -> Any:
-        return call_if_present(self.environment, "render")
-
     def close(self) -> None:
         with contextlib.suppress(NotImplementedError):  # which PyMARL's base class raises
-            call_if_present(self.environment, "close")
+            super().close()
 
 
 def _unbounded(size: Raw) -> Space:
-    return spaces.Box(-np.inf, np.inf, tuple(np.atleast_1d(size).tolist()), np.float32)
+    return unbounded_box(tuple(np.atleast_1d(size).tolist()), np.float32)

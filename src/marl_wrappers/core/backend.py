@@ -13,21 +13,23 @@ class Backend:
     """One kind of environment. A package adds its own by a `marl_wrappers.backends` entry point.
 
     Attributes:
-        scheme: What its ids begin with, before the colon. None if it has no ids.
-        resolve: From the rest of an id and the `env_type` asked for (or None) to a function that
-            makes the environment. That function gets the backend's keywords, and may be pickled.
-        ids: Lists the known ids, without the scheme.
-        recognises: Whether an object is one of its environments.
-        adapt: From such an object and any of `options` to an adapter.
+        scheme: The part of its ids before the colon. None if it has no ids.
+        resolve: Takes the rest of an id, and the `env_type` that was asked for or None. It returns
+            a function that makes the environment. That function gets the backend's keywords, and
+            may be pickled.
+        ids: Returns the known ids, without the scheme.
+        recognises: Returns whether an object is one of this backend's environments.
+        adapt: Takes such an object and any of `options`, and returns an adapter for it.
         options: The keywords of `make` and `wrap` that go to `adapt`.
         probe: For the built-in backends, whose raw objects the conformance checks know how to
             drive. Leave it out, and the checks drive your adapter.
-        always_check_masks: A masked action is unsafe, so `check_actions=False` has no effect.
-        continues_random_stream: One seed fixes all later episodes, so those need none.
-        revives_agents: An agent can start several lives in one episode.
-        exact_arrays: A turn-based adapter gives masks and `Box` observations as contiguous arrays
-            of their exact shape and dtype, so they are copied without a check.
-        stateless: The object holds no episode, so the rows of a vector may share one.
+        always_check_masks: Set it if a masked action is unsafe. Then `check_actions=False` has no
+            effect.
+        continues_random_stream: Set it if one seed fixes all later episodes. Those then get none.
+        revives_agents: Set it if an agent can start several lives in one episode.
+        exact_arrays: Set it if a turn-based adapter gives masks and `Box` observations as
+            contiguous arrays of their exact shape and dtype. They are then copied without a check.
+        stateless: Set it if the object holds no episode. The rows of a vector may then share one.
     """
 
     scheme: str | None = None

@@ -19,7 +19,7 @@ from marl_wrappers.core.rows import chosen_rows
 from marl_wrappers.core.seeding import row_seeds
 from marl_wrappers.core.snapshots import Snapshot, check_origin
 from marl_wrappers.core.spaces import KnownSpace, batched_spec, spec_of
-from marl_wrappers.core.statistics import merged_state, with_frozen, with_state
+from marl_wrappers.core.statistics import merged_state, with_frozen, with_loaded
 from marl_wrappers.core.step import LAST, ArrayStep, FinishedEpisode
 from marl_wrappers.core.timesteps import format_for
 from marl_wrappers.core.types import (
@@ -376,7 +376,7 @@ class Environment(_Base):
         Raises:
             ValueError: The state does not fit this environment. Nothing has changed.
         """
-        self._stack.set_statistics(with_state(self._stack.get_statistics(), state))
+        self._stack.set_statistics(with_loaded(self._stack.get_statistics(), state))
 
     def freeze(self) -> None:
         """Stops updating all running statistics. The wrappers still scale by them."""

@@ -212,8 +212,10 @@ def make_groups(
     alone = {
         agent: Group(
             (agent,),
-            supported_space(space, f"{agent!r}'s observation space"),
-            supported_space(action_spaces[agent], f"{agent!r}'s action space", text=False),
+            supported_space(space, f"The observation space of agent {agent!r}"),
+            supported_space(
+                action_spaces[agent], f"The action space of agent {agent!r}", text=False
+            ),
         )
         for agent, space in observation_spaces.items()
     }

@@ -14,6 +14,8 @@ from marl_wrappers.core.types import Array, Nest, Shape
 Space: TypeAlias = spaces.Space[Any]
 KnownSpace: TypeAlias = Any
 """A space whose class the user knows, so a checker lets them read its `n` or its `low`."""
+LARGEST_BOUND = np.finfo(np.float32).max / 2
+"""Some environments write "unbounded" as the largest float32, so a bound must be below this."""
 
 
 class AnyText(spaces.Text):
@@ -29,9 +31,14 @@ class AnyText(spaces.Text):
         return "AnyText()"
 
 
+def class_names(space: Any) -> set[str]:
+    """Tells a space's kind, whichever library's class it has."""
+    return {base.__name__ for base in type(space).__mro__}
+
+
 def supported_space(space: Any, owner: str, *, text: bool = True) -> Space:
     """Returns a Gymnasium or gym space as Gymnasium's, if its values have a fixed shape."""
-    kinds = {base.__name__ for base in type(space).__mro__}
+    kinds = class_names(space)
     native = isinstance(space, spaces.Space)
     if kinds & {"Dict", "Tuple"} and len(getattr(space, "spaces", ())):
         if "Tuple" in kinds:
@@ -80,6 +87,16 @@ def box(low: Array, high: Array, shape: Shape, dtype: Any) -> spaces.Box:
     return spaces.Box(low, high, shape, dtype)
 
 
+def unbounded_box(shape: Shape, dtype: Any) -> spaces.Box:
+    """The Box of all arrays with this shape and dtype."""
+    dtype = np.dtype(dtype)
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        return spaces.Box(limits.min, limits.max, shape, dtype.type)
+    low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+    return spaces.Box(low, high, shape, dtype.type)
+
+
 def map_space(function: Callable[[Any], Space], space: Space) -> Space:
     """The space in which `function` has replaced each plain part."""
     return joined_space(map_leaves(function, space_parts(space)))
@@ -93,11 +110,7 @@ def space_like(example: Nest) -> Space:
             return AnyText()
         # A Python 0 may stand where a fraction comes next.
         array = np.asarray(value, np.float32 if type(value) in (int, float) else None)
-        if array.dtype.kind in "iu":
-            limits = np.iinfo(array.dtype)
-            return spaces.Box(limits.min, limits.max, array.shape, array.dtype.type)
-        low, high = (0, 1) if array.dtype == bool else (-np.inf, np.inf)
-        return spaces.Box(low, high, array.shape, array.dtype.type)
+        return unbounded_box(array.shape, array.dtype)
 
     return joined_space(map_leaves(widest, example))
 

@@ -46,7 +46,7 @@ def merged_state(tree: StatisticsTree) -> State:
     return state
 
 
-def with_state(tree: StatisticsTree, state: Mapping[str, Any]) -> StatisticsTree:
+def with_loaded(tree: StatisticsTree, state: Mapping[str, Any]) -> StatisticsTree:
     """The tree after every row has loaded a state. Raises `ValueError` if that does not fit."""
     like = {key: value for each in leaves(tree) for key, value in each.values.items()}
     checked = checked_state(state, like)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 
+from marl_wrappers.adapters.declarations import declarations_of
 from marl_wrappers.core.environment import Environment, array_env
 from marl_wrappers.experiments.settings import Settings
 from marl_wrappers.stepping.building import episode_of
@@ -33,19 +34,10 @@ def _watching_a_constant(settings: Settings, env: Environment) -> Iterator[str]:
         watchers.append("--stop-at")
     if settings.curriculum and settings.curriculum.measure != "progress":
         watchers.append("the curriculum")
-    if watchers and (total := _constant_sum(env)) is not None:
+    total = declarations_of(episode_of(array_env(env)).adapter).constant_sum if watchers else None
+    if total is not None:
         yield (
             f"{env} declares that its returns add up to {total} (zero-sum or constant-sum), so "
             f"their mean tells {' and '.join(watchers)} nothing about learning. Go by --episodes "
             "or --steps, or let --stop-at watch the return against an --eval-opponent."
         )
-
-
-def _constant_sum(env: Environment) -> float | None:
-    """What the backend declares. A probe reads that without playing."""
-    from marl_wrappers.testing.probes import probe_for  # few runs need that package
-
-    try:
-        return probe_for(episode_of(array_env(env))).constant_sum
-    except Exception:  # a backend that the checks cannot drive may still run
-        return None

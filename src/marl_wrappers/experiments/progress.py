@@ -12,7 +12,7 @@ from marl_wrappers.experiments.curriculum import Lesson
 from marl_wrappers.experiments.settings import Settings
 from marl_wrappers.loops.executor import Phase
 
-Status = Literal["unfinished", "finished", "reached stop-at"]
+RunStatus = Literal["unfinished", "finished", "reached stop-at"]
 _RECENT_EPISODES = 100
 _SMOOTHED_EVALUATIONS = 10
 
@@ -40,7 +40,7 @@ class RunSummary:
 
     folder: Path
     seed: int
-    status: Status
+    status: RunStatus
     episodes: int
     steps: int
     share_done: float | None
@@ -110,7 +110,7 @@ class Progress(BaseModel):
         pairs = (self.episodes, settings.episodes), (self.steps, settings.steps)
         return max((min(done / total, 1) for done, total in pairs if total), default=None)
 
-    def status(self, settings: Settings) -> Status:
+    def status(self, settings: Settings) -> RunStatus:
         if self.evaluations_due:
             return "unfinished"
         returns = self.evaluation_returns

@@ -30,7 +30,7 @@ from marl_wrappers.experiments.writing import writing
 from marl_wrappers.loops.loggers import CSVLogger, RowFormat
 from marl_wrappers.loops.loop import make_loop
 
-Report = Callable[[RunSummary], None]
+Reporter = Callable[[RunSummary], None]
 # Stored runs depend on these numbers.
 _ENVIRONMENT, _EXECUTOR, _EPISODES, _EVALUATIONS, _OPPONENT = range(5)
 _REPORT_SECONDS = 0.1
@@ -79,7 +79,7 @@ class Run:
         self._scheduled.move_to(checkpoint.progress.lesson.number, checkpoint.progress.steps)
         return self._scheduled.env, self._executor.executor
 
-    def play(self, report: Report, should_stop: Callable[[], bool]) -> None:
+    def play(self, report: Reporter, should_stop: Callable[[], bool]) -> None:
         """Goes on from the folder's newest checkpoint, until the run is over or asked to stop."""
         with contextlib.ExitStack() as stack:
             if self._settings.num_runs > 1:  # a killed parent's worker may take a moment to go
@@ -96,7 +96,7 @@ class Run:
             self._play_episodes(report, should_stop)
             self._save()
 
-    def _play_episodes(self, report: Report, should_stop: Callable[[], bool]) -> None:
+    def _play_episodes(self, report: Reporter, should_stop: Callable[[], bool]) -> None:
         settings = self._settings
         progress = self._progress
         saved_at = time.monotonic()

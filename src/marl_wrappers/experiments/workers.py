@@ -11,17 +11,17 @@ from pathlib import Path
 
 from marl_wrappers.core.errors import WorkerError
 from marl_wrappers.experiments.interrupts import STOP_SIGNALS, handled_by
-from marl_wrappers.experiments.run import Report, Run
+from marl_wrappers.experiments.run import Reporter, Run
 from marl_wrappers.experiments.settings import Settings
 from marl_wrappers.vector.channel import Channel
-from marl_wrappers.vector.memory import SharedMemory
+from marl_wrappers.vector.shared_memory import SharedMemory
 from marl_wrappers.vector.spawning import Process
 
 _CHECK_SECONDS = 0.05
 
 
 def play_in_workers(
-    settings: Settings, folders: list[Path], report: Report, should_stop: Callable[[], bool]
+    settings: Settings, folders: list[Path], report: Reporter, should_stop: Callable[[], bool]
 ) -> None:
     """Plays every run. If one fails, the others save and stop, and then its error is raised."""
     count = min(settings.num_workers, len(folders))
@@ -51,7 +51,7 @@ def play_in_workers(
         raise failures[0]
 
 
-def _pass_on(channel: Channel, report: Report, failures: list[Exception]) -> None:
+def _pass_on(channel: Channel, report: Reporter, failures: list[Exception]) -> None:
     with contextlib.suppress(ConnectionError):  # the worker has ended, and its exit code tells how
         while channel.transfer(0):
             pass
@@ -72,9 +72,7 @@ def _work(
 
     def send(message: object) -> None:
         with sending:
-            parent.send(message)
-            while not parent.has_sent_all():
-                parent.transfer(None)
+            parent.send_all(message)
 
     warnings.showwarning = lambda message, *_, **__: send(str(message))
     # Unlike SIG_IGN, a handler is not passed on to the processes that an environment starts.

@@ -18,7 +18,7 @@ from marl_wrappers.core.spaces import space_parts
 from marl_wrappers.core.step import LAST, Actions, ArrayStep, Block, check_actions, whose
 from marl_wrappers.core.types import Nest, Options, Raw
 from marl_wrappers.exports.driver import MASKED_ACTION
-from marl_wrappers.exports.farama import Format, InfoKeys, flat_masks
+from marl_wrappers.exports.farama import AgentFormat, InfoKeys, flat_masks
 from marl_wrappers.loops.random import random_actions
 
 
@@ -41,7 +41,7 @@ class AgentRows:
         self._layout = layout = self._arrays.layout
         self.width = len(layout.agents)
         self.count = self.width * layout.batch_shape[0]
-        self.format = Format(layout, layout.agents[0], info_keys)
+        self.format = AgentFormat(layout, layout.agents[0], info_keys)
         self._nested_actions = isinstance(self.format.action_space, (spaces.Dict, spaces.Tuple))
         self._replace_masked = replace_masked and layout.check_masks
         self._rng = np.random.default_rng()

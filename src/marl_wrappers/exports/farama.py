@@ -21,7 +21,7 @@ _FREE_BIT = 2
 """In Gymnasium's mask of a `MultiBinary` space, 0 and 1 each demand that value."""
 
 
-class Format:
+class AgentFormat:
     """Converts one agent's values. Its action space is a copy, which users seed and sample."""
 
     def __init__(self, layout: Layout, agent: Agent, info_keys: InfoKeys) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from marl_wrappers.core.errors import whole_number
 from marl_wrappers.core.types import OLT, Agent
 from marl_wrappers.exports.driver import Driver, needs_reset_if_interrupted
-from marl_wrappers.exports.farama import Format, InfoKeys, flat_masks, rendering
+from marl_wrappers.exports.farama import AgentFormat, InfoKeys, flat_masks, rendering
 from marl_wrappers.exports.opening import Exportable, opened
 from marl_wrappers.exports.view import AgentView
 from marl_wrappers.loops.executor import AnyExecutor
@@ -54,7 +54,7 @@ class GymnasiumExport(gymnasium.Env[Any, Any]):
     ) -> None:
         self.environment = driver.env
         self._view = AgentView(driver, agent, opponents)
-        self._format = Format(driver.layout, self._view.agent, info_keys)
+        self._format = AgentFormat(driver.layout, self._view.agent, info_keys)
         self.observation_space = self._format.observation_space
         self.action_space = self._format.action_space
         self.render_mode, self.metadata = rendering(self.environment)

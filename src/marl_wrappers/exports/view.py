@@ -17,7 +17,7 @@ from marl_wrappers.loops.random import RandomExecutor
 from marl_wrappers.loops.transitions import Transitions
 
 
-class Outcome(NamedTuple):
+class _OwnPart(NamedTuple):
     seen: OLT
     reward: float
     discount: float
@@ -41,9 +41,9 @@ class AgentView:
         self._given: Any = RandomExecutor(self._env) if opponents is None else opponents
         self._opponents = complete(self._given)
         absent = OLT(self.group.blank_observation, blank(self.group.legal_spec), np.True_)
-        self._absent = Outcome(absent, 0.0, 0.0)
+        self._absent = _OwnPart(absent, 0.0, 0.0)
         self._acting: dict[Agent, OLT] = {}
-        self._unplayed: Outcome | None = None
+        self._unplayed: _OwnPart | None = None
         """The result of a life without an action. An episode here needs a step to deliver it."""
         self._our_turn = False
 
@@ -66,7 +66,7 @@ class AgentView:
         everything = map_leaves(np.ones_like, first.seen.legal_actions)
         return OLT(first.seen.observation, everything, np.False_)
 
-    def step(self, action: Any) -> Outcome:
+    def step(self, action: Any) -> _OwnPart:
         if self._unplayed is not None:
             self._our_turn = False
             return copy.deepcopy(self._unplayed)  # `reset` has given out these arrays already
@@ -82,14 +82,14 @@ class AgentView:
     def _their_actions(self) -> dict[Agent, Any]:
         return self._transitions.select(self._acting) if self._acting else {}
 
-    def _play_others(self, timestep: TimeStep, born: bool) -> Outcome:
+    def _play_others(self, timestep: TimeStep, born: bool) -> _OwnPart:
         """Plays on until the agent must act, or has finished and the closing turns are over."""
         own = self._absent
         finished = False
         while True:
             latest = None if finished else self._own_part(timestep)
             if latest is not None:
-                own = Outcome(latest.seen, own.reward + latest.reward, latest.discount)
+                own = _OwnPart(latest.seen, own.reward + latest.reward, latest.discount)
                 # In a parallel game, an agent that is not yet born is terminal too.
                 finished = own.seen.terminal and (born or self._sequential)
             moving = self._show_others(timestep)
@@ -100,13 +100,13 @@ class AgentView:
             action = actions.get(self._env.current_agent) if self._sequential else actions
             timestep = self._driver.step(action, only=self.agent)
 
-    def _own_part(self, timestep: TimeStep) -> Outcome | None:
+    def _own_part(self, timestep: TimeStep) -> _OwnPart | None:
         _, reward, discount, seen = timestep
         agent = self.agent
         if not self._sequential:
-            return Outcome(seen[agent], float(reward[agent]), float(discount[agent]))
+            return _OwnPart(seen[agent], float(reward[agent]), float(discount[agent]))
         ours = self._env.current_agent == agent
-        return Outcome(seen, float(reward), float(discount)) if ours else None
+        return _OwnPart(seen, float(reward), float(discount)) if ours else None
 
     def _show_others(self, timestep: TimeStep) -> bool:
         """Gives the opponents their part of a timestep. Returns whether the game awaits a move."""

@@ -18,7 +18,7 @@ from marl_wrappers.core.nests import take
 from marl_wrappers.core.reading import cast, read_one, reader_for
 from marl_wrappers.core.spaces import Space, batched_spec, box, spec_of, supported_space
 from marl_wrappers.core.types import Agent, EnvType, Nest, Options, Raw, Shape
-from marl_wrappers.stepping.batched.following import BatchedFollower, Report
+from marl_wrappers.stepping.batched.following import BatchedFollower, ReportType
 from marl_wrappers.stepping.batched.reports import Outcome
 from marl_wrappers.stepping.episode import AdapterType
 from marl_wrappers.stepping.forwarding import ForwardingAdapter, flagged, staying
@@ -32,7 +32,7 @@ class _Part:
     """One agent's columns of the state."""
 
     def __init__(self, agent: Agent, declared: Space, start: int) -> None:
-        space = supported_space(declared, f"{agent!r}'s observation space")
+        space = supported_space(declared, f"The observation space of agent {agent!r}")
         self._description = f"The observation of agent {agent!r}"
         self._spec = spec_of(space)
         self._flatten = Flattener(space)
@@ -155,7 +155,7 @@ class _BatchedState(_ObservedState, BatchedFollower):
         for part in self._parts.values():
             part.allocate((num_envs,))
 
-    def _amend(self, report: Report, outcome: Outcome) -> Report:
+    def _amend(self, report: ReportType, outcome: Outcome) -> ReportType:
         changed = self._moved | self._started
         self._has_played[self._started] = False
         if self._keep_all_agents:

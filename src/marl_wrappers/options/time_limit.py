@@ -13,7 +13,7 @@ from marl_wrappers.core.batched_adapter import (
 from marl_wrappers.core.kernels import any_in_row, any_true
 from marl_wrappers.core.nests import leaves
 from marl_wrappers.core.types import Agent, EnvType, Options, Raw
-from marl_wrappers.stepping.batched.following import BatchedFollower, Report
+from marl_wrappers.stepping.batched.following import BatchedFollower, ReportType
 from marl_wrappers.stepping.batched.reports import Outcome
 from marl_wrappers.stepping.episode import AdapterType
 from marl_wrappers.stepping.forwarding import ForwardingAdapter, flagged, staying
@@ -83,7 +83,7 @@ class _BatchedLimit(BatchedFollower):
         super().allocate(num_envs)
         self._steps = np.zeros(num_envs, np.int64)
 
-    def _amend(self, report: Report, outcome: Outcome) -> Report:
+    def _amend(self, report: ReportType, outcome: Outcome) -> ReportType:
         self._steps[self._started] = 0
         self._steps += self._moved
         reached = self._moved & (self._steps == self._limit) & ~any_in_row(outcome.staying)

@@ -113,7 +113,7 @@ class _Request:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Ledger:
+class _Books:
     """What must change together. It is replaced in one assignment, which Ctrl-C cannot split.
 
     Attributes:
@@ -216,7 +216,7 @@ class RayRolloutPool:
             answers = [slot.actor.describe.remote() for slot in self._slots]
             self._wait(answers, num_actors)
             self._names, statistics = self._get(answers)[0]
-            self._ledger = _Ledger(statistics, {}, {})
+            self._books = _Books(statistics, {}, {})
         except BaseException:
             self.close()
             raise
@@ -224,7 +224,7 @@ class RayRolloutPool:
     def sample(self) -> SampleBatch:
         """Gets one batch from every actor, and returns them joined, in the order of the actors."""
         self._check_running()
-        slots = [slot for slot in self._slots if slot not in self._ledger.delivered]
+        slots = [slot for slot in self._slots if slot not in self._books.delivered]
         self._ask(slots)
         # In a fixed order, so that merged statistics repeat under one seed. All are heard before
         # a failure is raised, or the next call would raise it again.
@@ -251,25 +251,25 @@ class RayRolloutPool:
         while remaining:
             self._check_running()
             self._keep_busy(remaining)
-            if not self._ledger.delivered:
-                busy = [slot for slot in self._turns if slot in self._ledger.requests]
+            if not self._books.delivered:
+                busy = [slot for slot in self._turns if slot in self._books.requests]
                 if (failure := self._receive(busy)) is not None:
                     raise failure
-            slot = next(iter(self._ledger.delivered))
+            slot = next(iter(self._books.delivered))
             self._turns = [*(each for each in self._turns if each is not slot), slot]
             remaining = remaining - 1
             self._keep_busy(remaining, leaving=slot)
             yield self._hand_out([slot])
 
     def _hand_out(self, slots: list[_ActorSlot]) -> SampleBatch:
-        before = self._ledger
+        before = self._books
         # A copy, since arrays in the object store are read-only and hold on to its memory.
         batch = SampleBatch.concatenate([before.delivered[slot] for slot in slots])
         try:
-            self._ledger = dataclasses.replace(before, delivered=_without(before.delivered, *slots))
+            self._books = dataclasses.replace(before, delivered=_without(before.delivered, *slots))
             return batch
         except KeyboardInterrupt:
-            self._ledger = before
+            self._books = before
             raise
 
     def set_policies(self, policies: Policies) -> None:
@@ -284,17 +284,17 @@ class RayRolloutPool:
 
     def state_dict(self) -> dict[str, Array]:
         """Returns a copy of the running statistics, merged from all batches received so far."""
-        return {key: value.copy() for key, value in self._ledger.statistics.items()}
+        return {key: value.copy() for key, value in self._books.statistics.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replaces the running statistics of all actors, from their next batch on."""
-        ledger = self._ledger
-        statistics = checked_state(state, like=ledger.statistics)
+        books = self._books
+        statistics = checked_state(state, like=books.statistics)
         requests = {
             slot: dataclasses.replace(request, loaded=None)
-            for slot, request in ledger.requests.items()
+            for slot, request in books.requests.items()
         }
-        self._ledger = _Ledger(statistics, requests, ledger.delivered)
+        self._books = _Books(statistics, requests, books.delivered)
 
     def close(self) -> None:
         """Closes the environments and ends the actors. Ray itself runs on."""
@@ -329,17 +329,17 @@ class RayRolloutPool:
 
     def _keep_busy(self, wanted: float, leaving: _ActorSlot | None = None) -> None:
         """Asks for the batches that are wanted. That of `leaving` counts as handed out."""
-        busy = (self._ledger.delivered.keys() - {leaving}) | self._ledger.requests.keys()
+        busy = (self._books.delivered.keys() - {leaving}) | self._books.requests.keys()
         idle = [slot for slot in self._turns if slot not in busy]
         self._ask(idle[: max(int(min(wanted, len(self._slots))) - len(busy), 0)])
 
     def _ask(self, slots: list[_ActorSlot]) -> None:
         """Notes each request before it is sent, so that Ctrl-C cannot orphan a batch."""
-        ledger = self._ledger
+        books = self._books
         for slot in slots:
-            if slot not in ledger.requests:
-                ledger.requests[slot] = _Request(next(self._request_numbers), ledger.statistics)
-            request = ledger.requests[slot]
+            if slot not in books.requests:
+                books.requests[slot] = _Request(next(self._request_numbers), books.statistics)
+            request = books.requests[slot]
             if request.answer is None:
                 sample = slot.actor.sample
                 request.answer = sample.remote(request.number, self._references, request.loaded)
@@ -353,7 +353,7 @@ class RayRolloutPool:
         errors = self._ray.exceptions
         while True:
             self._ask(slots)
-            requests = self._ledger.requests
+            requests = self._books.requests
             by_answer = {requests[slot].answer: slot for slot in slots}
             (answer,) = self._wait(list(by_answer), 1)
             slot = by_answer[answer]
@@ -373,18 +373,18 @@ class RayRolloutPool:
 
     def _take_in(self, slot: _ActorSlot, batch: SampleBatch, statistics: State) -> None:
         slot.deaths = 0
-        ledger = self._ledger
-        merged = ledger.statistics
-        if loaded := ledger.requests[slot].loaded:
+        books = self._books
+        merged = books.statistics
+        if loaded := books.requests[slot].loaded:
             merged = merge_statistics([merged, statistics], loaded)
-        self._ledger = _Ledger(
-            merged, _without(ledger.requests, slot), ledger.delivered | {slot: batch}
+        self._books = _Books(
+            merged, _without(books.requests, slot), books.delivered | {slot: batch}
         )
 
     def _replace(self, slot: _ActorSlot, cause: Exception) -> None:
         self._ray.kill(slot.actor)  # it may only be out of reach
         slot.actor = self._new_actor()
-        del self._ledger.requests[slot]
+        del self._books.requests[slot]
         slot.deaths = slot.deaths + 1
         if slot.deaths >= _MOST_DEATHS:
             raise WorkerError(

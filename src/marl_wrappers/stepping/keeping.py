@@ -16,7 +16,7 @@ from marl_wrappers.core.types import Agent, Nest, Options
 from marl_wrappers.stepping.batched.following import BatchedFollower
 from marl_wrappers.stepping.batched.reports import Outcome
 from marl_wrappers.stepping.episode import AdapterType, over_at_once, unknown_agent
-from marl_wrappers.stepping.forwarding import ForwardingAdapter, flagged
+from marl_wrappers.stepping.forwarding import ForwardingAdapter, flagged, staying
 
 
 def _first_action_only(space: Space) -> Nest:
@@ -58,7 +58,7 @@ class KeepingAdapter(_Keeping[ParallelAdapter], ParallelAdapter):
         terminated = flagged(step.terminations)
         truncated = flagged(step.truncations) - terminated
         before = self._playing
-        self._playing = frozenset(listed) - terminated - truncated
+        self._playing = frozenset(staying(step))
         real = self._playing or before
         observations = {}
         masks = {}

@@ -24,7 +24,7 @@ from marl_wrappers.testing.report import CheckResult
 from marl_wrappers.testing.steps import JointAction, Place
 from marl_wrappers.testing.subject import Subject
 from marl_wrappers.vector.channel import Channel
-from marl_wrappers.vector.memory import SharedMemory
+from marl_wrappers.vector.shared_memory import SharedMemory
 from marl_wrappers.vector.spawning import Process
 
 _CHECK_SECONDS = 0.2
@@ -141,9 +141,7 @@ def _serve(owner: Channel, _: mmap.mmap, pickled: bytes) -> None:
     told: Place | None = None
 
     def send(message: object) -> None:
-        owner.send(cloudpickle.dumps(message))
-        while not owner.has_sent_all():
-            owner.transfer(None)
+        owner.send_all(cloudpickle.dumps(message))
 
     def tell(place: Place | None) -> None:
         nonlocal told

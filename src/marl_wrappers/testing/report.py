@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from marl_wrappers.core.types import Agent
+from marl_wrappers.core.types import Agent, MaybeNone
 
 CheckStatus = Literal["passed", "failed", "warning", "skipped", "expected failure"]
 _ACTIONS_SHOWN = 12
@@ -24,12 +24,12 @@ class CheckResult:
         reason: Why it was skipped, or why it was expected to fail.
         expected: What should have been there.
         found: What was there.
-        fix: The likely way to put it right.
-        agent: Whose value it was.
-        step: After how many moves of the episode; 0 is the reset.
-        seed: What that episode was reset with.
+        fix: The likely way to fix it.
+        agent: The agent whose value was wrong.
+        step: The number of moves before the fault. It is 0 for a fault at the reset.
+        seed: The seed with which that episode was reset.
         actions: The moves that lead there, each as `{agent: action}`.
-        traceback: Of the exception, if there was one.
+        traceback: The traceback of the exception, if there was one.
         blocked_by: For a skip, the check whose failure is its cause.
         reproduction: Lines of Python that bring the finding back.
     """
@@ -43,7 +43,7 @@ class CheckResult:
     agent: Agent | None = None
     step: int | None = None
     seed: int | None = None
-    actions: list[dict[Agent, Any]] | None = dataclasses.field(default=None, repr=False)
+    actions: list[dict[Agent, Any]] | MaybeNone = dataclasses.field(default=None, repr=False)
     traceback: str | None = dataclasses.field(default=None, repr=False)
     _: dataclasses.KW_ONLY
     blocked_by: str | None = None
@@ -75,8 +75,8 @@ class Report:
 
     Attributes:
         environment: The id, or the factory's name.
-        seed: With `max_steps`, what repeats the whole run.
-        max_steps: The step budget.
+        seed: The seed of the checks. With the same `max_steps`, it repeats the whole run.
+        max_steps: The most moves in one run of play.
         results: A `CheckResult` for each check.
     """
 
@@ -97,12 +97,12 @@ class Report:
 
     @property
     def warnings(self) -> list[CheckResult]:
-        """What is often a mistake, but may be meant."""
+        """The checks that found something which is often a mistake, but may be meant."""
         return self._with("warning")
 
     @property
     def skipped(self) -> list[CheckResult]:
-        """The checks that could not be exercised."""
+        """The checks that had nothing to examine, or that another failure blocked."""
         return self._with("skipped")
 
     def to_dict(self) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from marl_wrappers.adapters.registry import parameters_of, resolve
 from marl_wrappers.core.errors import require, suggest
@@ -13,6 +13,9 @@ from marl_wrappers.testing.check import Check
 from marl_wrappers.testing.checks import BY_NAME, CHECKS
 from marl_wrappers.testing.report import CheckResult, Report, explanation
 from marl_wrappers.testing.session import Factory, Session, Settings
+
+if TYPE_CHECKING:
+    from pytest import MarkDecorator
 
 _MAX_STEPS = 1000
 _HANG_TIMEOUT = 60
@@ -90,7 +93,7 @@ def parametrize_with_checks(
     hang_timeout: float | None = _HANG_TIMEOUT,
     ids: Iterable[str] | Callable[[Any], str] | None = None,
     **make_options: Any,
-) -> Any:
+) -> "MarkDecorator":
     """Decorates `def test(factory, check): check(factory)`, with a pytest case for each check.
 
     `check(factory)` raises `AssertionError` on a failure, warns on a warning, and skips if it
@@ -140,7 +143,7 @@ def parametrize_with_checks(
         for factory, name in zip(factories, names, strict=True)
         for check in CHECKS
     ]
-    return pytest.mark.parametrize(("factory", "check"), cases)
+    return pytest.mark.parametrize(("factory", "check"), cases)  # type: ignore[no-any-return]
 
 
 def _split_keywords(

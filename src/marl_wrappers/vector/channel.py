@@ -40,6 +40,12 @@ class Channel:
         self._outgoing = (memoryview(b"".join([data[sum(written) :], header, body])), [])
         self._write()
 
+    def send_all(self, message: Any) -> None:
+        """Like `send`, but it waits without a deadline until all of the message has gone."""
+        self.send(message)
+        while not self.has_sent_all():
+            self.transfer(None)
+
     def has_sent_all(self) -> bool:
         data, written = self._outgoing
         return sum(written) == len(data)

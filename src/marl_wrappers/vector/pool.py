@@ -25,8 +25,8 @@ from marl_wrappers.core.step import Actions, ArrayStep
 from marl_wrappers.core.types import Agent, Infos, Nest, Options, Origin, Raw, Rows, Saved
 from marl_wrappers.vector.buffer import StepBuffer, bytes_per_step
 from marl_wrappers.vector.joined import RowRecipe
-from marl_wrappers.vector.memory import SharedMemory
 from marl_wrappers.vector.processes import Request, Worker, WorkerLostError, stop, wait
+from marl_wrappers.vector.shared_memory import SharedMemory
 from marl_wrappers.vector.worker import Share
 
 _SPIN_SECONDS = 0.005

@@ -19,7 +19,7 @@ from multiprocessing import connection, resource_tracker
 from typing import Any
 
 from marl_wrappers.vector.channel import Channel
-from marl_wrappers.vector.memory import SharedMemory
+from marl_wrappers.vector.shared_memory import SharedMemory
 
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import _main; _main()"
 _KILL_SECONDS = 5

@@ -10,7 +10,7 @@ from marl_wrappers.core.types import Options
 from marl_wrappers.stepping.batched.reports import Outcome, read_outcome
 from marl_wrappers.stepping.forwarding import ForwardingAdapter
 
-Report = TypeVar("Report", BatchedStep, BatchedTurn)
+ReportType = TypeVar("ReportType", BatchedStep, BatchedTurn)
 
 
 class BatchedFollower(ForwardingAdapter[Any], BatchedAdapter):
@@ -58,4 +58,4 @@ class BatchedFollower(ForwardingAdapter[Any], BatchedAdapter):
         return report
 
     @abc.abstractmethod
-    def _amend(self, report: Report, outcome: Outcome) -> Report: ...
+    def _amend(self, report: ReportType, outcome: Outcome) -> ReportType: ...
