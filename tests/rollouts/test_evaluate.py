@@ -159,7 +159,7 @@ def test_an_executor_is_treated_as_in_a_runs_evaluation():
 @pytest.mark.parametrize(
     ("players", "options", "message"),
     [
-        (dict.fromkeys("ab"), {}, "Give a policy_mapping_fn"),
+        (dict.fromkeys("ab"), {}, "Give a policy_mapping_fn.*rotate_seats=True"),
         (dict.fromkeys(["player", "spare"]), {}, r"No agent plays \['spare'\]"),
         (dict.fromkeys("abc"), {"rotate_seats": True}, "one player for each of the 2"),
         (dict.fromkeys("ab"), {"rotate_seats": True, "policy_mapping_fn": str}, "leave out"),

@@ -283,6 +283,16 @@ class Endless(Race):
 # Turn-based PettingZoo environments.
 
 
+@caught_by("time_limit_is_truncation")
+class TerminatesAfterSoManyMoves(Sticks):
+    max_steps = 5
+
+    def step(self, action):
+        super().step(action)
+        if action is not None and self.moves == self.max_steps:
+            self.terminations = dict.fromkeys(self.agents, True)
+
+
 @caught_by("observation_bounds")
 class LateOverflow(Sticks):
     def view(self, agent):
@@ -518,6 +528,27 @@ class ResetsItself(Climb):
         super().step(actions, rows)
         self.heights[self.over] = 0
         self.winds[self.over] /= 2
+
+
+@caught_by("final_observation_survives")
+class ResetsItselfToAnywhere(Climb):
+    """No entry of its first observation is fixed, and none lies outside the range of a start."""
+
+    def reset(self, rows, seeds, options):
+        super().reset(rows, seeds, options)
+        self.heights[rows] = seeds[rows, None] % 3
+
+    def step(self, actions, rows):
+        super().step(actions, rows)
+        self.winds[self.over] = (self.winds[self.over] + 0.5) % 1
+        self.heights[self.over] = 0
+
+
+@caught_by("rows_are_independent")
+class MovesEveryRow(Climb):
+    def step(self, actions, rows):
+        self.winds *= 0.9
+        super().step(actions, rows)
 
 
 @caught_by("snapshots_are_independent")

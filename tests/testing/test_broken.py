@@ -19,16 +19,14 @@ from tests.testing.games import (
 )
 
 WARNINGS = {check.name for check in CHECKS if check.warning}
+FLAG_WARNINGS = {"time_limit_is_truncation", "truncation_is_time_limit"}
 # Random play meets these faults first, as an exception or in another form.
 FIRST_SEEN_BY = {
     broken.MaskIgnoresWind: "plays_without_error",
     broken.MaskOffByOne: "plays_without_error",
     broken.ResetsOnce: "plays_without_error",
 }
-ALSO = {
-    broken.ShrinkingMask: {"observation_shape"},
-    broken.NeverRetires: {"rewards_accumulate"},
-}
+ALSO = {broken.ShrinkingMask: {"observation_shape"}}
 
 
 @pytest.mark.parametrize("factory", broken.BROKEN, ids=lambda factory: factory.__name__)
@@ -37,7 +35,8 @@ def test_fault_is_reported_once_by_its_check_and_its_lines_bring_it_back(factory
     report = check_environment(factory, max_steps=150)
     failed = {result.check for result in report.failures}
     if meant in WARNINGS:
-        assert meant in {result.check for result in report.warnings}, str(report)
+        warned = {result.check for result in report.warnings}
+        assert meant in warned and not warned >= FLAG_WARNINGS, str(report)
         assert report.passed, str(report)
     else:
         assert failed == {FIRST_SEEN_BY.get(factory, meant), *ALSO.get(factory, ())}, str(report)

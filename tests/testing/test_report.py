@@ -356,3 +356,21 @@ def test_a_seed_that_only_picks_one_of_two_starts_has_an_effect():
 
     for seed in range(8):
         assert reproduce(Endless, "seed_has_effect", seed=seed, max_steps=100).status == "passed"
+
+
+def test_the_replay_lines_work_in_the_script_that_defines_the_game(tmp_path):
+    script = """
+from marl_wrappers.testing import check_environment
+from tests.testing import broken
+class Mine(broken.ResetsWithoutInfos): ...
+(failure,) = check_environment(Mine, max_steps=5).failures
+assert failure.fix.startswith("Follow the traceback. reset()")
+print(failure.reproduction)
+exec(failure.reproduction)
+"""
+    root = Path(__file__).parents[2]
+    run = subprocess.run(
+        [sys.executable, "-c", script], cwd=root, capture_output=True, text=True, check=False
+    )
+    assert "# Run this where Mine is defined." in run.stdout
+    assert "AssertionError: FAILED plays_without_error" in run.stderr

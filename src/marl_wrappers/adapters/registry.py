@@ -6,6 +6,7 @@ import functools
 import importlib.metadata
 import importlib.util
 import inspect
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -245,6 +246,11 @@ def _is_factory(text: str) -> bool:
 
 def _import_factory(module: str, name: str) -> Raw:
     text = f"{module}:{name}" if name else module
+    if module.endswith(".py") and os.path.isfile(module):
+        raise ValueError(
+            f"{text!r} names a file. Write 'module:factory', without the .py, for a module that "
+            "Python can import, and the function or class in it that makes the environment."
+        )
     schemes = [*(backend.scheme for backend in _BUILT_IN if backend.scheme), *_plug_ins()]
     if not is_import_name(text):
         ids = known_ids()

@@ -34,7 +34,8 @@ def plot_runs(
         runs: Folders of experiments or of single runs, or `episodes.csv` files.
         output: Where to save the picture, in the format that its ending names.
         metric: A column of `episodes.csv`.
-        smooth: Each point is the mean of this many episodes: its own and those just before it.
+        smooth: Each point is the mean of this many episodes: its own and those just before it. An
+            evaluation of more episodes counts whole.
 
     Returns:
         The Matplotlib figure.
@@ -92,9 +93,9 @@ def _smoothed(points: np.ndarray, window: int) -> Curve:
     steps, values = points[np.argsort(points[:, 0], kind="stable")].T
     totals = np.append(0, values.cumsum())
     ends = np.arange(1, len(values) + 1)
-    starts = np.maximum(ends - window, 0)
+    # The episodes of one evaluation share a step, and all count for its one point.
+    starts = np.minimum(np.maximum(ends - window, 0), np.searchsorted(steps, steps))
     means = (totals[ends] - totals[starts]) / (ends - starts)
-    # The episodes of one evaluation share a step, and make one point.
     last = np.append(steps[1:] != steps[:-1], True)
     return steps[last], means[last]
 

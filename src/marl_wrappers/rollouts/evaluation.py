@@ -79,7 +79,7 @@ def evaluate(
     if rotate_seats:
         line_ups = _rotating(layout, list(named), policy_mapping_fn)
     else:
-        members = seating(layout, None if players is None else named, policy_mapping_fn)
+        members = _seating(layout, None if players is None else named, policy_mapping_fn)
         named = dict.fromkeys(members) if players is None else named
         if unseated := [name for name in named if name not in members]:
             raise ValueError(
@@ -96,6 +96,19 @@ def evaluate(
                 by_player[name].append(by_agent[agent])
             returns[episode] = [sum(own) / len(own) for own in by_player.values()]
     return score(list(named), returns)
+
+
+def _seating(
+    layout: Layout, named: dict[str, Any] | None, mapping: PolicyMapping
+) -> dict[str, list[Agent]]:
+    try:
+        return seating(layout, named, mapping)
+    except ValueError as error:
+        if mapping is not None:
+            raise
+        raise ValueError(
+            f"{error} Or name the players after agents or groups, or give rotate_seats=True."
+        ) from None
 
 
 def _rotating(layout: Layout, names: list[str], mapping: PolicyMapping) -> LineUps:

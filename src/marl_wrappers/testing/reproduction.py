@@ -72,5 +72,8 @@ def _source(value: Any, imports: set[str]) -> str:
     name = getattr(value, "__qualname__", "")
     if not name or getattr(sys.modules.get(module), name, None) is not value:
         raise _NoSourceError
+    if module == "__main__":  # a script cannot be imported without running it
+        imports.add(f"# Run this where {name} is defined.")
+        return name
     imports.add(f"import {module}")
     return f"{module}.{name}"

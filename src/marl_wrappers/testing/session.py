@@ -11,7 +11,7 @@ from typing import Any
 from marl_wrappers.core.errors import check_timeout, whole_number
 from marl_wrappers.factory import Recipe
 from marl_wrappers.testing.check import Check, Fault
-from marl_wrappers.testing.checks import BY_NAME, CHECKS, SPOIL_TIMESTEPS, THROUGH_LIBRARY
+from marl_wrappers.testing.checks import BY_NAME, CHECKS, EXPLAINED_BY
 from marl_wrappers.testing.exercising import exercise, finding
 from marl_wrappers.testing.isolation import IsolatedChecks
 from marl_wrappers.testing.report import CheckResult
@@ -101,7 +101,7 @@ class Session:
             if result.traceback and _origin(earlier) == _origin(result):
                 return _blocked(check, earlier.check, "it meets the same exception")
         for earlier in failures:
-            if check in THROUGH_LIBRARY and BY_NAME[earlier.check] in SPOIL_TIMESTEPS:
+            if BY_NAME[earlier.check] in EXPLAINED_BY.get(check, ()):
                 return _blocked(check, earlier.check, "it cannot pass until that is fixed")
         return None
 

@@ -19,10 +19,11 @@ _DEFINED = [
     for value in vars(module).values()
     if isinstance(value, Check)
 ]
-CHECKS = list(dict.fromkeys([lifecycle.loads, lifecycle.plays_without_error, *_DEFINED]))
+_FIRST = [lifecycle.loads, lifecycle.plays_without_error, lifecycle.lists_agents]
+CHECKS = list(dict.fromkeys([*_FIRST, *_DEFINED]))
 BY_NAME = {check.name: check for check in CHECKS}
 
-THROUGH_LIBRARY = {
+_THROUGH_LIBRARY = {
     lifecycle.reset_gives_first,
     lifecycle.actions_reach_backend,
     lifecycle.step_gives_mid,
@@ -32,8 +33,8 @@ THROUGH_LIBRARY = {
     lifecycle.loop_runs_several_episodes,
     lifecycle.wrappers_stack,
 }
-"""These play as a user does, so a failure among `SPOIL_TIMESTEPS` explains theirs."""
-SPOIL_TIMESTEPS = THROUGH_LIBRARY | {
+"""These play as a user does, so a failure among `_SPOIL_TIMESTEPS` explains theirs."""
+_SPOIL_TIMESTEPS = _THROUGH_LIBRARY | {
     lifecycle.plays_without_error,
     lifecycle.lists_agents,
     values.observation_shape,
@@ -47,3 +48,9 @@ SPOIL_TIMESTEPS = THROUGH_LIBRARY | {
     agents.gone_agents_not_asked,
     rewards.reward_finite,
 }
+EXPLAINED_BY = dict.fromkeys(_THROUGH_LIBRARY, _SPOIL_TIMESTEPS) | {
+    rewards.rewards_accumulate: {agents.agents_match_flags},
+    seeds.seed_repeats_when_reused: {lifecycle.lists_agents},
+    hints.truncation_is_time_limit: {seeds.seed_repeats_when_reused},
+}
+"""For some checks, the earlier ones whose failure is the likely cause of what they find."""

@@ -80,7 +80,7 @@ def seed_has_effect(subject: Subject) -> None:
     replayed = subject.replay(subject.probe(), episodes + more_starts, subject.seeds(1))
     if first_difference(replayed, ""):
         return
-    moves = sum(len(episode) - 1 for episode in episodes)
+    moves = sum(map(_moves, episodes))
     if moves < _FEWEST_MOVES:
         raise Skip("too few moves were played to tell")
     raise Fault("another seed to give other episodes", f"the same ones, over {moves} moves")
@@ -104,52 +104,77 @@ def time_limit_is_truncation(subject: Subject) -> None:
         raise Skip("the backend has no truncation")
     if not finished:
         raise Skip("no episode ended")
-    limit = max(map(_rounds, finished))
-    longest = [episode[-1] for episode in finished if _rounds(episode) == limit]
-    if any(step.truncated - step.terminated for step in longest):
-        return
-    attributes = inspect.getmembers_static(getattr(probe.backend, "unwrapped", probe.backend))
-    names = [
-        name
-        for name, value in attributes
-        if _LIMIT_NAME.search(name.lower()) and isinstance(value, Integral) and value == limit
-    ]
-    usual = len(longest) > max(1, len(finished) / 2) and limit >= _SHORTEST_UNNAMED_LIMIT
-    if names or usual:
-        found = f"termination after exactly {limit} steps in {len(longest)} of {len(finished)}"
-        found += f" episodes, and {names[0]} is {limit}" if names else " episodes"
-        place = longest[0].place
-        fix = f"{_TRUNCATE} From outside, make(..., backend_time_limit={place.number}) does it."
-        same_length = all(step.place.number == place.number for step in longest)
-        raise Fault(
-            "truncation at a time limit", found, place=place, fix=fix if same_length else None
-        )
+    backend = getattr(probe.backend, "unwrapped", probe.backend)
+    # A turn-based game may limit its rounds or its moves.
+    for length_of in (_rounds, _moves):
+        limit = max(map(length_of, finished))
+        longest = [episode for episode in finished if length_of(episode) == limit]
+        if _truncated(longest):
+            return
+        name = _attribute_with_limit(backend, limit)
+        usual = len(longest) > max(1, len(finished) / 2) and limit >= _SHORTEST_UNNAMED_LIMIT
+        # A game that a full board decides, such as Othello, has a usual length too.
+        if name or (usual and not _mostly_won(longest)):
+            if _truncates_its_own_ends(finished):
+                raise Skip("the two flags may be swapped, as truncation_is_time_limit says")
+            raise _terminated_on_time(longest, len(finished), limit, name)
     if len(finished) == 1:
         raise Skip("only one episode ended")
 
 
+def _attribute_with_limit(backend: object, limit: int) -> str | None:
+    for name, value in inspect.getmembers_static(backend):
+        if _LIMIT_NAME.search(name.lower()) and isinstance(value, Integral) and value == limit:
+            return name
+    return None
+
+
+def _terminated_on_time(
+    longest: list[RecordedEpisode], finished: int, limit: int, name: str | None
+) -> Fault:
+    found = f"termination after exactly {limit} steps in {len(longest)} of {finished} episodes"
+    place = longest[0][-1].place
+    fix = f"{_TRUNCATE} From outside, make(..., backend_time_limit={place.number}) does it."
+    same_length = all(_moves(episode) == place.number for episode in longest)
+    return Fault(
+        "truncation at a time limit",
+        f"{found}, and {name} is {limit}" if name else found,
+        place=place,
+        fix=fix if same_length else None,
+    )
+
+
 @check(
     "Return terminations before truncations. Truncate only when time runs out, since learners "
-    "bootstrap from a truncated end as if play went on.",
+    "bootstrap from a truncated end as if play went on. Start the clock again in reset().",
     warning=True,
 )
 def truncation_is_time_limit(subject: Subject) -> None:
-    cut = [each for each in subject.recording.finished if each[-1].truncated - each[-1].terminated]
-    if len(cut) < 2:
+    finished = subject.recording.finished
+    if len(_truncated(finished)) < 2:
         raise subject.stopped_by_crash() or Skip("fewer than two episodes were truncated")
+    if fault := _truncates_its_own_ends(finished):
+        raise fault
+
+
+def _truncated(episodes: list[RecordedEpisode]) -> list[RecordedEpisode]:
+    return [each for each in episodes if each[-1].truncated - each[-1].terminated]
+
+
+def _truncates_its_own_ends(finished: list[RecordedEpisode]) -> Fault | None:
+    cut = _truncated(finished)
     expected = "termination when the game itself ends"
     # A turn-based game may limit its moves or its rounds.
-    lengths = sorted({len(episode) - 1 for episode in cut})
+    lengths = sorted(set(map(_moves, cut)))
     if len(lengths) > 1 and len(set(map(_rounds, cut))) > 1:
         found = f"truncation at {len(lengths)} lengths, from {lengths[0]} to {lengths[-1]} moves"
-        raise Fault(expected, found, place=min(cut, key=len)[-1].place)
+        return Fault(expected, found, place=min(cut, key=len)[-1].place)
     won = list(filter(_decided_at_end, cut))
-    if len(won) >= _FEWEST_WINS and len(won) > len(cut) / 2:
-        last = won[0][-1]
-        found = (
-            f"truncation with a win, such as {last.earned}, in {len(won)} of {len(cut)} episodes"
-        )
-        raise Fault(expected, found, place=last.place)
+    if len(won) < _FEWEST_WINS or not _mostly_won(cut):
+        return None
+    last = won[0][-1]
+    found = f"truncation with a win, such as {last.earned}, in {len(won)} of {len(cut)} episodes"
+    return Fault(expected, found, place=last.place)
 
 
 def _decided_at_end(episode: RecordedEpisode) -> bool:
@@ -157,6 +182,14 @@ def _decided_at_end(episode: RecordedEpisode) -> bool:
     paid_earlier = any(any(step.earned.values()) for step in episode[:-1])
     last = episode[-1]
     return not paid_earlier and len({last.earned.get(agent, 0.0) for agent in last.before}) > 1
+
+
+def _mostly_won(episodes: list[RecordedEpisode]) -> bool:
+    return sum(map(_decided_at_end, episodes)) > len(episodes) / 2
+
+
+def _moves(episode: RecordedEpisode) -> int:
+    return len(episode) - 1
 
 
 def _rounds(episode: RecordedEpisode) -> int:

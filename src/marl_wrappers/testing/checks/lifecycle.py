@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -29,6 +30,10 @@ from marl_wrappers.wrappers.rewards import ClipReward
 from marl_wrappers.wrappers.standardize import StandardizeObservation, StandardizeReward
 
 _WRAPPED_MOVES = 10
+_MEND_RESET = (
+    "Follow the traceback. reset() must return what its interface prescribes, and set up each "
+    "agent anew, with its flags and rewards, also on an instance that has been used."
+)
 _SEE_ABOVE = "Fix the failures of the raw backend first. If there are none, look at the wrappers."
 
 
@@ -87,8 +92,9 @@ def loads(subject: Subject) -> None:
     "make(..., legal_actions_fn=...) gives masks without a change to the game."
 )
 def plays_without_error(subject: Subject) -> None:
-    if subject.recording.crash:
-        raise subject.recording.crash
+    if crash := subject.recording.crash:
+        at_reset = crash.place is not None and crash.place.number == 0
+        raise dataclasses.replace(crash, fix=_MEND_RESET) if at_reset else crash
     if all(len(episode) == 1 for episode in subject.episodes):
         raise Skip("no action could be taken")
 
