@@ -151,3 +151,11 @@ def test_a_backend_is_closed_when_it_lacks_the_form():
     with pytest.raises(ValueError, match="no parallel form"):
         mw.make(lambda: raw, env_type="parallel")
     assert raw.closes == 1
+
+
+@pytest.mark.parametrize("name", ["games.py", "games.py:Race"])
+def test_a_file_name_is_no_id(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "games.py").touch()
+    with pytest.raises(ValueError, match=r"without the \.py"):
+        mw.make(name)

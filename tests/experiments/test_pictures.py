@@ -100,3 +100,9 @@ def test_a_mistyped_run_gets_a_near_match(tmp_path):
     table(tmp_path / "first", "")
     with pytest.raises(ValueError, match=r"frist is not a run.*Did you mean .*first"):
         plot_runs(tmp_path / "frist")
+
+
+def test_an_evaluation_counts_whole_however_little_is_smoothed(tmp_path):
+    table(tmp_path / "run", "eval,1,10,0\neval,1,10,3\neval,1,10,9\neval,2,20,1\n")
+    (line,) = plot_runs(tmp_path / "run", smooth=2).axes[0].lines
+    assert line.get_xydata().tolist() == [[10, 4], [20, 5]]
