@@ -227,6 +227,15 @@ class ResetsOnce(Race):
         return super().reset(seed)
 
 
+@caught_by("lists_agents")
+class ListsAgentsOnce(Race):
+    def reset(self, seed=None, options=None):
+        used = hasattr(self, "agents")
+        result = super().reset(seed)
+        self.agents = [] if used else self.agents
+        return result
+
+
 @caught_by("observations_change")
 class Frozen(Race):
     def observe(self, agent):

@@ -19,8 +19,7 @@ _DEFINED = [
     for value in vars(module).values()
     if isinstance(value, Check)
 ]
-_FIRST = [lifecycle.loads, lifecycle.plays_without_error, lifecycle.lists_agents]
-CHECKS = list(dict.fromkeys([*_FIRST, *_DEFINED]))
+CHECKS = list(dict.fromkeys([lifecycle.loads, lifecycle.plays_without_error, *_DEFINED]))
 BY_NAME = {check.name: check for check in CHECKS}
 
 _THROUGH_LIBRARY = {
@@ -50,7 +49,6 @@ _SPOIL_TIMESTEPS = _THROUGH_LIBRARY | {
 }
 EXPLAINED_BY = dict.fromkeys(_THROUGH_LIBRARY, _SPOIL_TIMESTEPS) | {
     rewards.rewards_accumulate: {agents.agents_match_flags},
-    seeds.seed_repeats_when_reused: {lifecycle.lists_agents},
     hints.truncation_is_time_limit: {seeds.seed_repeats_when_reused},
 }
 """For some checks, the earlier ones whose failure is the likely cause of what they find."""

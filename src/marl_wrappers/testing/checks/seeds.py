@@ -25,6 +25,8 @@ def seed_repeats_when_fresh(subject: Subject) -> None:
 @check("Rebuild in reset() all that an episode changes: counters, lists, positions, generators.")
 def seed_repeats_when_reused(subject: Subject) -> None:
     episodes = subject.repeatable_episodes()
+    if not all(episode[0].movers for episode in episodes):
+        raise Skip("a reset leaves nobody to act", "lists_agents")
     # Backwards, each episode has another past than in the recording.
     reordered = episodes[::-1] if len(episodes) > 1 else episodes * 2
     _must_repeat(subject.replay(subject.probe(), reordered), "whatever the instance played before")
