@@ -18,13 +18,14 @@ SECTIONS = {
 def draw(rows: list[Row], path: str) -> None:
     from matplotlib.figure import Figure
 
-    speedups = [row for row in reversed(rows) if not row.cost]
-    figure = Figure(figsize=(10, 0.4 * len(speedups) + 1), layout="constrained")
+    speedups = sorted((row for row in rows if row.label), key=lambda row: row.ratio)
+    figure = Figure(figsize=(8, 0.5 * len(speedups) + 1), layout="constrained")
     axes = figure.subplots()
-    labels = [row.work.replace("`", "") for row in speedups]
-    bars = axes.barh(labels, [row.ratio - 1 for row in speedups], left=1)
+    bars = axes.barh([row.label for row in speedups], [row.ratio - 1 for row in speedups], left=1)
     axes.bar_label(bars, [f"{row.ratio:.1f}x" for row in speedups], padding=3)
-    axes.set(xscale="log", xlabel="times as fast as the peer", xlim=(0.8, 100))
+    axes.set(xscale="log", xlabel="times as fast (logarithmic scale)", xlim=(0.8, 60))
+    ticks = [1, 2, 5, 10, 20, 50]
+    axes.set_xticks(ticks, map(str, ticks))
     figure.savefig(path, dpi=90)
 
 

@@ -90,7 +90,8 @@ def stack_rows() -> Iterator[Row]:
     bare = episodes(NullEnv(), 100)
     times = race({"ours": our_stack(8), "SuperSuit": supersuit_stack(8), "bare": bare})
     work = "null, 8 agents, cast + normalise + reward lambda, against SuperSuit"
-    yield Row(work, times.ratio("SuperSuit", "ours"), 28, 38, times.microseconds())
+    label = "Three wrappers on a null environment\nagainst SuperSuit"
+    yield Row(work, times.ratio("SuperSuit", "ours"), 28, 38, times.microseconds(), label=label)
 
 
 def game_rows() -> Iterator[Row]:
@@ -100,7 +101,9 @@ def game_rows() -> Iterator[Row]:
         ratios[name] = times.ratio("peer", "ours")
     detail = ", ".join(f"{name} {ratio:.1f}x" for name, ratio in ratios.items())
     mean = statistics.geometric_mean(ratios.values())
-    yield Row("a move in 8 games, against `rl_environment`: geometric mean", mean, 3.3, 4, detail)
+    work = "a move in 8 games, against `rl_environment`: geometric mean"
+    label = "A move in 8 OpenSpiel games\nagainst rl_environment"
+    yield Row(work, mean, 3.3, 4, detail, label=label)
     worst = min(ratios, key=ratios.get)
     yield Row("the same: worst game", ratios[worst], 1.5, 2, worst)
 

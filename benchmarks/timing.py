@@ -17,7 +17,10 @@ Work = Callable[[], int]
 
 
 class Row(NamedTuple):
-    """One line of the report. `ratio` should be at least its targets, or at most if `cost`."""
+    """One line of the report. `ratio` should be at least its targets, or at most if `cost`.
+
+    A row that is a speed-up over another library has a `label`, which puts it in the chart.
+    """
 
     work: str
     ratio: float
@@ -25,6 +28,7 @@ class Row(NamedTuple):
     aim: float | None
     detail: str
     cost: bool = False
+    label: str = ""
 
 
 class Race(NamedTuple):

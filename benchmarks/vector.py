@@ -139,7 +139,8 @@ def parallel_rows() -> Iterator[Row]:
     for peer in PEERS:
         must, aim = {"SuperSuit": (6, 8), "PufferLib": (2, 4)}[peer]
         work = f"16 null, in process, against {peer}"
-        yield Row(work, times.ratio(peer, "ours"), must, aim, times.microseconds())
+        label = f"16 null environments\nagainst {peer}"
+        yield Row(work, times.ratio(peer, "ours"), must, aim, times.microseconds(), label=label)
     everyone = {"two bare loops": two_bare_loops, **everyone}
     times = contest(everyone, lambda: mw.make(SPREAD).environment, 25, 2)
     work = "16 simple_spread, 2 workers, against"
@@ -147,7 +148,8 @@ def parallel_rows() -> Iterator[Row]:
     ceiling = times.ratio("bare", "two bare loops")
     yield Row("the ceiling: two independent bare loops against one", ceiling, None, None, "")
     best = min(PEERS, key=lambda peer: times.ratio(peer, "ours"))
-    yield Row(f"{work} the best peer", times.ratio(best, "ours"), 1.15, None, best)
+    label = f"16 of simple_spread, 2 workers\nagainst {best}"
+    yield Row(f"{work} the best peer", times.ratio(best, "ours"), 1.15, None, best, label=label)
 
 
 def image_rows() -> Iterator[Row]:
@@ -158,7 +160,8 @@ def image_rows() -> Iterator[Row]:
         times = contest(racing, images, 100, workers)
         best = min(PEERS, key=lambda peer: times.ratio(peer, "ours"))
         work = f"16 null with 84x84x3 images, {where}, against the best peer ({best})"
-        yield Row(work, times.ratio(best, "ours"), None, None, times.microseconds())
+        label = f"16 null with images, {where}\nagainst {best}"
+        yield Row(work, times.ratio(best, "ours"), None, None, times.microseconds(), label=label)
 
 
 def connect_four_rows() -> Iterator[Row]:
@@ -183,7 +186,8 @@ def connect_four_rows() -> Iterator[Row]:
 
     times = race({"ours": our_step, "SyncVectorEnv": peer_step})
     work = "256 games of connect_four, in process, against `SyncVectorEnv`"
-    yield Row(work, times.ratio("SyncVectorEnv", "ours"), 8, 12, times.microseconds())
+    label = "256 games of Connect Four\nagainst SyncVectorEnv"
+    yield Row(work, times.ratio("SyncVectorEnv", "ours"), 8, 12, times.microseconds(), label=label)
 
 
 PARTS = parallel_rows, image_rows, connect_four_rows
