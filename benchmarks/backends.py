@@ -17,6 +17,14 @@ GAMES = {
         "OpenSpiel": ("openspiel:connect_four", {}),
         "Pgx": ("pgx:connect_four", {}),
     },
+    "Go, 9x9": {
+        "OpenSpiel": ("openspiel:go", {"board_size": 9}),
+        "Pgx": ("pgx:go_9x9", {}),
+    },
+    "chess": {
+        "OpenSpiel": ("openspiel:chess", {}),
+        "Pgx": ("pgx:chess", {}),
+    },
     "simple_spread": {
         "mpe2": ("pettingzoo:mpe/simple_spread-v4", {}),
         "JaxMARL": ("jaxmarl:MPE_simple_spread_v3", {}),
