@@ -129,3 +129,24 @@ def test_a_wrapper_in_the_options_gets_our_environment_from_the_start():
             super().__init__(env)
 
     assert list(mw.wrap(Fixed(), env_preprocess_wrappers=[(Curious, None)]).known) == ["agent"]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda env: env.reset(),
+        lambda env: env.reset(seed=0),
+        lambda env: env.step(0),
+        lambda env: env.possible_agents,
+        lambda env: env.observation_spec(),
+        mw.FlattenObservation,
+        lambda env: mw.make_loop(env, mw.RandomExecutor(env)),
+    ],
+)
+def test_a_wrapper_that_skips_the_init_of_its_base_is_told_so(use):
+    class Forgetful(mw.RewardWrapper):
+        def __init__(self, env):
+            self.env = env
+
+    with pytest.raises(AttributeError, match=r"Forgetful .* Call super\(\).__init__\(env\)"):
+        use(Forgetful(mw.make("openspiel:tic_tac_toe")))

@@ -32,6 +32,16 @@ class _SeededGenerator:
         return stack.status.generator(len(stack.wrappers))
 
 
+class _SetByInit:
+    """Stands in for an attribute until `Wrapper.__init__` sets it, to say why it is missing."""
+
+    def __get__(self, wrapper: "Wrapper | None", owner: type) -> Any:
+        raise AttributeError(
+            f"{owner.__name__} is not set up. Call super().__init__(env) in its __init__, before "
+            "anything uses the wrapper."
+        )
+
+
 class Wrapper(Environment):
     """The base class of all wrappers: an environment around another one.
 
@@ -54,6 +64,8 @@ class Wrapper(Environment):
     """
 
     rng = _SeededGenerator()
+    _stack = cast(Any, _SetByInit())
+    _timestep_format = cast(Any, _SetByInit())
     _arguments: str
     __settings: WrapperSettings  # under a name that no subclass can have
 
