@@ -22,6 +22,11 @@ def test_no_false_alarm(factory, check):
     assert reproduce(factory, check, max_steps=20).status == "passed"
 
 
+def test_an_empty_deck_is_no_time_limit():
+    result = reproduce("pgx:sparrow_mahjong", "time_limit_is_truncation", max_steps=150)
+    assert result.status == "passed"
+
+
 def test_instances_share_what_jax_compiles_and_its_settings_are_put_back():
     events = []
     jax.monitoring.register_event_listener(lambda event, **_: events.append(event))

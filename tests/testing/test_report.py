@@ -118,6 +118,46 @@ def test_time_limit_is_seen_although_agents_never_leave():
     assert "max_cycles is 4" in result.found
 
 
+class DrawsAfterTwelveMoves(Sticks):
+    """Nobody takes the last stick, and no attribute names the length."""
+
+    def take(self, count):
+        self.pile = max(self.pile - count, 0) or self.new_pile()
+
+    def step(self, action):
+        super().step(action)
+        if action is not None and self.moves == 12:
+            self.terminations = dict.fromkeys(self.agents, True)
+
+
+class DrawsAtNamedLimit(DrawsAfterTwelveMoves):
+    max_steps = 12
+
+
+class AllowsAllForTwelveMoves(DrawsAfterTwelveMoves):
+    def mask(self, agent):
+        return np.ones(3, np.int8)
+
+
+class PaysForTwelveMoves(DrawsAfterTwelveMoves):
+    def take(self, count):
+        super().take(count)
+        self.rewards[self.agent_selection] = 1.0
+
+
+@pytest.mark.parametrize(
+    ("game", "status"),
+    [
+        (DrawsAfterTwelveMoves, "passed"),
+        (DrawsAtNamedLimit, "warning"),
+        (AllowsAllForTwelveMoves, "warning"),
+        (PaysForTwelveMoves, "warning"),
+    ],
+)
+def test_a_draw_by_the_rules_is_no_time_limit(game, status):
+    assert results_of(game)["time_limit_is_truncation"].status == status
+
+
 def legal_moves(game, agent):
     return Race.mask(game, agent) if isinstance(game, Race) else Sticks.mask(game, agent)
 

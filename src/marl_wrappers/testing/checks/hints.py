@@ -113,8 +113,9 @@ def time_limit_is_truncation(subject: Subject) -> None:
             return
         name = _attribute_with_limit(backend, limit)
         usual = len(longest) > max(1, len(finished) / 2) and limit >= _SHORTEST_UNNAMED_LIMIT
-        # A game that a full board decides, such as Othello, has a usual length too.
-        if name or (usual and not _mostly_won(longest)):
+        # A game that ends with a full board or an empty deck has a usual length too.
+        by_rule = _mostly_won(longest) or all(map(_is_draw, longest))
+        if name or (usual and not by_rule):
             if _truncates_its_own_ends(finished):
                 raise Skip("the two flags may be swapped, as truncation_is_time_limit says")
             raise _terminated_on_time(longest, len(finished), limit, name)
@@ -186,6 +187,17 @@ def _decided_at_end(episode: RecordedEpisode) -> bool:
 
 def _mostly_won(episodes: list[RecordedEpisode]) -> bool:
     return sum(map(_decided_at_end, episodes)) > len(episodes) / 2
+
+
+def _is_draw(episode: RecordedEpisode) -> bool:
+    """Whether it looks like a drawn board or card game: turns, changing masks, and no payment."""
+    paid = any(any(step.earned.values()) for step in episode)
+    masks = defaultdict(set)
+    for step in episode[:-1]:
+        for agent in step.movers:
+            masks[agent].add(step.fingerprints.get(("action mask", agent)))
+    masks_change = any(len(seen) > 1 for seen in masks.values())
+    return episode[0].probe.layout.sequential and masks_change and not paid
 
 
 def _moves(episode: RecordedEpisode) -> int:
