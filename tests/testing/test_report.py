@@ -130,6 +130,13 @@ class DrawsAfterTwelveMoves(Sticks):
             self.terminations = dict.fromkeys(self.agents, True)
 
 
+class SometimesWinsOnTwelfthMove(DrawsAfterTwelveMoves):
+    def take(self, count):
+        super().take(count)
+        if self.moves == 11 and count == 2:
+            self.rewards = self.payments(self.agents[0], self.agents[1:])
+
+
 class DrawsAtNamedLimit(DrawsAfterTwelveMoves):
     max_steps = 12
 
@@ -149,13 +156,14 @@ class PaysForTwelveMoves(DrawsAfterTwelveMoves):
     ("game", "status"),
     [
         (DrawsAfterTwelveMoves, "passed"),
+        (SometimesWinsOnTwelfthMove, "passed"),
         (DrawsAtNamedLimit, "warning"),
         (AllowsAllForTwelveMoves, "warning"),
         (PaysForTwelveMoves, "warning"),
     ],
 )
 def test_a_draw_by_the_rules_is_no_time_limit(game, status):
-    assert results_of(game)["time_limit_is_truncation"].status == status
+    assert results_of(game, max_steps=240)["time_limit_is_truncation"].status == status
 
 
 def legal_moves(game, agent):

@@ -114,8 +114,8 @@ def time_limit_is_truncation(subject: Subject) -> None:
         name = _attribute_with_limit(backend, limit)
         usual = len(longest) > max(1, len(finished) / 2) and limit >= _SHORTEST_UNNAMED_LIMIT
         # A game that ends with a full board or an empty deck has a usual length too.
-        by_rule = _mostly_won(longest) or all(map(_is_draw, longest))
-        if name or (usual and not by_rule):
+        by_rule = sum(_decided_at_end(each) or _is_draw(each) for each in longest)
+        if name or (usual and by_rule <= len(longest) / 2):
             if _truncates_its_own_ends(finished):
                 raise Skip("the two flags may be swapped, as truncation_is_time_limit says")
             raise _terminated_on_time(longest, len(finished), limit, name)
@@ -171,7 +171,7 @@ def _truncates_its_own_ends(finished: list[RecordedEpisode]) -> Fault | None:
         found = f"truncation at {len(lengths)} lengths, from {lengths[0]} to {lengths[-1]} moves"
         return Fault(expected, found, place=min(cut, key=len)[-1].place)
     won = list(filter(_decided_at_end, cut))
-    if len(won) < _FEWEST_WINS or not _mostly_won(cut):
+    if len(won) < _FEWEST_WINS or len(won) <= len(cut) / 2:
         return None
     last = won[0][-1]
     found = f"truncation with a win, such as {last.earned}, in {len(won)} of {len(cut)} episodes"
@@ -183,10 +183,6 @@ def _decided_at_end(episode: RecordedEpisode) -> bool:
     paid_earlier = any(any(step.earned.values()) for step in episode[:-1])
     last = episode[-1]
     return not paid_earlier and len({last.earned.get(agent, 0.0) for agent in last.before}) > 1
-
-
-def _mostly_won(episodes: list[RecordedEpisode]) -> bool:
-    return sum(map(_decided_at_end, episodes)) > len(episodes) / 2
 
 
 def _is_draw(episode: RecordedEpisode) -> bool:
