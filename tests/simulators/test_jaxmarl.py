@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -43,6 +44,37 @@ def test_a_true_end_on_the_last_step_is_a_termination(riddle):
     timestep = riddle.step({"agent": wait})
     assert timestep.last().all()
     assert timestep.discount["agent"][:, 0].tolist() == [0, 0, 1, 1, 1, 1]
+
+
+class Tightrope(jaxmarl.environments.multi_agent_env.MultiAgentEnv):
+    """It ends as MABrax does, which needs Brax: by a fall, or on time with an info that says so."""
+
+    episode_length = 3
+
+    def __init__(self):
+        super().__init__(1)
+        self.agents = ["walker"]
+        self.observation_spaces = {"walker": jaxmarl.environments.spaces.Box(0, 3, (1,))}
+        self.action_spaces = {"walker": jaxmarl.environments.spaces.Discrete(2)}
+
+    def reset(self, key):
+        return {"walker": jnp.zeros(1)}, jnp.zeros(())
+
+    def step_env(self, key, time, actions):
+        time += 1
+        fell, late = actions["walker"] == 1, time >= self.episode_length
+        dones = dict.fromkeys(["walker", "__all__"], fell | late)
+        infos = {"truncation": jnp.float32(late & ~fell)}
+        return {"walker": time[None]}, time, {"walker": jnp.ones(())}, dones, infos
+
+
+def test_the_truncation_that_brax_reports_is_heeded():
+    with mw.make_vector(Tightrope, 2) as venv:
+        venv.reset(seed=0)
+        for actions in ([[0], [0]], [[0], [0]], [[0], [1]]):
+            timestep = venv.step({"walker": np.array(actions)})
+        assert timestep.last().tolist() == [True, True]
+        assert of_agent(venv, timestep.discount, "walker").tolist() == [1, 0]
 
 
 def test_smax_has_masks_and_a_state_and_pays_dead_units():

@@ -24,6 +24,7 @@ with silenced():
     import jaxmarl
 
 _WORLD_STATE = "world_state"
+_BRAX_TRUNCATION = "truncation"
 
 
 def known_ids() -> list[str]:
@@ -156,6 +157,8 @@ class JaxMarlAdapter(BatchedParallelAdapter):
                 lambda: self._finished(step(keys, _with_clock_at_zero(frame.state), actions)[3]),
                 lambda: finished,
             )
+        elif hasattr(self.environment, "episode_length") and _BRAX_TRUNCATION in infos:
+            terminated = finished & ~infos[_BRAX_TRUNCATION].reshape(-1, 1).astype(bool)
         return _Frame(state, seen, self._table(rewards), terminated, finished & ~terminated, infos)
 
     def _show(self, frame: _Frame, rests: Raw) -> Nest:
