@@ -32,13 +32,21 @@ class _SeededGenerator:
         return stack.status.generator(len(stack.wrappers))
 
 
-class _SetByInit:
-    """Stands in for an attribute until `Wrapper.__init__` sets it, to say why it is missing."""
+class _NotSetUp:
+    """Stands in for what `Wrapper.__init__` sets, to say why it is missing.
 
-    def __get__(self, wrapper: "Wrapper | None", owner: type) -> Any:
+    It is put on the instance, since a descriptor on the class would slow down every step.
+    """
+
+    _wrapper_name = ""
+
+    def __init__(self, wrapper_name: str) -> None:
+        self._wrapper_name = wrapper_name
+
+    def __getattr__(self, name: str) -> Any:
         raise AttributeError(
-            f"{owner.__name__} is not set up. Call super().__init__(env) in its __init__, before "
-            "anything uses the wrapper."
+            f"{self._wrapper_name} is not set up. Call super().__init__(env) in its __init__, "
+            "before anything uses the wrapper."
         )
 
 
@@ -64,13 +72,12 @@ class Wrapper(Environment):
     """
 
     rng = _SeededGenerator()
-    _stack = cast(Any, _SetByInit())
-    _timestep_format = cast(Any, _SetByInit())
     _arguments: str
     __settings: WrapperSettings  # under a name that no subclass can have
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         wrapper = super().__new__(cls)
+        wrapper._stack = wrapper._timestep_format = cast(Any, _NotSetUp(cls.__name__))
         shown = [reprlib.repr(value) for value in args[1:]]
         shown += [f"{key}={reprlib.repr(value)}" for key, value in kwargs.items() if key != "env"]
         wrapper._arguments = "".join(f", {text}" for text in shown)
