@@ -180,20 +180,24 @@ def _truncates_its_own_ends(finished: list[RecordedEpisode]) -> Fault | None:
 
 def _decided_at_end(episode: RecordedEpisode) -> bool:
     """Whether only the last step pays, and pays one agent more than another."""
-    paid_earlier = any(any(step.earned.values()) for step in episode[:-1])
     last = episode[-1]
-    return not paid_earlier and len({last.earned.get(agent, 0.0) for agent in last.before}) > 1
+    returns = {last.earned.get(agent, 0.0) for agent in last.before}
+    return len(returns) > 1 and not _anyone_paid(episode[:-1])
 
 
 def _is_draw(episode: RecordedEpisode) -> bool:
     """Whether it looks like a drawn board or card game: turns, changing masks, and no payment."""
-    paid = any(any(step.earned.values()) for step in episode)
+    if not episode[0].probe.layout.sequential or _anyone_paid(episode):
+        return False
     masks = defaultdict(set)
     for step in episode[:-1]:
         for agent in step.movers:
             masks[agent].add(step.fingerprints.get(("action mask", agent)))
-    masks_change = any(len(seen) > 1 for seen in masks.values())
-    return episode[0].probe.layout.sequential and masks_change and not paid
+    return any(len(seen) > 1 for seen in masks.values())
+
+
+def _anyone_paid(steps: RecordedEpisode) -> bool:
+    return any(any(step.earned.values()) for step in steps)
 
 
 def _moves(episode: RecordedEpisode) -> int:
