@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 import marl_wrappers as mw
@@ -18,13 +17,9 @@ from marl_wrappers.testing import check_environment, parametrize_with_checks, re
 from marl_wrappers.testing.checks import CHECKS
 from tests.testing import broken
 from tests.testing.games import Drift, Race, Sticks
+from tests.testing.results import results_of
 
 ROOT = Path(__file__).parents[2]
-
-
-def results_of(factory, **options):
-    report = check_environment(factory, **{"max_steps": 60, **options})
-    return {result.check: result for result in report.results}
 
 
 def test_failure_says_where_what_and_how_to_replay():
@@ -110,60 +105,6 @@ def test_lines_carry_partials_wrappers_and_the_backends_own_seed():
     assert reproduce(Race, "agents_are_possible", max_steps=9).status == "passed"
     with pytest.raises(ValueError, match="Did you mean 'mask_size'"):
         reproduce(Race, "mask_sise")
-
-
-def test_time_limit_is_seen_although_agents_never_leave():
-    result = results_of(broken.StaysAndTerminatesOnTime)["time_limit_is_truncation"]
-    assert result.status == "warning"
-    assert "max_cycles is 4" in result.found
-
-
-class DrawsAfterTwelveMoves(Sticks):
-    """Nobody takes the last stick, and no attribute names the length."""
-
-    def take(self, count):
-        self.pile = max(self.pile - count, 0) or self.new_pile()
-
-    def step(self, action):
-        super().step(action)
-        if action is not None and self.moves == 12:
-            self.terminations = dict.fromkeys(self.agents, True)
-
-
-class SometimesWinsOnTwelfthMove(DrawsAfterTwelveMoves):
-    def take(self, count):
-        super().take(count)
-        if self.moves == 11 and count == 2:
-            self.rewards = self.payments(self.agents[0], self.agents[1:])
-
-
-class DrawsAtNamedLimit(DrawsAfterTwelveMoves):
-    max_steps = 12
-
-
-class AllowsAllForTwelveMoves(DrawsAfterTwelveMoves):
-    def mask(self, agent):
-        return np.ones(3, np.int8)
-
-
-class PaysForTwelveMoves(DrawsAfterTwelveMoves):
-    def take(self, count):
-        super().take(count)
-        self.rewards[self.agent_selection] = 1.0
-
-
-@pytest.mark.parametrize(
-    ("game", "status"),
-    [
-        (DrawsAfterTwelveMoves, "passed"),
-        (SometimesWinsOnTwelfthMove, "passed"),
-        (DrawsAtNamedLimit, "warning"),
-        (AllowsAllForTwelveMoves, "warning"),
-        (PaysForTwelveMoves, "warning"),
-    ],
-)
-def test_a_draw_by_the_rules_is_no_time_limit(game, status):
-    assert results_of(game, max_steps=240)["time_limit_is_truncation"].status == status
 
 
 def legal_moves(game, agent):
@@ -388,22 +329,6 @@ def test_a_factory_receives_its_own_keywords_that_are_named_like_ours():
     factory, check = parametrize_with_checks([game], ids=("red", "blue")).args[1][0].values
     check(factory)
     assert received == {(None, None, ("red", "blue"))}
-
-
-def test_a_seed_that_only_picks_one_of_two_starts_has_an_effect():
-    class Endless(mw.ParallelAdapter):
-        def __init__(self):
-            super().__init__({"a": spaces.Discrete(2)}, {"a": spaces.Discrete(2)})
-
-        def reset(self, seed, options):
-            self.side = np.random.default_rng(seed).integers(2)
-            return self.step({})
-
-        def step(self, actions):
-            return mw.JointStep({"a": self.side})
-
-    for seed in range(8):
-        assert reproduce(Endless, "seed_has_effect", seed=seed, max_steps=100).status == "passed"
 
 
 def test_the_replay_lines_work_in_the_script_that_defines_the_game(tmp_path):
