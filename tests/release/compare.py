@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-RELEASE = "5c8a852"
+RELEASE = "be8adea"
 ROOT = Path(__file__).parents[2]
 
 
