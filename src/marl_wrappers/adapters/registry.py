@@ -67,10 +67,11 @@ _OPENSPIEL = Backend(
     recognises=lambda env: _is_game(env) or _is_rl_environment(env),
     adapt=_later("adapters.openspiel:adapt"),
     options=["observation_type"],
-    probe=_later("testing.probes:openspiel_probe"),
+    probe=_later("testing.probes:OpenSpielProbe"),
     always_check_masks=True,  # an illegal move can crash the interpreter
     continues_random_stream=True,
     exact_arrays=True,
+    tells_time_limits=True,  # its games have none: every end is a rule
     stateless=True,
 )
 _PETTINGZOO = Backend(
@@ -97,6 +98,7 @@ _GYMNASIUM = Backend(
     adapt=_later("adapters.gymnasium:GymAdapter"),
     options=["multi_agent"],
     probe=_later("testing.probes:GymProbe"),
+    keeps_agents=True,  # a list has an entry for every agent on every step
 )
 _GYM = dataclasses.replace(
     _GYMNASIUM,
@@ -110,6 +112,7 @@ _UNITY = Backend(
     adapt=_later("adapters.unity:UnityAdapter"),
     options=["max_agents", "max_steps"],
     revives_agents=True,
+    tells_time_limits=True,
 )
 _LIKE_PETTINGZOO = dataclasses.replace(
     _PETTINGZOO, scheme=None, recognises=lambda env: _has_spaces(env, as_methods=True)
@@ -127,6 +130,7 @@ _SMAC = Backend(
     recognises=_later("adapters.smac:recognises"),
     adapt=_later("adapters.smac:SMACAdapter"),
     probe=_later("testing.probes:SMACProbe"),
+    tells_time_limits=True,
 )
 _DM_ENV = Backend(
     recognises=_later("adapters.dm_env:recognises"),
@@ -136,7 +140,7 @@ _DM_ENV = Backend(
 )
 
 
-def _simulator(package: str, base_module: str, base: str, stateless: bool) -> Backend:
+def _simulator(package: str, base_module: str, base: str, **traits: Any) -> Backend:
     """A batched simulator. Its package, its extra, its scheme and our module have one name."""
     ids = _later(f"adapters.{package}:known_ids")
     return Backend(
@@ -145,7 +149,7 @@ def _simulator(package: str, base_module: str, base: str, stateless: bool) -> Ba
         ids=lambda: ids() if importlib.util.find_spec(package) else (),
         recognises=_instance_of(base_module, base),
         adapt=_later(f"adapters.{package}:adapt"),
-        stateless=stateless,
+        **traits,
     )
 
 
@@ -155,9 +159,15 @@ _BY_CLASS = (
     _OPENSPIEL,
     _CONTINUING_EXPORT,
     _PETTINGZOO,
-    _simulator("jaxmarl", "jaxmarl.environments.multi_agent_env", "MultiAgentEnv", True),
-    _simulator("pgx", "pgx.core", "Env", True),
-    _simulator("vmas", "vmas.simulator.environment.environment", "Environment", False),
+    _simulator(
+        "jaxmarl",
+        "jaxmarl.environments.multi_agent_env",
+        "MultiAgentEnv",
+        stateless=True,
+        keeps_agents=True,
+    ),
+    _simulator("pgx", "pgx.core", "Env", stateless=True),
+    _simulator("vmas", "vmas.simulator.environment.environment", "Environment"),
 )
 # The first three often have Gym's base class too.
 _BY_METHODS = (_LIKE_PETTINGZOO, _RLLIB, _SMAC, _GYMNASIUM, _GYM, _UNITY, _DM_ENV, _LIKE_GYM)

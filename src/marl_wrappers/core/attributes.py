@@ -12,7 +12,7 @@ Visit = Callable[[Raw], Any]
 _MISSING = object()
 
 
-def _wrapped(backend: Raw) -> Iterator[Raw]:
+def levels_of(backend: Raw) -> Iterator[Raw]:
     """A backend and all that it wraps, from the outermost in."""
     seen = set()
     while backend is not None and id(backend) not in seen:
@@ -29,7 +29,7 @@ def _owns(candidate: Raw, name: str) -> bool:
 
 def _owner(backend: Raw, name: str) -> Raw:
     """The outermost that owns the name, or else the innermost that makes it up, or None."""
-    chain = list(_wrapped(backend))
+    chain = list(levels_of(backend))
     for candidate in chain:
         if _owns(candidate, name):
             return candidate

@@ -29,6 +29,10 @@ class Backend:
         revives_agents: Set it if an agent can start several lives in one episode.
         exact_arrays: Set it if a turn-based adapter gives masks and `Box` observations as
             contiguous arrays of their exact shape and dtype. They are then copied without a check.
+        keeps_agents: Set it if its convention steps and pays every agent until the episode ends.
+            `keep_all_agents` is then True by default.
+        tells_time_limits: Set it if the adapter never reports a time limit as termination. The
+            environment is then not copied to test that.
         stateless: Set it if the object holds no episode. The rows of a vector may then share one.
     """
 
@@ -43,4 +47,6 @@ class Backend:
     continues_random_stream: bool = False
     revives_agents: bool = False
     exact_arrays: bool = False
+    keeps_agents: bool = False
+    tells_time_limits: bool = False
     stateless: bool = False

@@ -6,6 +6,7 @@ import random
 import sys
 import types
 from collections.abc import Sequence
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import cloudpickle
@@ -62,6 +63,27 @@ class AttributeCopy:
             vars(owner).update(own)
 
 
+class SeparateCopy:
+    """A value and all that it leads to, from which copies are built that share only code with it.
+
+    Raises:
+        TypeError: Something cannot be copied, or dropping its copy could harm the original.
+    """
+
+    def __init__(self, value: Raw) -> None:
+        file = io.BytesIO()
+        pickler = _HarmlessPickler(file, ())
+        try:
+            pickler.dump(value)
+        except Exception as error:
+            raise TypeError(f"it cannot be copied: {error}") from error
+        self._bytes = file.getvalue()
+        self._code = pickler.code
+
+    def build(self) -> Raw:
+        return _Unpickler(io.BytesIO(self._bytes), self._code).load()
+
+
 def _reseed(generators: list[Raw], seed: int) -> None:
     seeds = np.random.SeedSequence(seed).generate_state(len(generators)).tolist()
     for generator, own in zip(generators, seeds, strict=True):
@@ -103,6 +125,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
+class _HarmlessPickler(_Pickler):
+    def reducer_override(self, value: Raw) -> Any:
+        # Sockets and locks refuse by themselves.
+        if hasattr(type(value), "__del__") or isinstance(value, BaseProcess):
+            raise TypeError(f"its {type(value).__name__} may own something outside itself")
+        return super().reducer_override(value)
+
+
 class _Unpickler(pickle.Unpickler):
     def __init__(self, file: io.BytesIO, left_out: list[Raw]) -> None:
         super().__init__(file)
@@ -113,9 +143,9 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _is_code(value: Raw) -> bool:
-    """A closure is not just code, since it may hold a part of the game."""
+    """A closure or a default argument may hold a part of the game, so it is not just code."""
     if isinstance(value, types.FunctionType):
-        return not value.__closure__
+        return not (value.__closure__ or value.__defaults__ or value.__kwdefaults__)
     return isinstance(value, (type, types.ModuleType))
 
 

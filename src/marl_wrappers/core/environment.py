@@ -73,7 +73,7 @@ class Environment(_Base):
         try:
             if seed is not None:
                 self._stack.finish_sent_step()
-                self._stack.seed(row_seeds(seed, self.num_envs))
+                self._stack.seed(_row_seeds(self, seed))
             return self._timestep_format.timestep(self._stack.reset(options))
         except KeyboardInterrupt:
             self._stack.abandon()
@@ -141,7 +141,7 @@ class Environment(_Base):
     def seed(self, seed: Seeds) -> None:
         """Seeds the next episode, whether `reset` or `step` starts it, and all later ones."""
         self._stack.check_idle()
-        self._stack.seed(row_seeds(seed, self.num_envs))
+        self._stack.seed(_row_seeds(self, seed))
 
     def render(self) -> Any:
         """Returns the backend's picture or text, according to its `render_mode`."""
@@ -175,7 +175,7 @@ class Environment(_Base):
         stack = self._stack
         stack.check_idle()
         check_origin(snapshot, self.__origin)
-        seeds = None if seed is None else row_seeds(seed, self.num_envs)
+        seeds = None if seed is None else _row_seeds(self, seed)
         try:
             stack.restore(snapshot.saved, seeds)
             self._first_sent = False
@@ -414,6 +414,10 @@ class Environment(_Base):
         if self.num_envs is None:
             return {agent: by_group[seat.group] for agent, seat in layout.seats.items()}
         return next(iter(by_group.values())) if layout.sequential else by_group
+
+
+def _row_seeds(env: Environment, seed: Seeds) -> list[int]:
+    return row_seeds(seed, env.num_envs, env._layout.reseeds)
 
 
 def _by_row(env: Environment, values: list[Any]) -> Any:

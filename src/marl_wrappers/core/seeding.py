@@ -19,13 +19,16 @@ def derive_seed(seed: int, *path: int) -> int:
     return int(np.random.SeedSequence(seed, spawn_key=path).generate_state(1)[0]) % SEED_LIMIT
 
 
-def row_seeds(seed: Any, num_envs: int | None) -> list[int]:
+def row_seeds(seed: Any, num_envs: int | None, derived: bool = True) -> list[int]:
     """Checks a user's seed, and gives one for each environment."""
     if num_envs is None:
         return [whole_number("seed", seed, 0)]
     if not isinstance(seed, (Sequence, np.ndarray)) or np.ndim(seed) == 0:
+        first = whole_number("seed", seed, 0)
+        if not derived:
+            return list(range(first, first + num_envs))
         # Consecutive, so that no two rows can draw the same one.
-        base = derive_seed(whole_number("seed", seed, 0), 0)
+        base = derive_seed(first, 0)
         return [(base + row) % SEED_LIMIT for row in range(num_envs)]
     if len(seed) != num_envs:
         raise ValueError(f"Got {len(seed)} seeds for {num_envs} rows. Give one, or one per row.")
@@ -53,17 +56,19 @@ class SeedStream:
     """The seeds of one backend's episodes: the user's own first, then ones that follow from it.
 
     Many environments draw fresh entropy when they are reset without a seed, so each episode is
-    given one, unless the backend is known to continue its own stream.
+    given one, unless the backend is known to continue its own stream. Without `reseed`, it gets
+    only the user's own, unchanged.
     """
 
-    def __init__(self, backend_continues: bool) -> None:
-        self._backend_continues = backend_continues
+    def __init__(self, backend_continues: bool, reseed: bool = True) -> None:
+        self.seeds_later_episodes = reseed and not backend_continues
+        self._reseed = reseed
         self._given: int | None = None
         self._later: np.random.Generator | None = None
 
     def restart(self, seed: int) -> None:
-        self._given = seed if seed < SEED_LIMIT else derive_seed(seed)
-        if not self._backend_continues:
+        self._given = derive_seed(seed) if self._reseed and seed >= SEED_LIMIT else seed
+        if self.seeds_later_episodes:
             self._later = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(1,)))
 
     def snapshot(self) -> Saved:

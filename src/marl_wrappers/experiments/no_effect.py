@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from marl_wrappers.adapters.declarations import declarations_of
 from marl_wrappers.core.environment import Environment, array_env
 from marl_wrappers.experiments.settings import Settings
-from marl_wrappers.stepping.building import episode_of
+from marl_wrappers.stepping.building import books_of
 
 
 def warn_of_no_effect(settings: Settings, env: Environment) -> None:
@@ -34,7 +34,7 @@ def _watching_a_constant(settings: Settings, env: Environment) -> Iterator[str]:
         watchers.append("--stop-at")
     if settings.curriculum and settings.curriculum.measure != "progress":
         watchers.append("the curriculum")
-    total = declarations_of(episode_of(array_env(env)).adapter).constant_sum if watchers else None
+    total = declarations_of(books_of(array_env(env)).adapter).constant_sum if watchers else None
     if total is not None:
         yield (
             f"{env} declares that its returns add up to {total} (zero-sum or constant-sum), so "

@@ -7,13 +7,14 @@ from itertools import cycle, repeat
 import numpy as np
 
 from marl_wrappers.core.errors import CONVERSION_ERRORS
-from marl_wrappers.core.kernels import byte_array, float32_array, joined
+from marl_wrappers.core.kernels import any_true, byte_array, float32_array, joined
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.nests import constant, map_leaves, select, take
 from marl_wrappers.core.reading import read_all, reward_amount
 from marl_wrappers.core.step import ArrayStep, Block
 from marl_wrappers.core.types import Nest, Raw, Rows
 from marl_wrappers.stepping.episode import ABSENT, DISCOUNT, TERMINAL
+from marl_wrappers.stepping.masks import with_a_choice
 from marl_wrappers.stepping.parallel import ParallelEpisode
 from marl_wrappers.stepping.stepper import Stepper
 
@@ -70,6 +71,9 @@ class _GroupGatherer:
             self._add_fates(block, episodes)
         if masked:
             block.legal_actions = self._masks(block, episodes)
+            if not steady and any_true(truncated := block.terminal & (block.discount != 0)):
+                space = self._group.action_space
+                block.legal_actions = with_a_choice(space, block.legal_actions, truncated)
         elif block.discount is not discount and not block.discount.all():
             block.legal_actions = select(
                 block.discount != 0, legal, self._group.mask_reader.nothing

@@ -12,7 +12,7 @@ from marl_wrappers.core.reading import read_all, read_one, reader_for
 from marl_wrappers.core.spaces import spec_of
 from marl_wrappers.core.step import Actions, ArrayStep, Block
 from marl_wrappers.core.types import Agent, Array, Infos, Nest, Options, Origin, Raw, Rows, Saved
-from marl_wrappers.stepping.episode import Episode, detached
+from marl_wrappers.stepping.episode import Episode
 
 EpisodeType = TypeVar("EpisodeType", bound=Episode[Any])
 
@@ -41,7 +41,7 @@ class Stepper(ArrayEnv, Generic[EpisodeType]):
 
     def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
         for episode in self._episodes_of(rows):
-            episode.options = options
+            episode.reset_options = options
             episode.over = True
         self._actions = None
         self._rows = rows
@@ -62,7 +62,7 @@ class Stepper(ArrayEnv, Generic[EpisodeType]):
         return [episode.infos() for episode in self.episodes]
 
     def render(self) -> list[Raw]:
-        return [detached(episode.adapter.render()) for episode in self.episodes]
+        return [episode.render() for episode in self.episodes]
 
     def backends(self) -> list[Raw]:
         return [episode.adapter.environment for episode in self.episodes]

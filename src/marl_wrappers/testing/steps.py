@@ -42,6 +42,7 @@ class RawStep:
         before: Who was in play before this step.
         gone: Who left on an earlier step of this episode.
         earned: The sum of each agent's rewards in this episode so far.
+        backend_steps: The moves so far, and any steps on which every agent waited.
         agents: Who the backend says is in play now.
         movers: Who must act next.
         terminated: Whose termination flag is set.
@@ -60,6 +61,7 @@ class RawStep:
     before: tuple[Agent, ...] = ()
     gone: frozenset[Agent] = frozenset()
     earned: dict[Agent, float] = dataclasses.field(default_factory=dict)
+    backend_steps: int = 0
     agents: tuple[Agent, ...] = ()
     movers: tuple[Agent, ...] = ()
     terminated: set[Agent] = dataclasses.field(default_factory=set)
@@ -71,6 +73,13 @@ class RawStep:
     fingerprints: dict[tuple[str, Agent], Hashable] = dataclasses.field(default_factory=dict)
     misfits: dict[Agent, list[Misfit]] = dataclasses.field(default_factory=dict)
     earlier: tuple["RawStep", ...] = ()
+
+    def following(self, place: Place) -> "RawStep":
+        """The step after this one, before the backend has said anything of it."""
+        gone = self.gone.union(self.left).difference(self.agents)
+        return RawStep(
+            self.probe, place, self.agents, gone, dict(self.earned), self.backend_steps + 1
+        )
 
     def see(self, agent: Agent, observation: Any, mask: Any) -> None:
         self.observations[agent] = observation

@@ -18,7 +18,7 @@ from marl_wrappers.core.spaces import Space, space_parts
 from marl_wrappers.core.types import Agent, Nest
 from marl_wrappers.factory import Recipe
 from marl_wrappers.loops.random import random_actions
-from marl_wrappers.stepping.building import episode_of
+from marl_wrappers.stepping.building import books_of
 from marl_wrappers.testing.check import Check, Fault, Skip
 from marl_wrappers.testing.differences import first_difference
 from marl_wrappers.testing.probes import Probe, probe_for
@@ -124,7 +124,7 @@ class Subject:
 
     def probe(self) -> Probe:
         """The raw backend of a new instance."""
-        return probe_for(episode_of(array_env(self.make())))
+        return probe_for(books_of(array_env(self.make())))
 
     def clean_up(self) -> None:
         self.place = None

@@ -10,14 +10,13 @@ from marl_wrappers.testing.checks import (
     rewards,
     seeds,
     snapshots,
+    time_limits,
     values,
 )
 
+_MODULES = values, masks, agents, rewards, seeds, batches, snapshots, lifecycle, hints, time_limits
 _DEFINED = [
-    value
-    for module in (values, masks, agents, rewards, seeds, batches, snapshots, lifecycle, hints)
-    for value in vars(module).values()
-    if isinstance(value, Check)
+    each for module in _MODULES for each in vars(module).values() if isinstance(each, Check)
 ]
 CHECKS = list(dict.fromkeys([lifecycle.loads, lifecycle.plays_without_error, *_DEFINED]))
 BY_NAME = {check.name: check for check in CHECKS}
@@ -44,11 +43,13 @@ _SPOIL_TIMESTEPS = _THROUGH_LIBRARY | {
     masks.allowed_actions_accepted,
     agents.agents_are_possible,
     agents.agents_match_flags,
+    agents.final_observation_exists,
+    agents.gone_agents_not_paid,
     agents.gone_agents_not_asked,
     rewards.reward_finite,
 }
 EXPLAINED_BY = dict.fromkeys(_THROUGH_LIBRARY, _SPOIL_TIMESTEPS) | {
     rewards.rewards_accumulate: {agents.agents_match_flags},
-    hints.truncation_is_time_limit: {seeds.seed_repeats_when_reused},
+    time_limits.truncation_is_time_limit: {seeds.seed_repeats_when_reused},
 }
 """For some checks, the earlier ones whose failure is the likely cause of what they find."""

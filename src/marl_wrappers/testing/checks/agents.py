@@ -47,11 +47,11 @@ def final_observation_exists(step: RawStep) -> bool:
 
 @step_check(
     "Pay an agent no later than on the step on which it finishes. If later rewards are meant, as "
-    "a team's are, make(..., keep_all_agents=True) passes them on in the parallel form.",
-    unexercised="no agent left before the end, or keep_all_agents keeps it",
+    "a team's are, make(..., keep_all_agents=True) passes them on.",
+    unexercised="no agent left before the end, or keep_all_agents says what becomes of it",
 )
 def gone_agents_not_paid(step: RawStep) -> bool:
-    if step.probe.keeps_all_agents:
+    if step.probe.options.keep_all_agents is not None:
         return False
     for agent, reward in step.rewards:
         if agent in step.gone and agent not in step.agents and abs(amount(reward)) > 0:

@@ -13,14 +13,16 @@ from gymnasium import spaces
 
 from marl_wrappers.adapters.calling import call_if_present
 from marl_wrappers.core.environment import Environment, array_env
-from marl_wrappers.core.nests import leaves
+from marl_wrappers.core.nests import leaves, take
 from marl_wrappers.core.spaces import space_parts
 from marl_wrappers.core.types import OLT, Agent
 from marl_wrappers.loops.loggers import InMemoryLogger
 from marl_wrappers.loops.loop import make_loop
 from marl_wrappers.loops.random import RandomExecutor
-from marl_wrappers.stepping.building import episode_of
+from marl_wrappers.stepping.building import books_of
+from marl_wrappers.stepping.sequential import SequentialEpisode
 from marl_wrappers.testing.check import Fault, Skip, check
+from marl_wrappers.testing.probes import adapter_probe
 from marl_wrappers.testing.steps import JointAction, Place
 from marl_wrappers.testing.subject import Subject
 from marl_wrappers.wrappers.context import AppendAgentId, FrameStack
@@ -129,30 +131,47 @@ def reset_gives_first(subject: Subject) -> None:
             raise Fault("an OLT", type(seen).__name__, agent)
 
 
+class _Spy:
+    """Stands between the books and what they step, and keeps a copy of each action."""
+
+    def __init__(self, books: Any) -> None:
+        self.actions: list[Any] = []
+        name = "game" if isinstance(books, SequentialEpisode) else "adapter"
+        self._real = getattr(books, name)
+        setattr(books, name, self)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def step(self, action: Any, *rows: np.ndarray) -> Any:
+        self.actions.append(copy.deepcopy(take(action, 0) if rows else action))
+        return self._real.step(action, *rows)
+
+
 @check("Pass on each acting agent's action, once and in the backend's own action space.")
 def actions_reach_backend(subject: Subject) -> None:
     env = subject.make()
-    adapter = episode_of(array_env(env)).adapter
-    received = []
-    real_step = adapter.step
-
-    def noting_step(action: Any) -> Any:
-        received.append(copy.deepcopy(_by_agent(env, action)))
-        return real_step(action)
-
-    adapter.step = noting_step
+    books = books_of(array_env(env))
+    spy = _Spy(books)
+    in_backend: list[Agent] = []
     for actions, _ in _timesteps(subject, env, subject.short_run):
-        if [set(each) for each in received] != ([set(actions)] if actions else []):
-            raise Fault(f"one step of the backend, with actions of {list(actions)}", str(received))
-        for agent, action in actions.items():
-            arrived = received[0][agent]
+        received = [
+            dict.fromkeys(actions, each) if env.env_type == "sequential" else each
+            for each in spy.actions
+        ]
+        expected = [agent for agent in actions if agent in in_backend]
+        if len(received) != bool(actions) or any(agent not in received[0] for agent in expected):
+            raise Fault(f"one step of the backend, with actions of {expected}", str(received))
+        for agent in expected:
+            action, arrived = actions[agent], received[0][agent]
             if array_env(env).translates_actions:
-                space = episode_of(array_env(env)).layout.group_of(agent).action_space
+                space = books.layout.group_of(agent).action_space
                 if not space.contains(arrived):
                     raise Fault(f"the backend to get an action in {space}", repr(arrived), agent)
             elif not all(map(np.array_equal, leaves(action), leaves(arrived))):
                 raise Fault(f"the backend to get {action!r}", repr(arrived), agent)
-        received.clear()
+        spy.actions.clear()
+        in_backend = books.in_backend()
 
 
 @check(_SEE_ABOVE)
@@ -226,8 +245,7 @@ def wrappers_stack(subject: Subject) -> None:
 def closes_twice(subject: Subject) -> None:
     start = subject.episodes[0][0]
     env = subject.make()
-    subject.place = Place(start.place.seed, [])
-    episode_of(array_env(env)).adapter.reset(start.place.seed, None)
+    subject.reset(adapter_probe(books_of(array_env(env))), start.place.seed)
     env.close()
     env.close()
     if start.probe.used_directly:  # our environment shields its backend from the second call

@@ -61,14 +61,14 @@ def _states(subject: Subject, most: int) -> Iterator[tuple[Space, Any]]:
     """Plays on its own, since state() may draw or cache what observations wrongly rely on."""
     recorded = sum(map(len, subject.episodes))
     probe = subject.probe()
-    if probe.state_is_observations:
+    if probe.options.with_state == "observations":
         raise Skip("this library builds the state from the observations")
     declared = probe.state_space()
     if declared is None:
         raise Skip("there is no global state")
     space = supported_space(declared, "The global state's space")
     for _ in islice(subject.play(probe), min(recorded, most)):
-        yield space, probe.adapter.state()
+        yield space, probe.state()
 
 
 @check(

@@ -1,0 +1,261 @@
+"""Gives a backend its own state of the global `random` and `np.random`, if it uses them."""
+
+# ruff: noqa: NPY002 (the global generator is what this module is about)
+
+import abc
+import functools
+import itertools
+import operator
+import pickle
+import random
+import threading
+import types
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from marl_wrappers.core.seeding import SEED_LIMIT
+
+Result = TypeVar("Result")
+MOST_WATCHED_CALLS = 10_000
+"""The watch ends after so many calls, even if the first episode does not."""
+
+_NUMPY_GLOBAL: Any = np.random.random.__self__  # type: ignore[attr-defined]
+_IN_USE = threading.RLock()
+"""All threads share the global generators, so only one backend may have them at a time."""
+_SECONDS_TO_WAIT = 1
+_unseeded_backends = itertools.count()
+
+
+class _Stream(abc.ABC):
+    """A backend's own state of one global generator."""
+
+    @abc.abstractmethod
+    def seed(self, seed: int) -> None: ...
+
+    @abc.abstractmethod
+    def used(self) -> bool:
+        """Whether the backend has ever drawn from it or seeded it."""
+
+    @abc.abstractmethod
+    def call(self, function: Callable[[], Result]) -> Result:
+        """Calls a function while this is the global state, and then puts the caller's back."""
+
+    @abc.abstractmethod
+    def get_state(self) -> Any: ...
+
+    @abc.abstractmethod
+    def set_state(self, state: Any) -> None: ...
+
+
+class _PythonStream(_Stream):
+    """Until it is used, it keeps only the seed: a state takes 25 kB, and a vector has many."""
+
+    _state: Any = None
+
+    def seed(self, seed: int) -> None:
+        self._seed = seed
+        fresh = random.Random(seed).getstate()
+        self._fresh = hash(fresh)
+        if self.used():
+            self._state = fresh
+
+    def used(self) -> bool:
+        return self._state is not None
+
+    def call(self, function: Callable[[], Result]) -> Result:
+        callers = random.getstate()
+        try:
+            if self._state is None:
+                random.seed(self._seed)
+            else:
+                random.setstate(self._state)
+            result = function()
+            state = random.getstate()
+        finally:
+            random.setstate(callers)
+        if self._state is not None or hash(state) != self._fresh:
+            self._state = state
+        return result
+
+    def get_state(self) -> Any:
+        return self._state
+
+    def set_state(self, state: Any) -> None:
+        self._state = state
+
+
+class _NumPyStream(_Stream):
+    """It swaps bit generators, which is a hundred times as fast as copying their states."""
+
+    def __init__(self) -> None:
+        self._generator = np.random.MT19937(0)
+        self._spare_normal: float | None = None
+        self._used = False
+        self._unchecked = False
+
+    def seed(self, seed: int) -> None:
+        used = self.used()
+        np.random.RandomState(self._generator).seed(seed)
+        self._spare_normal = None
+        if not used:
+            self._fresh = self._checksum()
+
+    def used(self) -> bool:
+        if self._unchecked and not self._used:
+            self._used = self._checksum() != self._fresh
+            self._unchecked = False
+        return self._used
+
+    def call(self, function: Callable[[], Result]) -> Result:
+        callers = np.random.get_bit_generator(), _spare_normal()
+        self._unchecked = True
+        try:
+            _install(self._generator, self._spare_normal)
+            result = function()
+            self._spare_normal = _spare_normal()
+        finally:
+            _install(*callers)
+        return result
+
+    def get_state(self) -> Any:
+        return self._generator.state, self._spare_normal
+
+    def set_state(self, state: Any) -> None:
+        self._generator.state, self._spare_normal = state
+        self._used = True
+
+    def _checksum(self) -> tuple[int, int]:
+        state = self._generator.state["state"]
+        return zlib.crc32(state["key"]), state["pos"]
+
+
+def _spare_normal() -> float | None:
+    """NumPy draws normal numbers in pairs, and forgets the second when generators are swapped."""
+    state = _without_copying_the_generator(lambda: _NUMPY_GLOBAL.get_state(legacy=False))
+    return state["gauss"] if state["has_gauss"] else None
+
+
+def _install(generator: np.random.BitGenerator, spare_normal: float | None) -> None:
+    np.random.set_bit_generator(generator)
+    if spare_normal is not None:
+        state = {"bit_generator": "", "state": {}, "has_gauss": 1, "gauss": spare_normal}
+        _without_copying_the_generator(lambda: _NUMPY_GLOBAL.set_state(state))
+
+
+def _without_copying_the_generator(access: Callable[[], Any]) -> Any:
+    """Only `get_state` and `set_state` reach the spare number. They get a stand-in to copy."""
+    real = _NUMPY_GLOBAL._bit_generator
+    # The stand-in holds the real one, which NumPy's C code still points to.
+    stand_in = types.SimpleNamespace(state={"bit_generator": ""}, real=real)
+    try:
+        _NUMPY_GLOBAL._bit_generator = stand_in
+        return access()
+    finally:
+        _NUMPY_GLOBAL._bit_generator = real
+
+
+class SavedGenerators(NamedTuple):
+    seed: int | None
+    states: dict[type[_Stream], Any]
+    """Those of the streams that had been used."""
+
+
+class GlobalGenerators:
+    """One backend's own global generators. After its first episode it keeps those that it used.
+
+    Attributes:
+        must_swap: Whether calls of the backend must go through `call`. It is False inside `call`.
+    """
+
+    def __init__(self) -> None:
+        self.must_swap = True
+        self._streams: list[_Stream] = [_PythonStream(), _NumPyStream()]
+        self._calls = 0
+        self._seed: int | None = None
+
+    def seed(self, seed: int | None) -> None:
+        """With None, the streams go on."""
+        if seed is not None:
+            # Never the user's own number, or a policy under np.random.seed(0) would draw the same.
+            self._restart(SEED_LIMIT + seed % SEED_LIMIT)
+
+    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Calls something that may reach the backend."""
+        if not self.must_swap:
+            return function(*arguments)
+        if self._seed is None:
+            self._restart(_seed_from_the_callers_streams())
+        # A backend that waits for another thread's environment must not wait for ever.
+        if not _IN_USE.acquire(timeout=_SECONDS_TO_WAIT):
+            self.end_watch()
+            if not self.must_swap:
+                return function(*arguments)
+            _IN_USE.acquire()
+        try:
+            self.must_swap = False
+            return _call_with(self._streams, lambda: function(*arguments))
+        finally:
+            self.must_swap = True
+            _IN_USE.release()
+            self._calls += 1
+            if self._calls == MOST_WATCHED_CALLS:
+                self.end_watch()
+
+    def end_watch(self) -> None:
+        """Drops the streams that have not been used. Call it when an episode has ended."""
+        self._streams = [stream for stream in self._streams if stream.used()]
+        self.must_swap = bool(self._streams)
+
+    def as_they_are(self) -> Callable[[Callable[[], Result]], Result]:
+        """Inside `call`: something that later calls a function under the states of this moment."""
+        if not self._streams:
+            return operator.call
+        return functools.partial(_call_under, random.getstate(), np.random.get_state(legacy=False))
+
+    def snapshot(self) -> SavedGenerators:
+        used = (stream for stream in self._streams if stream.used())
+        return SavedGenerators(self._seed, {type(stream): stream.get_state() for stream in used})
+
+    def restore(self, saved: SavedGenerators, seed: int | None) -> None:
+        if not (self._streams or saved.states):
+            return
+        missing = saved.states.keys() - map(type, self._streams)
+        self._streams += [kind() for kind in missing]
+        self.must_swap = True
+        if missing or saved.seed != self._seed or any(each.used() for each in self._streams):
+            self._restart(saved.seed)
+        for stream in self._streams:
+            if type(stream) in saved.states:
+                stream.set_state(saved.states[type(stream)])
+        self.seed(seed)
+
+    def _restart(self, seed: int | None) -> None:
+        self._seed = seed
+        for stream in self._streams if seed is not None else ():
+            stream.seed(seed)
+
+
+def _call_with(streams: list[_Stream], function: Callable[[], Result]) -> Result:
+    if not streams:
+        return function()
+    return streams[0].call(lambda: _call_with(streams[1:], function))
+
+
+def _call_under(python_state: Any, numpy_state: Any, function: Callable[[], Result]) -> Result:
+    before = random.getstate(), np.random.get_state(legacy=False)
+    try:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        return function()
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+
+
+def _seed_from_the_callers_streams() -> int:
+    """Without moving them. So a program that seeds only those repeats when it is run again."""
+    states = random.getstate(), np.random.get_state(legacy=False)
+    return zlib.crc32(pickle.dumps((next(_unseeded_backends), states)))

@@ -1,0 +1,206 @@
+"""Tells a time limit from a real end, in a backend that reports both as termination.
+
+Before the step that one of its attributes names, the backend is copied. If that step ends the
+episode, the copy plays it again with a higher limit.
+"""
+
+import contextlib
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping
+from numbers import Real
+from typing import Any, NamedTuple
+
+from marl_wrappers.core.adapter import Adapter, JointStep, Turn
+from marl_wrappers.core.attributes import levels_of
+from marl_wrappers.core.copying import SeparateCopy
+from marl_wrappers.core.errors import BackendError
+from marl_wrappers.core.global_generators import GlobalGenerators
+from marl_wrappers.core.reading import reward_amount
+from marl_wrappers.core.types import Agent, EnvType, Raw
+
+_LIMIT_NAME = re.compile(
+    r"(max|limit).*(step|cycle|frame|time)|(step|time|episode).*(max|limit)|horizon"
+    r"|max.*(episode|ep_|path).*len|episode_?len",
+    re.IGNORECASE,
+)
+
+
+class Limit(NamedTuple):
+    """An attribute of a backend, or of one of its wrappers, that may be its time limit."""
+
+    owner: Raw
+    name: str
+    value: int
+
+
+def named_limits(backend: Raw) -> Iterator[tuple[int, str]]:
+    """The level and the name of each such attribute. One that is None may be set later."""
+    for level, owner in enumerate(levels_of(backend)):
+        for name in filter(_LIMIT_NAME.search, dir(owner)):
+            with contextlib.suppress(Exception):  # a property may raise
+                value = getattr(owner, name)
+                # One that starts at 0 counts steps, and does not limit them.
+                if value is None or (isinstance(value, Real) and value is not True and value != 0):
+                    yield level, name
+
+
+class TimeLimitTest:
+    """Follows one backend, and copies it before each step that may reach its time limit.
+
+    Attributes:
+        needed: Whether `before_step` must be called. Clear it once the backend reports a
+            truncation by itself.
+    """
+
+    def __init__(self, adapter: Adapter, generators: GlobalGenerators, needed: bool) -> None:
+        self.needed = needed
+        self._adapter = adapter
+        self._generators = generators
+        self._names: list[tuple[int, str]] | None = None
+        self._attributes: list[tuple[Raw, str]] | None = None
+        self._passed: dict[str, int] = {}
+        """The values that play has gone beyond, so they limit something else."""
+
+    def look_again(self) -> None:
+        """After a reset or a restore, which may replace the objects inside the backend."""
+        self._attributes = None
+
+    def before_step(
+        self, action: Raw, step: int, round_number: int, ends_round: bool = True
+    ) -> "Trial | None":
+        """`step` and `round_number` count from 1. They differ only if agents take turns."""
+        if self._attributes is None:
+            self._attributes = self._find()
+        due = []
+        expected = False
+        for owner, name in self._attributes:
+            value = getattr(owner, name, None)
+            if not isinstance(value, Real) or self._passed.get(name) == value:
+                continue
+            # Some backends end one step late, and a turn-based one may count moves or rounds.
+            counts_rounds = "cycle" in name.lower()
+            by_steps = not counts_rounds and step - value in (0, 1)
+            by_rounds = round_number - value in (0, 1)
+            if by_steps or by_rounds:
+                due.append(Limit(owner, name, int(value)))
+                expected |= by_steps or (counts_rounds and ends_round)
+            elif round_number > value:
+                self._passed[name] = value
+        if not due:
+            return None
+        return Trial(self._adapter, self._generators, action, due, step, expected)
+
+    def _find(self) -> list[tuple[Raw, str]]:
+        backend = self._adapter.environment
+        if self._names is None:
+            self._names = list(named_limits(backend))
+            self.needed = bool(self._names)
+        levels = list(levels_of(backend))
+        return [(levels[level], name) for level, name in self._names if level < len(levels)]
+
+
+class Trial:
+    """A copy of a backend from before a step, with that step's action.
+
+    Args:
+        expected: Whether the limit most likely falls on this step. On another step, the end of a
+            backend that cannot be copied is taken as it is reported.
+
+    Attributes:
+        limits: The attributes that name this step.
+    """
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        generators: GlobalGenerators,
+        action: Raw,
+        limits: list[Limit],
+        step: int,
+        expected: bool,
+    ) -> None:
+        self.limits = limits
+        self._step = step
+        self._expected = expected
+        self._with_same_chance = generators.as_they_are()
+        self._copy: SeparateCopy | TypeError
+        try:
+            self._copy = SeparateCopy((adapter, action, limits))
+        except TypeError as refusal:
+            self._copy = refusal
+
+    def cut_short(self, rewards: Mapping[Agent, float]) -> Collection[Agent]:
+        """Those whom only the limit has stopped, if the step has ended the episode.
+
+        Args:
+            rewards: What the step has paid. A copy that pays otherwise shows that the end is a
+                rule of the game.
+
+        Raises:
+            BackendError: There is no way to tell.
+        """
+        try:
+            survivors, paid = self._with_same_chance(self._play)
+        except Exception as error:
+            if not self._expected:
+                return ()
+            _, name, value = self.limits[0]
+            raise BackendError(
+                f"The episode ended on step {self._step} with termination, and the environment's "
+                f"{name} is {value}. That may be its time limit or a real end, and no copy of it "
+                f"could be played on to tell ({error}). Pass backend_time_limit={self._step} if "
+                "an end on this step is a truncation, or backend_time_limit=False to take its "
+                "flags as they are."
+            ) from error
+        equal = all(
+            math.isclose(paid.get(agent, 0), rewards.get(agent, 0), rel_tol=1e-6, abs_tol=1e-9)
+            for agent in {*paid, *rewards}
+        )
+        return survivors if equal else ()
+
+    def _play(self) -> tuple[Collection[Agent], Mapping[Agent, float]]:
+        if isinstance(self._copy, TypeError):
+            raise self._copy
+        adapter, action, limits = self._copy.build()
+        _raise_by_one(limits)
+        report = adapter.step(action)
+        if adapter.env_type is EnvType.PARALLEL:
+            joint = JointStep(*report)
+            return _not_terminated(joint), joint_rewards(joint)
+        turn = Turn(*report)
+        if turn.agent is None:
+            return (), {}
+        turns = (turn, adapter.interrupt())  # which reports what the others are owed
+        ended = {each.agent for turn in turns for each in turn.exits or () if not each.truncated}
+        return adapter.action_spaces.keys() - ended, turn_rewards(*turns)
+
+
+def _raise_by_one(limits: list[Limit]) -> None:
+    for owner, name, value in limits:
+        with contextlib.suppress(AttributeError):  # a property may follow another of them
+            setattr(owner, name, value + 1)
+    for owner, name, value in limits:
+        if getattr(owner, name) == value:
+            raise TypeError(f"its {name} cannot be raised")
+
+
+def _not_terminated(step: JointStep) -> list[Agent]:
+    listed = step.observations if step.agents is None else step.agents
+    named = dict.fromkeys([*listed, *(agent for agent, flag in step.truncations.items() if flag)])
+    return [agent for agent in named if not step.terminations.get(agent)]
+
+
+def joint_rewards(step: JointStep) -> dict[Agent, float]:
+    """By agent. An entry for the whole team, such as `"__all__"`, counts as one more."""
+    return {agent: reward_amount(agent, reward) for agent, reward in step.rewards.items()}
+
+
+def turn_rewards(*turns: Turn) -> dict[Agent, float]:
+    """All that these turns pay, by agent."""
+    paid: dict[Agent, float] = {}
+    for turn in turns:
+        exits: list[Any] = [(each.agent, each.reward) for each in turn.exits or ()]
+        for agent, reward in [*(turn.rewards or {}).items(), *exits]:
+            paid[agent] = paid.get(agent, 0.0) + reward_amount(agent, reward)
+    return paid
