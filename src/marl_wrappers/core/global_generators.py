@@ -23,6 +23,7 @@ MOST_WATCHED_CALLS = 10_000
 """The watch ends after so many calls, even if the first episode does not."""
 
 _NUMPY_GLOBAL: Any = np.random.random.__self__  # type: ignore[attr-defined]
+_STAND_IN = types.SimpleNamespace(state={"bit_generator": ""})
 _IN_USE = threading.RLock()
 """All threads share the global generators, so only one backend may have them at a time."""
 _SECONDS_TO_WAIT = 1
@@ -110,7 +111,7 @@ class _NumPyStream(_Stream):
         return self._used
 
     def call(self, function: Callable[[], Result]) -> Result:
-        callers = np.random.get_bit_generator(), _spare_normal()
+        callers = np.random.get_bit_generator(), _spare_normal()  # type: ignore[attr-defined]
         self._unchecked = True
         try:
             _install(self._generator, self._spare_normal)
@@ -129,32 +130,30 @@ class _NumPyStream(_Stream):
 
     def _checksum(self) -> tuple[int, int]:
         state = self._generator.state["state"]
-        return zlib.crc32(state["key"]), state["pos"]
+        return zlib.crc32(state["key"].data), state["pos"]
 
 
 def _spare_normal() -> float | None:
     """NumPy draws normal numbers in pairs, and forgets the second when generators are swapped."""
-    state = _without_copying_the_generator(lambda: _NUMPY_GLOBAL.get_state(legacy=False))
+    state = _without_copying_the_generator(functools.partial(np.random.get_state, legacy=False))
     return state["gauss"] if state["has_gauss"] else None
 
 
 def _install(generator: np.random.BitGenerator, spare_normal: float | None) -> None:
-    np.random.set_bit_generator(generator)
+    np.random.set_bit_generator(generator)  # type: ignore[attr-defined]
     if spare_normal is not None:
         state = {"bit_generator": "", "state": {}, "has_gauss": 1, "gauss": spare_normal}
-        _without_copying_the_generator(lambda: _NUMPY_GLOBAL.set_state(state))
+        _without_copying_the_generator(functools.partial(np.random.set_state, state))
 
 
-def _without_copying_the_generator(access: Callable[[], Any]) -> Any:
+def _without_copying_the_generator(access: functools.partial[Any]) -> Any:
     """Only `get_state` and `set_state` reach the spare number. They get a stand-in to copy."""
     real = _NUMPY_GLOBAL._bit_generator
-    # The stand-in holds the real one, which NumPy's C code still points to.
-    stand_in = types.SimpleNamespace(state={"bit_generator": ""}, real=real)
-    try:
-        _NUMPY_GLOBAL._bit_generator = stand_in
-        return access()
-    finally:
-        _NUMPY_GLOBAL._bit_generator = real
+    place = functools.partial(setattr, _NUMPY_GLOBAL, "_bit_generator")
+    calls = functools.partial(place, _STAND_IN), access, functools.partial(place, real)
+    # All in C, so that neither Ctrl-C nor another thread can come in between.
+    _, result, _ = map(operator.call, calls)
+    return result
 
 
 class SavedGenerators(NamedTuple):
@@ -177,7 +176,8 @@ class GlobalGenerators:
         self._seed: int | None = None
 
     def seed(self, seed: int | None) -> None:
-        """With None, the streams go on."""
+        """For a new episode. With None, the streams go on."""
+        self.must_swap = bool(self._streams)  # an interrupted `call` may have left it False
         if seed is not None:
             # Never the user's own number, or a policy under np.random.seed(0) would draw the same.
             self._restart(SEED_LIMIT + seed % SEED_LIMIT)
@@ -234,8 +234,9 @@ class GlobalGenerators:
 
     def _restart(self, seed: int | None) -> None:
         self._seed = seed
-        for stream in self._streams if seed is not None else ():
-            stream.seed(seed)
+        if seed is not None:
+            for stream in self._streams:
+                stream.seed(seed)
 
 
 def _call_with(streams: list[_Stream], function: Callable[[], Result]) -> Result:

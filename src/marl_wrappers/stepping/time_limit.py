@@ -8,8 +8,9 @@ import contextlib
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping
-from numbers import Real
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from marl_wrappers.core.adapter import Adapter, JointStep, Turn
 from marl_wrappers.core.attributes import levels_of
@@ -24,6 +25,7 @@ _LIMIT_NAME = re.compile(
     r"|max.*(episode|ep_|path).*len|episode_?len",
     re.IGNORECASE,
 )
+_NUMBERS = int, float, np.integer
 
 
 class Limit(NamedTuple):
@@ -41,7 +43,9 @@ def named_limits(backend: Raw) -> Iterator[tuple[int, str]]:
             with contextlib.suppress(Exception):  # a property may raise
                 value = getattr(owner, name)
                 # One that starts at 0 counts steps, and does not limit them.
-                if value is None or (isinstance(value, Real) and value is not True and value != 0):
+                if value is None or (
+                    isinstance(value, _NUMBERS) and value is not True and value != 0
+                ):
                     yield level, name
 
 
@@ -59,7 +63,7 @@ class TimeLimitTest:
         self._generators = generators
         self._names: list[tuple[int, str]] | None = None
         self._attributes: list[tuple[Raw, str]] | None = None
-        self._passed: dict[str, int] = {}
+        self._passed: dict[str, Any] = {}
         """The values that play has gone beyond, so they limit something else."""
 
     def look_again(self) -> None:
@@ -76,7 +80,7 @@ class TimeLimitTest:
         expected = False
         for owner, name in self._attributes:
             value = getattr(owner, name, None)
-            if not isinstance(value, Real) or self._passed.get(name) == value:
+            if not isinstance(value, _NUMBERS) or self._passed.get(name) == value:
                 continue
             # Some backends end one step late, and a turn-based one may count moves or rounds.
             counts_rounds = "cycle" in name.lower()

@@ -68,9 +68,9 @@ def _test_on_copies(subject: Subject, episodes: list[RecordedEpisode]) -> None:
         if limit := books.generators.call(_limit_that_ends, subject, probe, test, episode):
             raise Fault(
                 "truncation at a time limit",
-                f"termination when {limit.name} is {limit.value}, where a copy with a higher one plays on",
+                f"termination, although a copy plays on if {limit.name} is above {limit.value}",
                 place=episode[-1].place,
-                fix=f"{_TRUNCATE} This library tells the two apart by itself, but other code cannot.",
+                fix=f"{_TRUNCATE} This library tells the two apart, but other code cannot.",
             )
 
 
