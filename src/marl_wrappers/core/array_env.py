@@ -34,6 +34,14 @@ class ArrayEnv(abc.ABC):
         """Seeds each environment's next episode, and through it all later ones."""
 
     @abc.abstractmethod
+    def get_seed_streams(self) -> Saved:
+        """A copy of all that `seed` replaces."""
+
+    @abc.abstractmethod
+    def set_seed_streams(self, saved: Saved) -> None:
+        """Lets the streams of `get_seed_streams` go on, from each environment's next episode."""
+
+    @abc.abstractmethod
     def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
         """Starts episodes. The first call must start all rows."""
 
@@ -133,6 +141,12 @@ class Layer(ArrayEnv):
 
     def seed(self, seeds: Sequence[int]) -> None:
         self.inner.seed(seeds)
+
+    def get_seed_streams(self) -> Saved:
+        return self.inner.get_seed_streams()
+
+    def set_seed_streams(self, saved: Saved) -> None:
+        self.inner.set_seed_streams(saved)
 
     def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
         return self.on_step(self.inner.reset(options, rows))

@@ -83,7 +83,19 @@ class Lifecycle(Layer):
         self._seed_wrappers(seeds)
         self.inner.seed(seeds)
 
-    def _seed_wrappers(self, seeds: Sequence[int]) -> None:
+    def get_seed_streams(self) -> Saved:
+        status = self.status
+        states = {depth: each.bit_generator.state for depth, each in status.generators.items()}
+        return self.inner.get_seed_streams(), status.seeds, states
+
+    def set_seed_streams(self, saved: Saved) -> None:
+        inner, seeds, states = saved
+        self._seed_wrappers(seeds)  # for the generators that have been made since
+        for depth, state in states.items():
+            self.status.generators[depth].bit_generator.state = state
+        self.inner.set_seed_streams(inner)
+
+    def _seed_wrappers(self, seeds: Sequence[int] | None) -> None:
         self.status.seeds = seeds
         for depth, generator in self.status.generators.items():  # in place: a wrapper may hold it
             generator.bit_generator.state = wrapper_generator(seeds, depth).bit_generator.state

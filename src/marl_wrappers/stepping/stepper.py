@@ -1,7 +1,7 @@
 """The `ArrayEnv` at the bottom of a stack, which steps one adapter after another."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -9,12 +9,22 @@ from marl_wrappers.core.array_env import ArrayEnv
 from marl_wrappers.core.kernels import byte_array
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.reading import read_all, read_one, reader_for
+from marl_wrappers.core.seeding import SEED_LIMIT
 from marl_wrappers.core.spaces import spec_of
 from marl_wrappers.core.step import Actions, ArrayStep, Block
 from marl_wrappers.core.types import Agent, Array, Infos, Nest, Options, Origin, Raw, Rows, Saved
 from marl_wrappers.stepping.episode import Episode, detached
 
 EpisodeType = TypeVar("EpisodeType", bound=Episode[Any])
+
+
+@runtime_checkable
+class OwnSeedStream(Protocol):
+    """An adapter that continues one random stream through its episodes, and can save it."""
+
+    def get_seed_stream(self) -> Saved: ...
+
+    def set_seed_stream(self, saved: Saved) -> None: ...
 
 
 class Stepper(ArrayEnv, Generic[EpisodeType]):
@@ -38,6 +48,23 @@ class Stepper(ArrayEnv, Generic[EpisodeType]):
     def seed(self, seeds: Sequence[int]) -> None:
         for episode, seed in zip(self.episodes, seeds, strict=True):
             episode.seeds.restart(seed)
+
+    def get_seed_streams(self) -> Saved:
+        saved = []
+        for episode in self.episodes:
+            adapter = episode.adapter
+            own = adapter.get_seed_stream() if isinstance(adapter, OwnSeedStream) else None
+            saved.append((episode.seeds.snapshot(), own))
+        return saved
+
+    def set_seed_streams(self, saved: Saved) -> None:
+        for episode, (seeds, own) in zip(self.episodes, saved, strict=True):
+            episode.seeds.restore(seeds)
+            if isinstance(episode.adapter, OwnSeedStream):
+                episode.adapter.set_seed_stream(own)
+            elif all(part is None for part in seeds):
+                # With no seed to come, the backend would go on from the one that it got meanwhile.
+                episode.seeds.restart(int(np.random.default_rng().integers(SEED_LIMIT)))
 
     def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
         for episode in self._episodes_of(rows):

@@ -104,6 +104,15 @@ class WorkerPool(ArrayEnv):
         self._seeds = seeds
         self._call([methodcaller("seed", seeds[w.rows.start : w.rows.stop]) for w in self._workers])
 
+    def get_seed_streams(self) -> Saved:
+        # As bytes, since they may hold classes that plain pickle cannot send back.
+        arguments = dict.fromkeys(range(len(self._workers)), (methodcaller("get_seed_streams"),))
+        return self._seeds, self._request(Share.call, arguments)
+
+    def set_seed_streams(self, saved: Saved) -> None:
+        self._seeds, shares = saved
+        self._request(Share.set_seed_streams, {n: (share,) for n, share in shares.items()})
+
     def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
         return self._reset(options, rows, WorkerLostError)
 

@@ -117,6 +117,9 @@ class Share:
     def restore(self, pickled: bytes, seeds: Sequence[int] | None) -> None:
         self._env.restore(pickle.loads(pickled), seeds)
 
+    def set_seed_streams(self, pickled: bytes) -> None:
+        self._env.set_seed_streams(pickle.loads(pickled))
+
     def _publish(self, step: ArrayStep) -> list[np.ndarray]:
         self._buffer.write(step)
         return self._buffer.texts
