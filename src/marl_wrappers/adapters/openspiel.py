@@ -175,6 +175,12 @@ class OpenSpielAdapter(Adapter):
         self.chance.restore(chance, seed)
         self._resume(self.position.current_player())
 
+    def get_seed_stream(self) -> SavedChance:
+        return self.chance.get_seed_stream()
+
+    def set_seed_stream(self, saved: SavedChance) -> None:
+        self.chance.set_seed_stream(saved)
+
     @abc.abstractmethod
     def _resume(self, player: int) -> None:
         """Works out again what the next `step` needs to know about the position."""

@@ -81,6 +81,14 @@ class Chance:
         if seed is not None:
             self._seed(seed)
 
+    def get_seed_stream(self) -> SavedChance:
+        """All that the chance of later games follows from. Unlike `snapshot`, any game has it."""
+        return SavedChance(self._random.getstate(), copy.deepcopy(self._sampler))
+
+    def set_seed_stream(self, saved: SavedChance) -> None:
+        self.restore(saved, None)
+        self._saved = None
+
     def _seed(self, seed: int) -> None:
         self._saved = None
         self._random.seed(seed)
