@@ -289,3 +289,48 @@ def test_what_cannot_be_skipped_is_refused():
         mw.FrameSkip(mw.wrap(ScriptedAEC()), 2)
     with pytest.raises(ValueError, match="at least 1"):
         mw.FrameSkip(mw.wrap(Clock()), 0)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("num_envs", [None, 3])
+def test_a_continuous_action_repeats_unchanged_when_another_agent_leaves(size, num_envs):
+    class Duel(mw.ParallelAdapter):
+        def __init__(self):
+            box = dict.fromkeys(ZEROS, spaces.Box(0, 9, (size,)))
+            super().__init__(box, box)
+
+        def reset(self, seed, options):
+            self.time, self.death, self.total = 0, 1 + seed % 3, np.zeros(size)
+            return mw.JointStep(dict.fromkeys(ZEROS, self.total))
+
+        def step(self, actions):
+            self.time += 1
+            self.total = self.total + actions["agent_0"]
+            flags = {"agent_1": self.time == self.death}
+            return mw.JointStep(dict.fromkeys(actions, self.total), {}, flags)
+
+    action = np.array([5, 6, 7], np.float32)[:size]
+    if num_envs:
+        env = mw.FrameSkip(mw.make_vector(Duel, num_envs), 3)
+        env.reset(seed=[0, 1, 2])
+        seen = env.step({"agent": np.tile(action, (3, 2, 1))}).observation["agent"].observation
+        assert_same(seen[:, 0], np.tile(3 * action, (3, 1)))
+    else:
+        env = mw.FrameSkip(mw.make(Duel), 3)
+        env.reset(seed=0)
+        seen = env.step(dict.fromkeys(ZEROS, action)).observation["agent_0"].observation
+        assert_same(seen, 3 * action)
+
+
+def test_continuous_actions_repeat_in_a_vector_whose_rows_end_at_different_times():
+    make = partial(Clock, action_space=spaces.Box(-1, 1, (3,)))
+    makers = [partial(make, length) for length in (2, 4, 9)]
+    env = mw.FrameSkip(mw.make_vector(makers), 3)
+    env.reset()
+    actions = np.linspace(-1, 1, 18, dtype=np.float32).reshape(3, 2, 3)
+    for _ in range(4):
+        env.step({"agent": actions})
+    for backend, own in zip(env.environment, actions, strict=True):
+        assert len(backend.received) >= 4
+        for received in backend.received:
+            assert_same(received, dict(zip(ZEROS, own, strict=True)))

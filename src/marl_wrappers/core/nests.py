@@ -71,10 +71,10 @@ def concatenate(parts: Sequence[Nest]) -> Nest:
 
 
 def select(rows: Array, chosen: Nest, otherwise: Nest) -> Nest:
-    """`np.where` with a condition on the leading axes."""
+    """`np.where` with a condition on the leading axes. One of the two may lack those axes."""
 
     def where(first: Array, second: Array) -> Array:
-        extra_axes = max(np.ndim(first) - rows.ndim, 0)
+        extra_axes = max(np.ndim(first), np.ndim(second), rows.ndim) - rows.ndim
         return np.where(rows.reshape(rows.shape + (1,) * extra_axes), first, second)
 
     return map_leaves(where, chosen, otherwise)
