@@ -6,7 +6,7 @@ from gymnasium import spaces
 from pettingzoo.utils import parallel_to_aec
 
 import marl_wrappers as mw
-from tests.support.playing import assert_same, differ, history, play
+from tests.support.playing import assert_same, by_agent, differ, history, play
 from tests.support.scripted import FORMS, Fixed, ScriptedParallel
 
 OBSERVATIONS = "v1/observation.0/group:agent"
@@ -120,3 +120,30 @@ def test_nan_never_enters(method, bad, sequential):
     with pytest.raises(ValueError, match="NaN or an infinite"):
         history(env, 3)
     assert all(np.isfinite(value).all() for value in env.state_dict().values())
+
+
+@pytest.mark.parametrize("per_agent", [False, True])
+@pytest.mark.parametrize("loaded", [False, True])
+@pytest.mark.parametrize("sequential", [False, True])
+def test_a_feature_that_never_varied_is_scaled_by_one_when_frozen(per_agent, loaded, sequential):
+    def make():
+        raw = Fixed(spaces.Box(-1e10, 1e10, (4,), np.float64))
+        raw.observe = lambda agent: [flag, 0.1 + flag, 1e9 + 0.1 + flag, raw.time % 2 * 4]
+        raw.reward = lambda agent: 3 * flag
+        env = mw.wrap(parallel_to_aec(raw) if sequential else raw, with_state="observations")
+        env = mw.StandardizeObservation(env, per_agent=per_agent, include_state=True)
+        return mw.StandardizeReward(env, per_agent=per_agent)
+
+    flag = 0
+    env = make()
+    history(env, 11 if sequential else 5)
+    if loaded:
+        state, env = mw.merge_statistics([env.state_dict()] * 3), make()
+        env.load_state_dict(state)
+    env.freeze()
+    flag = 1
+    ((seen, reward, _), *_) = by_agent(env, history(env, 2)[-1]).values()
+    assert_same(seen.observation[:3], np.ones(3), 1e-5)
+    assert abs(seen.observation[3]) == pytest.approx(1, rel=0.2)  # 0 or 4, half the time each
+    assert_same(env.extras["state"].ravel()[:2], np.ones(2), 1e-5)
+    assert reward == 3

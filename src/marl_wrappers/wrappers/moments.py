@@ -19,6 +19,8 @@ EPSILON = 1e-8
 _EPSILON = np.array(EPSILON)  # NumPy takes an array faster than a Python float
 _FLOAT64 = np.dtype(np.float64)
 _MOST_TILED_WORK = 4096
+_ROUNDING = 1e-14
+"""A constant feature can seem to deviate by this share of its value."""
 
 
 class RunningMoments:
@@ -27,7 +29,8 @@ class RunningMoments:
     With `rows`, every update has just that many, and it may keep a copy of itself for each.
 
     Attributes:
-        deviation: The standard deviation, or 1 before any data.
+        deviation: The standard deviation. It is 1 before any data, and for a frozen feature that
+            has never varied.
     """
 
     def __init__(self, name: str, shape: Shape, rows: int | None) -> None:
@@ -52,7 +55,10 @@ class RunningMoments:
         self.count = float(count)
         self.mean = np.full(shape, mean)
         self.m2 = np.full(shape, m2)
-        self.deviation = np.sqrt(self.m2 / self.count + _EPSILON) if self.count else np.ones(())
+        # Only frozen statistics need this: an update counts a new value before it is scaled.
+        variance = self.m2 / (self.count or 1)
+        varied = np.sqrt(variance) > np.maximum(EPSILON, _ROUNDING * np.abs(self.mean))
+        self.deviation = np.where(varied, np.sqrt(variance + _EPSILON), 1.0)
         self._loaded = statistic.loaded
         self._frozen = statistic.frozen
 

@@ -74,7 +74,8 @@ class StandardizeObservation(ObservationWrapper):
     """Scales each feature to mean 0 and standard deviation 1.
 
     The result is `(x - mean) / sqrt(variance + 1e-8)`. Each observation is added to the statistics
-    before it is scaled. The padding of absent agents is never added.
+    before it is scaled. The padding of absent agents is never added. While the statistics are
+    frozen, a feature that they never saw vary is divided by 1.
 
     Args:
         env: The environment.
