@@ -110,11 +110,70 @@ def test_other_parts_and_other_agents_stay_as_they_are():
     assert_same(ours["agent_1"], plain["agent_1"])
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.parametrize("shape", [(3, 64, 64), (1, 21, 16), (3, 5, 5), (12, 30, 24)])
+def test_resizing_with_channels_first(dtype, shape):
+    env = mw.ValidateSpecs(mw.ResizeObservation(mw.wrap(pictures(shape, dtype)), 8, 4))
+    planes = [area_means(plane, 8, 4) for plane in first(mw.wrap(pictures(shape, dtype)))]
+    assert_near(first(env), np.array(planes), dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_grey_with_channels_first(dtype):
+    red, green, blue = first(mw.wrap(pictures((3, 9, 7), dtype))).astype(float)
+    found = first(mw.ValidateSpecs(mw.GrayscaleObservation(mw.wrap(pictures((3, 9, 7), dtype)))))
+    assert_near(found, (0.299 * red + 0.587 * green + 0.114 * blue)[None], dtype)
+
+
+@pytest.mark.parametrize("shape", [(6, 8), (6, 8, 3), (3, 6, 8)])
+@pytest.mark.parametrize("frames", [3, 9])
+@pytest.mark.parametrize("wrapper", [mw.GrayscaleObservation, mw.ResizeObservation])
+def test_stacking_before_or_after_gives_the_same(shape, frames, wrapper):
+    """Also where the stack is inside a vector, and a stacked vector looks like an image."""
+    image, colours = (spaces.Box(0, 255, each, np.uint8) for each in (shape, (4, 4, 3)))
+    space = spaces.Dict(image=image, colours=colours, vector=spaces.Box(0, 1, (5,)))
+    size = (3, 2) if wrapper is mw.ResizeObservation else ()
+
+    def stacked():
+        return mw.CastObservation(mw.FrameStack(mw.wrap(Fixed(space)), frames), np.float32)
+
+    after = mw.ValidateSpecs(wrapper(mw.make_vector(stacked, 2), *size))
+    plain = mw.CastObservation(mw.make_vector(partial(Fixed, space), 2), np.float32)
+    before = mw.FrameStack(wrapper(plain, *size), frames)
+    assert after.observation_spaces == before.observation_spaces
+    assert_same(history(after, 7), history(before, 7), 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(3, 3, 3), (7, 7, 20), (3, 8, 3), (5, 7, 9)])
+def test_a_shape_that_could_mean_either_is_refused(shape):
+    with pytest.raises(ValueError, match="channels='first' or channels='last'"):
+        mw.ResizeObservation(mw.wrap(pictures(shape)), 2, 2)
+    image = first(mw.wrap(pictures(shape)))
+    found = first(mw.ResizeObservation(mw.wrap(pictures(shape)), 2, 2, channels="last"))
+    assert_near(found, area_means(image, 2, 2), np.uint8)
+    found = first(mw.ResizeObservation(mw.wrap(pictures(shape)), 2, 2, channels="first"))
+    assert_near(found, np.array([area_means(plane, 2, 2) for plane in image]), np.uint8)
+
+
+def test_grey_asks_when_both_ends_could_be_colours():
+    with pytest.raises(ValueError, match="channels='first' or channels='last'"):
+        mw.GrayscaleObservation(mw.wrap(pictures((3, 8, 3))))
+    for channels, shape in (("first", (1, 8, 3)), ("last", (3, 8, 1))):
+        env = mw.GrayscaleObservation(mw.wrap(pictures((3, 8, 3))), channels=channels)
+        assert first(env).shape == shape
+
+
 def test_what_is_no_image_is_refused(monkeypatch):
     with pytest.raises(ValueError, match=r"\(H, W, 3\).*'agent_0' has Box"):
         mw.GrayscaleObservation(mw.wrap(pictures((4, 4, 4))))
-    with pytest.raises(ValueError, match="beneath any wrapper that flattens or stacks"):
-        mw.ResizeObservation(mw.FrameStack(mw.wrap(pictures((4, 4, 3))), 2), 2, 2)
+    with pytest.raises(ValueError, match="beneath any wrapper that flattens"):
+        mw.ResizeObservation(mw.FlattenObservation(mw.wrap(pictures((4, 4, 3)))), 2, 2)
+    flat = mw.FlattenObservation(mw.ResizeObservation(mw.wrap(pictures((4, 4, 3))), 2, 2))
+    assert first(flat).shape == (12,)
+    with pytest.raises(ValueError, match="a stack of frames"):  # and not of colours
+        mw.GrayscaleObservation(mw.FrameStack(mw.wrap(pictures((8, 8))), 3))
+    with pytest.raises(ValueError, match="channels must be"):
+        mw.GrayscaleObservation(mw.wrap(pictures((8, 8, 3))), channels=0)
     with pytest.raises(ValueError, match="width must be"):
         mw.ResizeObservation(mw.wrap(pictures((4, 4))), 2, 0.5)
     monkeypatch.setitem(sys.modules, "cv2", None)
