@@ -60,8 +60,9 @@ def test_return_state_info_gives_the_state():
     "wrapper", [compat.StandardizeObservationSequential, compat.StandardizeRewardSequential]
 )
 def test_alpha_and_load_params_name_their_replacement(wrapper):
-    with pytest.warns(UserWarning, match="alpha has no effect.*use "):
+    with pytest.raises(TypeError, match=r"alpha cannot be used, so leave it out.*use "):
         wrapper(adapted("openspiel"), load_params=None, alpha=0.9)
+    assert wrapper(adapted("openspiel"), load_params=None).reset().first()
     with pytest.raises(TypeError, match="load_state_dict"):
         wrapper(adapted("openspiel"), load_params={"player_0": {"return": 0}})
 

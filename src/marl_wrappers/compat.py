@@ -1,7 +1,6 @@
 """The names that code written for Mava 0.1 imports. Behind them, our contract holds."""
 
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -114,14 +113,11 @@ def _check_mava_arguments(load_params: Any, alpha: float | None, replacement: st
             "env.state_dict(), and load them with env.load_state_dict(state)."
         )
     if alpha is not None:
-        warnings.warn(f"alpha has no effect. {replacement}", stacklevel=3)
+        raise TypeError(f"alpha cannot be used, so leave it out. {replacement}")
 
 
 class StandardizeObservationParallel(StandardizeObservation):
-    """Mava's name for `StandardizeObservation(env, over="features")`.
-
-    `alpha` has no effect, and giving it causes a warning.
-    """
+    """Mava's name for `StandardizeObservation(env, over="features")`. It refuses `alpha`."""
 
     def __init__(
         self, env: Environment, load_params: Any = None, alpha: float | None = None
