@@ -170,3 +170,13 @@ def test_an_executor_is_treated_as_in_a_runs_evaluation():
 def test_bad_arguments_are_clear(num_envs, players, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         mw.evaluate(either(TIC_TAC_TOE, num_envs), players, **options)
+
+
+@both_forms
+def test_a_lone_player_has_no_wins(num_envs):
+    result = mw.evaluate(either(Clock, num_envs, length=2), always(0), episodes=2)
+    team = result["default"]
+    assert (team.mean_return, team.wins, team.draws, team.losses) == (3, None, None, None)
+    assert " ".join(str(result).split()) == (
+        "player mean return 95% interval episodes default 3 3 to 3 2"
+    )

@@ -64,6 +64,7 @@ def evaluate(
             `possible_agents`, under any names. They start in the order of the dict, and each moves
             to the next seat after every episode.
         seed: Seeds the episodes and the random players. Other players keep their own generators.
+            Afterwards the environment goes on with the seeds that it had before.
 
     Returns:
         A `PlayerResult` for each name.
@@ -89,13 +90,32 @@ def evaluate(
         line_ups = [{agent: name for name, agents in members.items() for agent in agents}]
     play = _play_in_vector if env.num_envs else _play_one_by_one
     returns = np.zeros((episodes, len(named)))
-    with frozen(env):
+    with frozen(env), _seeded(env, seed):
         for episode, by_agent in play(env, named, line_ups, episodes, seed):
             by_player: dict[str, list[float]] = {name: [] for name in named}
             for agent, name in line_ups[episode % len(line_ups)].items():
                 by_player[name].append(by_agent[agent])
             returns[episode] = [sum(own) / len(own) for own in by_player.values()]
     return score(list(named), returns)
+
+
+@contextlib.contextmanager
+def _seeded(env: Environment, seed: int | None) -> Iterator[None]:
+    """Seeds for a while. If the seed stayed, training would replay after every evaluation."""
+    if seed is None:
+        yield
+        return
+    stack = array_env(env)
+    stack.finish_sent_step()
+    before = stack.get_seed_streams()
+    try:
+        env.seed(seed)
+        yield
+    except BaseException:
+        with contextlib.suppress(Exception):  # a broken vector must not hide the cause
+            stack.set_seed_streams(before)
+        raise
+    stack.set_seed_streams(before)
 
 
 def _seating(
@@ -146,8 +166,6 @@ def _play_one_by_one(
             make_loop(env, {agent: executors[each[agent]] for agent in each})
             for each in line_ups[:episodes]
         ]
-        if seed is not None:
-            env.seed(seed)
         for episode in range(episodes):
             loop = loops[episode % len(loops)]
             loop.run_episode()
@@ -173,7 +191,7 @@ def _play_in_vector(
         )
     fragments = Fragments(FragmentSize((env.num_envs or 1) * _STEPS_BETWEEN_LOOKS), roster)
     sampler = VectorSampler(arrays, roster, fragments, first_episode=0)
-    env.reset(seed, arrays.status.options)
+    env.reset(options=arrays.status.options)
     missing = episodes
     while missing:
         for summary in fragments.next_batch(sampler.advance).finished_episodes:

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from marl_wrappers.core.types import MaybeNone
+
 _CONFIDENCE = 0.95
 _LARGEST_T = 13
 """Above the quantile for one degree of freedom, which is the largest."""
@@ -19,6 +21,7 @@ class PlayerResult:
     """How well one player did in an evaluation.
 
     A player's return in an episode is the mean of its agents' returns, before any reward wrapper.
+    A lone player has nobody to beat, so its `wins`, `draws` and `losses` are None.
 
     Attributes:
         mean_return: The mean over the episodes.
@@ -32,9 +35,9 @@ class PlayerResult:
 
     mean_return: float
     interval: tuple[float, float]
-    wins: int
-    draws: int
-    losses: int
+    wins: int | MaybeNone
+    draws: int | MaybeNone
+    losses: int | MaybeNone
     episodes: int
 
 
@@ -54,9 +57,11 @@ class Evaluation(Mapping[str, PlayerResult]):
         return len(self._results)
 
     def __repr__(self) -> str:
-        rows = [["player", "mean return", "95% interval", "wins", "draws", "losses", "episodes"]]
+        contested = any(each.wins is not None for each in self.values())
+        counted = ["wins", "draws", "losses", "episodes"] if contested else ["episodes"]
+        rows = [["player", "mean return", "95% interval", *counted]]
         for name, each in self.items():
-            counts = map(str, (each.wins, each.draws, each.losses, each.episodes))
+            counts = (str(getattr(each, field)) for field in counted)
             interval = "{:.4g} to {:.4g}".format(*each.interval)
             rows.append([name, f"{each.mean_return:.4g}", interval, *counts])
         first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
@@ -76,7 +81,7 @@ def score(names: Sequence[str], returns: np.ndarray) -> Evaluation:
         mean = float(own.mean())
         margin = math.inf if scale is None else scale * float(own.std(ddof=1))
         outcomes = (int(each.sum()) for each in (best & alone, best & ~alone, ~best))
-        wins, draws, losses = outcomes
+        wins, draws, losses = outcomes if len(names) > 1 else (None, None, None)
         interval = mean - margin, mean + margin
         results[name] = PlayerResult(mean, interval, wins, draws, losses, count)
     return Evaluation(results)

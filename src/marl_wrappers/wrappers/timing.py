@@ -77,6 +77,13 @@ class _StickyLayer(Layer):
         self._streams.restart(seeds)
         self.inner.seed(seeds)
 
+    def get_seed_streams(self) -> Saved:
+        return self.inner.get_seed_streams(), self._streams.keys.copy()
+
+    def set_seed_streams(self, saved: Saved) -> None:
+        inner, self._streams.keys[:] = saved
+        self.inner.set_seed_streams(inner)
+
     def restore(self, saved: Saved, seeds: Sequence[int] | None) -> None:
         super().restore(saved, seeds)
         if seeds is None:
