@@ -220,3 +220,38 @@ def test_without_memory_its_name_is_free():
             assert worker.sample()["default"]["memory"].tolist() == [7, 7]
     with pytest.raises(TypeError, match="an instance of Policy"):
         mw.RolloutWorker(Clock, Counting)
+
+
+class Searching(Counting):
+    """Tries a move in the environment that is played, and takes it back."""
+
+    def __init__(self, env):
+        self.env, self.calls = env, []
+
+    def act(self, seen, context):
+        self.calls.append((context.episode_id.tolist(), context.memory["count"].tolist()))
+        snapshot = self.env.snapshot()
+        self.env.step(dict.fromkeys(self.env.agents, 0))
+        self.env.restore(snapshot)
+        return super().act(seen, context)
+
+
+@pytest.mark.parametrize("in_loop", [True, False])
+@pytest.mark.parametrize("one_by_one", [True, False])
+@pytest.mark.parametrize("length", [1, 3])
+def test_memory_goes_on_when_a_policy_restores_a_snapshot(in_loop, one_by_one, length):
+    env = mw.make(SPREAD, N=2, max_cycles=length)
+    policies = {agent: Searching(env) for agent in env.possible_agents}
+    executor = mw.PolicyExecutor(env, policies)
+    if one_by_one:
+        inner, executor = executor, mw.Executor()
+        executor.select_action = inner.select_action
+    for _ in range(2):
+        if in_loop:
+            mw.make_loop(env, executor).run_episode()
+            continue
+        timestep = env.reset()
+        while not timestep.last():
+            timestep = env.step(executor.select_actions(timestep.observation))
+    expected = [([episode], [5 + t]) for episode in range(2) for t in range(length)]
+    assert [policy.calls for policy in policies.values()] == [expected, expected]

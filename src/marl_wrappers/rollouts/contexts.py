@@ -35,23 +35,13 @@ class Contexts:
 
     def of(self, agents: list[Agent]) -> PolicyContext:
         """The context of agents that must act now, without their memory."""
-        running = RUNNING.get(None)
-        env = self._env if running is None else running.env
-        if env is None or (step := array_env(env).status.latest) is None:
-            raise RuntimeError(
-                "A Policy gets its context from an episode that is under way. Run this executor in "
-                "a loop, or reset and step the environment that it was made with."
-            )
-        layout = array_env(env).layout
+        layout, step = self._latest()
         first = _just_entered(layout, step, agents)
-        if step is not self._step:
-            before = self._step
-            # Without a loop, only an agent that enters as the time goes back shows a new episode.
-            restarted = before is None or (first.any() and step.moves <= before.moves)
-            if running is not self._running or restarted:
-                self._episode_id += 1
-            self._running = running
-            self._step = step
+        running = RUNNING.get(None)
+        if running is not self._running or (running is None and self._restarted(step, first)):
+            self._episode_id += 1
+        self._running = running
+        self._step = step
         count = len(agents)
         state = step.state
         return PolicyContext(
@@ -63,6 +53,28 @@ class Contexts:
             None if state is None else map_leaves(lambda leaf: np.stack([leaf] * count), state),
             None,
         )
+
+    def follow_restore(self) -> None:
+        """For after a policy has answered. If it searched, a copy has replaced the latest step."""
+        if self._running is None and self._env is not None:
+            self._step = array_env(self._env).status.latest
+
+    def _latest(self) -> tuple[Layout, ArrayStep]:
+        running = RUNNING.get(None)
+        env = self._env if running is None else running.env
+        if env is None or (step := array_env(env).status.latest) is None:
+            raise RuntimeError(
+                "A Policy gets its context from an episode that is under way. Run this executor in "
+                "a loop, or reset and step the environment that it was made with."
+            )
+        return array_env(env).layout, step
+
+    def _restarted(self, step: ArrayStep, first: np.ndarray) -> bool:
+        """Without a loop, only an agent that enters as the time goes back shows a new episode."""
+        before = self._step
+        if before is None:
+            return True
+        return step is not before and bool(first.any() and step.moves <= before.moves)
 
 
 def _just_entered(layout: Layout, step: ArrayStep, agents: list[Agent]) -> np.ndarray:

@@ -62,25 +62,32 @@ class PolicyExecutor(Executor):
         members: dict[str, list[Agent]] = {}
         for agent in observations:
             members.setdefault(self._names[agent], []).append(agent)
+        # Before any policy is asked, since one that searches moves the environment.
+        sheets = {name: self._sheet(name, agents, observations) for name, agents in members.items()}
         actions: dict[Agent, Any] = {}
-        sheets = []
-        for name, agents in members.items():
-            caller = self._callers[name]
-            group = caller.group
-            seen = [observations[agent] for agent in agents]
-            observation = group.observation_reader.many([each[0] for each in seen], (len(seen),))
-            legal = group.mask_reader.many([each[1] for each in seen], (len(seen),))
-            numbers = np.array([self._seats[agent].number for agent in agents])
-            context = memories = None
-            if caller.takes_context:
-                context = self._policy_contexts.of(agents)
-                memories = self._policy_contexts.memories
-            sheets.append(Sheet(observation, legal, numbers, context, memories))
-            chosen = group.checker.for_backends(sheets[-1].ask_alone(caller).action, 1)
-            actions.update(zip(agents, chosen, strict=True))
-        for sheet in sheets:  # only now, so that a call that fails can be made again
+        try:
+            for name, sheet in sheets.items():
+                caller = self._callers[name]
+                chosen = caller.group.checker.for_backends(sheet.ask_alone(caller).action, 1)
+                actions.update(zip(members[name], chosen, strict=True))
+        finally:
+            if any(self._callers[name].takes_context for name in sheets):
+                self._policy_contexts.follow_restore()
+        for sheet in sheets.values():  # only now, so that a call that fails can be made again
             sheet.keep_memories()
         return actions
+
+    def _sheet(self, name: str, agents: list[Agent], observations: Observations) -> Sheet:
+        caller = self._callers[name]
+        group = caller.group
+        seen = [observations[agent] for agent in agents]
+        observation = group.observation_reader.many([each[0] for each in seen], (len(seen),))
+        legal = group.mask_reader.many([each[1] for each in seen], (len(seen),))
+        numbers = np.array([self._seats[agent].number for agent in agents])
+        if not caller.takes_context:
+            return Sheet(observation, legal, numbers)
+        contexts = self._policy_contexts
+        return Sheet(observation, legal, numbers, contexts.of(agents), contexts.memories)
 
 
 class SeatedPolicy(PolicyExecutor):
