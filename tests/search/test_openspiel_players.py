@@ -4,6 +4,7 @@ import numpy as np
 import pyspiel
 import pytest
 from open_spiel.python.algorithms import cfr, exploitability, mcts
+from open_spiel.python.bots.uniform_random import UniformRandomBot
 
 import marl_wrappers as mw
 from tests.search.test_snapshots import StepsLived
@@ -160,11 +161,49 @@ def test_a_python_bot_is_restarted_and_told_of_joint_moves():
     assert mw.evaluate(env, players, 10, seed=0)["player_0"].episodes == 10
 
 
+SEATED_BOTS = {
+    "uniform": lambda game, player: pyspiel.make_uniform_random_bot(player, 0),
+    "stateful": lambda game, player: pyspiel.make_stateful_random_bot(game, player, 0),
+    "fixed": lambda game, player: pyspiel.load_bot(
+        "fixed_action_preference", game, player, {"actions": "4:0:1:2:3:5:6:7:8"}
+    ),
+    "python": lambda game, player: UniformRandomBot(player, np.random.RandomState(0)),
+}
+
+
+@pytest.mark.parametrize("kind", SEATED_BOTS)
+@pytest.mark.parametrize("names", [("bot", "random"), ("random", "bot")])
+def test_a_bot_of_one_seat_needs_a_function_to_rotate(kind, names):
+    env = mw.make("openspiel:tic_tac_toe")
+
+    def play(bot):
+        players = dict.fromkeys(names) | {"bot": mw.OpenSpielExecutor(env, bot)}
+        return mw.evaluate(env, players, 40, rotate_seats=True, seed=0)["bot"]
+
+    with pytest.raises(ValueError, match="function that makes a bot for each seat"):
+        play(SEATED_BOTS[kind](env.environment, 0))
+    seats = []
+    result = play(lambda player: seats.append(player) or SEATED_BOTS[kind](env.environment, player))
+    assert sorted(seats) == [0, 1]
+    assert result.wins > 5
+
+
+def test_a_bot_of_one_seat_is_refused_in_a_simultaneous_game_too():
+    env = mw.make("openspiel:goofspiel", num_cards=4)
+    executor = mw.OpenSpielExecutor(env, pyspiel.make_uniform_random_bot(0, 0))
+    with pytest.raises(ValueError, match="another player than 1"):
+        mw.make_loop(env, executor).run_episode()
+    executor = mw.OpenSpielExecutor(env, lambda player: pyspiel.make_uniform_random_bot(player, 0))
+    assert mw.make_loop(env, executor).run_episode()["episode_length"] == 3
+
+
 def test_mistakes():
     env = mw.make(KUHN)
     for bad in (cfr.CFRSolver(env.environment), mcts.MCTSBot):
         with pytest.raises(TypeError, match="average_policy"):
             mw.OpenSpielExecutor(env, bad)
+    with pytest.raises(TypeError, match="returns one, not 0"):
+        mw.make_loop(env, mw.OpenSpielExecutor(env, lambda player: player)).run_episode()
     for other in (mw.make("pettingzoo:classic/tictactoe-v3"), mw.make_vector(KUHN, 2)):
         with pytest.raises(TypeError, match="single environment of an OpenSpiel game"):
             mw.to_openspiel_policy(other, uniform)

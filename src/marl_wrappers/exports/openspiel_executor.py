@@ -1,7 +1,7 @@
 """OpenSpiel's bots and policies as executors."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,36 +18,34 @@ class OpenSpielExecutor(Executor):
     """An executor that plays an OpenSpiel bot or policy.
 
     The bot or policy gets a copy of the game's whole state. A bot is restarted for each game and is
-    told of all other moves, as in OpenSpiel itself. A bot that was made for a certain player must
-    play only that agent. OpenSpiel's own bots crash otherwise.
+    told of all other moves, as in OpenSpiel itself. A bot that was made for a certain player is
+    refused in any other seat. To let such bots take several seats, give a function that makes them.
 
     Args:
         env: A single environment of an OpenSpiel game. It must be the one that is played.
-        bot_or_policy: An object with `step(state)`, or with `action_probabilities(state)`.
+        bot_or_policy: An object with `step(state)`, or with `action_probabilities(state)`. Or a
+            function that takes a player's number and returns such an object. It is called once for
+            each seat that the executor plays.
         seed: Fixes the draws from a policy. A bot has its own generator.
     """
 
     def __init__(self, env: Environment, bot_or_policy: Any, *, seed: int | None = None) -> None:
         openspiel_adapter(env, "OpenSpielExecutor")
-        self._is_bot = hasattr(bot_or_policy, "step")
-        usable = self._is_bot or hasattr(bot_or_policy, "action_probabilities")
-        if isinstance(bot_or_policy, type) or not usable:
-            raise TypeError(
-                "OpenSpielExecutor takes a bot, with step(state), or a policy, with "
-                f"action_probabilities(state), not {bot_or_policy!r:.100}. Of a solver, pass its "
-                "average_policy()."
-            )
+        self._for_seat: Callable[[int], Raw] = lambda _: bot_or_policy
+        if callable(bot_or_policy) and not _has_methods_to_play(bot_or_policy):
+            self._for_seat = bot_or_policy
+        else:
+            _check_player(bot_or_policy)
         self._env = env
-        self._player = bot_or_policy
         self._rng = np.random.default_rng(seed)
-        self._known: Raw = None
-        """The position that the bot has been told of."""
+        self._seated: dict[int, Raw] = {}
+        self._bots: dict[int, _Bot] = {}
+        """By their `id`, since one bot may have several seats."""
 
     def select_action(self, agent: Agent, observation: OLT) -> Any:
         adapter = openspiel_adapter(self._env, "OpenSpielExecutor")
         position = adapter.position
         player = self._env.possible_agents.index(agent)
-        simultaneous = position.is_simultaneous_node()
         if not position.legal_actions(player):
             if adapter.env_type == "sequential":
                 raise ValueError(
@@ -55,22 +53,87 @@ class OpenSpielExecutor(Executor):
                     "Give it the very environment that is played."
                 )
             return 0  # a pass
-        if not self._is_bot:
-            chances = self._probabilities(position.clone(), player, simultaneous)
+        if player not in self._seated:
+            self._seated[player] = _check_player(self._for_seat(player))
+        seated = self._seated[player]
+        if not hasattr(seated, "step"):
+            chances = _probabilities(seated, position.clone(), player)
             weights = np.array(list(chances.values()), float)
             return int(self._rng.choice(list(chances), p=weights / weights.sum()))
-        self._catch_up(adapter.game, position.history())
-        action = self._player.step(position.clone())
-        if not simultaneous and action in position.legal_actions():
+        if id(seated) not in self._bots:
+            self._bots[id(seated)] = _Bot(seated)
+        return self._bots[id(seated)].move(adapter.game, position, player)
+
+
+def _has_methods_to_play(given: Raw) -> bool:
+    return hasattr(given, "step") or hasattr(given, "action_probabilities")
+
+
+def _check_player(given: Raw) -> Raw:
+    if isinstance(given, type) or not _has_methods_to_play(given):
+        raise TypeError(
+            "OpenSpielExecutor takes a bot, with step(state), a policy, with "
+            "action_probabilities(state), or a function of a player's number that returns one, "
+            f"not {given!r:.100}. Of a solver, pass its average_policy()."
+        )
+    return given
+
+
+def _probabilities(policy: Raw, state: Raw, player: int) -> Mapping[int, float]:
+    if not state.is_simultaneous_node():
+        return dict(policy.action_probabilities(state))
+    if isinstance(policy, pyspiel.Policy):
+        return dict(policy.get_state_policy(state, player))
+    return dict(policy.action_probabilities(state, player))
+
+
+def _wrong_seat(player: int) -> ValueError:
+    return ValueError(
+        f"This bot was made for another player than {player}. Give OpenSpielExecutor a function "
+        "that makes a bot for each seat, such as "
+        "lambda player: pyspiel.make_uniform_random_bot(player, 0)."
+    )
+
+
+class _Bot:
+    """Tells one bot of the game, and keeps it out of seats that it was not made for."""
+
+    def __init__(self, bot: Raw) -> None:
+        self._bot = bot
+        self._seats: set[int] = set()
+        self._known: Raw = None
+        """The position that the bot has been told of."""
+
+    def move(self, game: Raw, position: Raw, player: int) -> Raw:
+        self._catch_up(game, position.history())
+        if player not in self._seats:
+            if not self._may_take(player, game, position):
+                raise _wrong_seat(player)
+            self._seats.add(player)
+        action = self._bot.step(position.clone())
+        if not position.is_simultaneous_node() and action in position.legal_actions():
             self._known.apply_action(action)  # a bot is not told of its own move
         return action
 
-    def _probabilities(self, state: Raw, player: int, simultaneous: bool) -> Mapping[int, float]:
-        if not simultaneous:
-            return dict(self._player.action_probabilities(state))
-        if isinstance(self._player, pyspiel.Policy):
-            return dict(self._player.get_state_policy(state, player))
-        return dict(self._player.action_probabilities(state, player))
+    def _may_take(self, player: int, game: Raw, position: Raw) -> bool:
+        """In the wrong seat, a C++ bot crashes the interpreter or plays another's actions."""
+        bot = self._bot
+        if callable(getattr(bot, "player_id", None)):
+            return bool(bot.player_id() == player)
+        if type(bot) is not pyspiel.Bot:  # C++ bots that suit any seat have classes of their own
+            return True
+        if self._seats:
+            return False
+        if not bot.provides_policy():
+            return True
+        # It hides its player. But when it is not that one's turn, it has no policy.
+        try:
+            has_policy = bool(bot.get_policy(position.clone()))
+        except pyspiel.SpielError as error:
+            raise _wrong_seat(player) from error
+        self._known = None  # it starts again, since it may have made a plan to answer that
+        self._catch_up(game, position.history())
+        return has_policy
 
     def _catch_up(self, game: Raw, history: Sequence[int]) -> None:
         told = None if self._known is None else self._known.history()
@@ -78,8 +141,8 @@ class OpenSpielExecutor(Executor):
             told = []
             self._known = game.new_initial_state()
             # A bot written in Python may have either method. The base class refuses `restart_at`.
-            if inspect.isfunction(getattr(type(self._player), "restart_at", None)):
-                self._player.restart_at(self._known.clone())
+            if inspect.isfunction(getattr(type(self._bot), "restart_at", None)):
+                self._bot.restart_at(self._known.clone())
             else:
                 self._tell("restart")
         state = self._known
@@ -90,5 +153,5 @@ class OpenSpielExecutor(Executor):
                 self._tell("inform_action", state.clone(), state.current_player(), move[0])
 
     def _tell(self, method: str, *arguments: Raw) -> None:
-        if hasattr(self._player, method):
-            getattr(self._player, method)(*arguments)
+        if hasattr(self._bot, method):
+            getattr(self._bot, method)(*arguments)
