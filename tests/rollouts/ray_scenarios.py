@@ -11,6 +11,7 @@ import pytest
 
 import marl_wrappers as mw
 from benchmarks.isolated_ray import ROOT, local_cluster, namespace_command
+from tests.rollouts import exploring
 from tests.rollouts.counting import Counting
 from tests.rollouts.games import SPREAD, Clock, Simulator, always, play_clock
 from tests.support.interrupts import interrupted_at
@@ -278,6 +279,26 @@ def test_a_fetch_has_the_deadline_and_the_next_call_gets_the_batch(cluster, monk
                 pool.sample()
         ray.cancel(never)
         assert set(pool.sample()["default"]["episode_id"]) == {0}
+
+
+@pytest.mark.parametrize("names", [["module", "global", "argument"], ["method", "attribute"]])
+def test_each_actor_and_version_draws_other_numbers(cluster, names):
+    script = {"__name__": "__main__", "rng": np.random.default_rng(0)}  # which is sent by value
+    exec("def explore(seen): return rng.integers(5, size=len(seen.terminal))", script)
+    known = exploring.policies() | {"script": script["explore"]}
+    policies = {f"agent_{n}": known[name] for n, name in enumerate([*names, "closure", "script"])}
+
+    def draws():
+        options = {"agents": len(policies), "rollout_fragment_length": 20, "seed": 0}
+        with mw.RayRolloutPool(Clock, policies, **options) as pool:
+            batches = [pool.sample()]
+            pool.set_policies(policies)
+            batches.append(pool.sample())
+        return [tuple(a) for b in batches for own in b.values() for a in np.split(own["action"], 2)]
+
+    first = draws()
+    assert len(set(first)) == len(first) == 4 * len(policies)
+    assert draws() == first
 
 
 def test_the_manual(cluster):

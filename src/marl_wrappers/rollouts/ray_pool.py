@@ -6,8 +6,10 @@ import itertools
 import math
 import pickle
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
+
+import numpy as np
 
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.errors import WorkerError, check_timeout, require, whole_number
@@ -16,6 +18,7 @@ from marl_wrappers.core.statistics import State, checked_state, merge_statistics
 from marl_wrappers.core.types import Array
 from marl_wrappers.factory import Recipe, WrapperEntry
 from marl_wrappers.rollouts.fragments import BatchMode, StepUnit
+from marl_wrappers.rollouts.held_generators import reseed_held_generators
 from marl_wrappers.rollouts.policies import Policies, PolicyMapping, by_name, check_known
 from marl_wrappers.rollouts.roster import Matchmaker
 from marl_wrappers.rollouts.sample_batch import SampleBatch
@@ -25,6 +28,8 @@ Value = TypeVar("Value")
 
 _MOST_DEATHS = 3
 _CLOSE_SECONDS = 2
+_HELD_GENERATORS = 6
+"""Sets their seeds apart from the others that follow from the pool's."""
 _LONGEST_SECONDS = 10**9
 """As good as for ever. An infinite timeout overflows in Ray."""
 
@@ -50,7 +55,15 @@ class _RolloutActor:
             policies = self._references and _fetch(self._references)
             arguments = pickle.loads(self._arguments)
             self._built = RolloutWorker(policies=policies, worker_index=self._index, **arguments)
+            path = (_HELD_GENERATORS, self._index)
+            self._seeds = np.random.SeedSequence(arguments.get("seed"), spawn_key=path)
+            self._reseed([arguments.get("matchmaker"), *(policies or {}).values()])
         return self._built
+
+    def _reseed(self, holders: Iterable[object]) -> None:
+        """Every actor gets the same generators, and gets them again with each new version."""
+        for holder in holders:
+            reseed_held_generators(holder, self._seeds.spawn(1)[0])
 
     def _statistics(self) -> State:
         env = self._worker.env
@@ -74,7 +87,9 @@ class _RolloutActor:
     ) -> tuple[SampleBatch, State]:
         worker = self._worker
         held = self._references or {}
-        worker.set_policies(_fetch({n: ref for n, ref in policies.items() if ref != held.get(n)}))
+        changed = _fetch({n: ref for n, ref in policies.items() if ref != held.get(n)})
+        worker.set_policies(changed)
+        self._reseed(changed.values())
         self._references = policies
         if statistics:
             worker.env.load_state_dict(statistics)
@@ -164,7 +179,8 @@ class RayRolloutPool:
 
     Args:
         id_or_factory: As for `RolloutWorker`.
-        policies: As for `RolloutWorker`. Each actor gets a copy.
+        policies: As for `RolloutWorker`. Each actor gets a copy, in which it reseeds the random
+            generators of NumPy and Python.
         policy_mapping_fn: As for `RolloutWorker`.
         num_actors: The number of workers.
         actor_options: Ray's options for each actor. By default it reserves one CPU.

@@ -1,0 +1,92 @@
+"""Finds and reseeds the random generators that a policy holds, so that its copies differ."""
+
+import gc
+import random
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import numpy as np
+
+from marl_wrappers.core.types import Raw
+
+_Generator: TypeAlias = np.random.BitGenerator | random.Random
+"""NumPy's `Generator` and `RandomState` each hold a `BitGenerator`."""
+
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+def reseed_held_generators(holder: Raw, seeds: np.random.SeedSequence) -> None:
+    """Reseeds those that `holder` refers to, and the global ones, which any code may use."""
+    generators = list(_held_by(holder))
+    for generator, own in zip(generators, seeds.spawn(len(generators)), strict=True):
+        if isinstance(generator, random.Random):
+            generator.seed(own.generate_state(4).tobytes())
+        else:
+            generator.state = type(generator)(own).state
+    for_python, for_numpy = seeds.generate_state(8).reshape(2, 4)
+    random.seed(for_python.tobytes())
+    np.random.seed(for_numpy)  # noqa: NPY002
+
+
+def _held_by(holder: Raw) -> Iterator[_Generator]:
+    """Pickling would not do: it sends a function of a module by name, without its globals."""
+    package = _package(getattr(holder, "__module__", None))
+    seen = set()
+    waiting = [holder]
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if issubclass(type(value), np.random.BitGenerator | random.Random):
+            yield value
+        else:
+            waiting += filter(gc.is_tracked, _parts(value, package))  # numbers and arrays are not
+
+
+def _parts(value: Raw, package: str) -> list[Raw]:
+    kind = type(value)
+    if issubclass(kind, types.ModuleType):
+        return []
+    if issubclass(kind, type):
+        own = _is_users(value.__module__, package)
+        return [*vars(value).values(), *value.__bases__] if own else []
+    if kind is types.FunctionType:
+        parts = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
+        if _is_users(value.__module__, package):
+            parts += _globals_of(value, package)
+        return parts
+    return gc.get_referents(value)
+
+
+def _globals_of(function: types.FunctionType, package: str) -> list[Raw]:
+    """The globals that it names, such as `rng`, and what it names in those, as in `common.rng`."""
+    names = list(_names_in(function.__code__))
+    found = [function.__globals__[name] for name in names if name in function.__globals__]
+    for value in found:  # which grows, since a module may be inside another
+        if type(value) is types.ModuleType and _is_users(value.__name__, package):
+            inside = [vars(value)[name] for name in names if name in vars(value)]
+            found += [each for each in inside if not any(each is known for known in found)]
+    return found
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
+def _package(module: Raw) -> str:
+    return str(module).partition(".")[0]
+
+
+def _is_users(module: Raw, package: str) -> bool:
+    """The code of libraries is not followed, since it leads to all of their state."""
+    if _package(module) in (package, "__main__") or module not in sys.modules:
+        return True
+    file = getattr(sys.modules[module], "__file__", None)
+    return file is not None and not file.startswith(_INSTALLED)
