@@ -68,11 +68,13 @@ def test_any_plain_agent_comes_back(tmp_path):
     assert list(batch.finished_episodes[0].returns) == agents
 
 
-def test_another_agent_is_saved_as_its_text_with_a_warning(tmp_path):
+def test_another_agent_is_saved_as_its_text_only_on_request(tmp_path):
     side = enum.Enum("Side", ["LEFT"]).LEFT
     batch = sample(ScriptedParallel, 3, lives=dict.fromkeys([side, "Side.LEFT"], (0, 2, False)))
-    with pytest.warns(UserWarning, match="names them by their text"):
-        loaded = reloaded(batch, tmp_path)
+    with pytest.raises(ValueError, match="agents_as_text=True"):
+        batch.save(tmp_path / "batch.npz")
+    batch.save(tmp_path / "batch.npz", agents_as_text=True)
+    loaded = mw.SampleBatch.load(tmp_path / "batch.npz")
     assert loaded == batch
     assert list(loaded.finished_episodes[0].returns) == ["Side.LEFT (2)", "Side.LEFT"]
 
@@ -101,14 +103,27 @@ def test_each_state_is_stored_once_even_after_a_change(tmp_path):
 def test_joining_keeps_what_holds_for_all(tmp_path):
     first, second, other = sample(Clock), sample(Clock, worker_index=1), sample(Clock, agents=2)
     first.metadata.update(a=1, b=1)
-    second.metadata.update(b=2)
+    second.metadata.update(a=1, b=2)
+    with pytest.raises(ValueError, match=r"different values under \['b'\].*Delete"):
+        mw.SampleBatch.concatenate([first, second])
+    second.metadata["c"] = second.metadata.pop("b")
     whole = mw.SampleBatch.concatenate([first, second])
     assert about(whole)[:5] == about(first)[:5]
     assert [each.episode_id for each in whole.finished_episodes] == [0, 2**40]
-    assert (whole.metadata, first.metadata) == ({"a": 1, "b": 2}, {"a": 1, "b": 1})
+    assert (whole.metadata, first.metadata) == ({"a": 1, "b": 1, "c": 2}, {"a": 1, "b": 1})
     mixed = mw.SampleBatch.concatenate([first, other])
     assert mixed.possible_agents is None
     assert about(reloaded(mixed, tmp_path)) == about(mixed)
+
+
+def test_equal_metadata_may_be_joined():
+    batches = [sample(Clock), sample(Clock)]
+    for batch in batches:
+        batch.metadata["about"] = {"weights": np.array([1, np.nan]), "notes": ["text", None]}
+    assert mw.SampleBatch.concatenate(batches).metadata["about"]["notes"] == ["text", None]
+    batches[1].metadata["about"]["weights"][0] = 2
+    with pytest.raises(ValueError, match="different values"):
+        mw.SampleBatch.concatenate(batches)
 
 
 def test_version_1_describes_nothing():

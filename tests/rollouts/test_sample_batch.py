@@ -164,3 +164,36 @@ def test_a_failed_save_leaves_the_older_file(tmp_path, monkeypatch):
         new.save(path)
     assert list(tmp_path.iterdir()) == [path]
     assert mw.SampleBatch.load(path) == old
+
+
+def test_workers_with_one_index_are_kept_apart():
+    """Their observations are equal, so only the actions show which game a row is from."""
+    ones, twos = (sample(lambda: Clock(1, 4), 2, 2, policies=always(n)) for n in (1, 2))
+    join = mw.SampleBatch.concatenate
+
+    def actions(batch):
+        return [life["action"].tolist() for life in batch.trajectories()]
+
+    assert actions(join([ones[0], twos[1]])) == [[1, 1], [2, 2]]
+    for whole in (join(ones + twos), join([join([ones[0], twos[1]]), join([twos[0], ones[1]])])):
+        assert actions(whole) == [[1] * 4, [2] * 4]
+        ids = whole.episodes()["episode_id"][:, 0, 0].tolist()
+        returns = {each.episode_id: each.returns["agent_0"] for each in whole.finished_episodes}
+        assert [returns[each] for each in ids] == pytest.approx([10.4, 10.8])
+    assert twos[1]["default"]["episode_id"].tolist() == [0, 0]
+    assert twos[1].finished_episodes[0].episode_id == 0
+
+
+def test_loaded_batches_of_different_games_are_not_joined(tmp_path):
+    def stored(batch):
+        batch.save(tmp_path / "batch.npz")
+        return mw.SampleBatch.load(tmp_path / "batch.npz")
+
+    first, second = map(stored, sample(SPREAD, 5, 2))
+    with mw.RolloutWorker(SPREAD, rollout_fragment_length=5, seed=1) as worker:
+        other = [stored(worker.sample()) for _ in range(2)][1]
+    assert len(mw.SampleBatch.concatenate([second, first]).trajectories()) == 3
+    with pytest.raises(ValueError, match="add another number to the column 'episode_id'"):
+        mw.SampleBatch.concatenate([first, other])
+    other["default"]["episode_id"] += 1000
+    assert len(mw.SampleBatch.concatenate([first, other]).trajectories()) == 6

@@ -1,7 +1,6 @@
 """What a batch knows about its environment, and the plain data in which that is stored."""
 
 import dataclasses
-import warnings
 from typing import Any
 
 import numpy as np
@@ -37,13 +36,13 @@ class Description:
         }
         return dataclasses.replace(self, seats=seats)
 
-    def to_data(self) -> dict[str, Any]:
+    def to_data(self, agents_as_text: bool) -> dict[str, Any]:
         everyone = self.observation_spaces + self.action_spaces
         distinct = {id(space): space for space in everyone}
         numbers = {key: number for number, key in enumerate(distinct)}
         return {
             "env_type": str(self.env_type),
-            "agents": _storable(self.agents),
+            "agents": _storable(self.agents, agents_as_text),
             "spaces": [_space_data(space) for space in distinct.values()],
             "observation_spaces": [numbers[id(space)] for space in self.observation_spaces],
             "action_spaces": [numbers[id(space)] for space in self.action_spaces],
@@ -70,20 +69,20 @@ def _is_plain(agent: Agent) -> bool:
     return agent is None or isinstance(agent, str | bytes | int | float | np.integer)
 
 
-def _storable(agents: list[Agent]) -> list[Agent]:
+def _storable(agents: list[Agent], as_text: bool) -> list[Agent]:
     """An agent may be any object, and only pickle could bring every one of those back."""
     stored = list(agents)
     taken = {agent for agent in agents if isinstance(agent, str)}
     odd = [number for number, agent in enumerate(agents) if not _is_plain(agent)]
+    if odd and not as_text:
+        raise ValueError(
+            f"The agents {[agents[number] for number in odd[:5]]} are not text, numbers or tuples "
+            "of those, so a file cannot bring them back. Pass agents_as_text=True to save their "
+            "text instead."
+        )
     for number in odd:
         stored[number] = label = unused_label(str(agents[number]), taken)
         taken.add(label)
-    if odd:
-        warnings.warn(
-            f"The agents {[agents[number] for number in odd[:5]]} are not text, numbers or tuples "
-            "of those, so the saved batch names them by their text.",
-            stacklevel=1,
-        )
     return stored
 
 

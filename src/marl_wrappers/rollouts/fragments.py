@@ -1,5 +1,6 @@
 """Holds what has been recorded, and decides which rows make up the next batch."""
 
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
@@ -67,7 +68,8 @@ class Fragments:
     for each policy.
     """
 
-    def __init__(self, size: FragmentSize, roster: Roster) -> None:
+    def __init__(self, size: FragmentSize, roster: Roster, worker_index: int = 0) -> None:
+        self._workers = {uuid.uuid4().hex: worker_index}
         self._length, self._whole_episodes, self.by_agent_steps = size
         self._roster = roster
         self._records_all = roster.record is None
@@ -197,7 +199,8 @@ class Fragments:
             for pairing, share in zip(pairings, shares, strict=True)
         }
         finished = self._ledger.remove(episodes[~chosen], roster.names)
-        return batch_from(BatchParts(columns, env_steps, roster.description(), finished, {}))
+        parts = BatchParts(columns, env_steps, roster.description(), finished, {})
+        return batch_from(parts, workers=self._workers)
 
     def _choose(
         self, steps: np.ndarray, episodes: np.ndarray, num_recorded: int, short: bool

@@ -18,8 +18,8 @@ class Lives:
         if (same_agent & (t[1:] == t[:-1])).any():
             raise ValueError(
                 "Two rows have the same episode_id, agent_index and t, so their trajectories "
-                "cannot be told apart. Give each worker a worker_index of its own, and join each "
-                "batch only once."
+                "cannot be told apart. Join each batch only once. If you save the batches of "
+                "several workers, give each worker a worker_index of its own."
             )
         self._ends = columns["terminal"][order].astype(bool)
         self._ends[:-1] |= ~same_agent | (columns["next_t"][order[:-1]] != t[1:])

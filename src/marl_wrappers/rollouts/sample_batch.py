@@ -1,11 +1,13 @@
 """Rows of experience, in columns, by policy."""
 
+import copy
 import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self, TypeAlias
 
 import numpy as np
+import optree
 from numpy.typing import ArrayLike
 
 from marl_wrappers.core.errors import suggest, whole_number
@@ -14,6 +16,7 @@ from marl_wrappers.core.spaces import KnownSpace
 from marl_wrappers.core.types import Agent, EnvType, MaybeNone, Nest
 from marl_wrappers.rollouts import padded, storage
 from marl_wrappers.rollouts.description import Description
+from marl_wrappers.rollouts.episode_ids import Workers, check_seams, joined_workers, renumbered
 from marl_wrappers.rollouts.ledger import EpisodeSummary
 from marl_wrappers.rollouts.returns import Lives
 
@@ -83,6 +86,8 @@ class SampleBatch(Mapping[str, Columns]):
 
     _description: Description | None = None
     _episode_sources: tuple[Iterable[EpisodeSummary], ...] = ()
+    _workers: Workers | None = None
+    """None if the batch was loaded, or built by a user."""
 
     def __init__(self, columns: Mapping[str, Mapping[str, Nest]], env_steps: int) -> None:
         self._columns = {
@@ -167,10 +172,7 @@ class SampleBatch(Mapping[str, Columns]):
         forms = [{name: form_of(own) for name, own in batch.items()} for batch in (self, other)]
         if self.env_steps != other.env_steps or forms[0] != forms[1]:
             return False
-        return all(
-            np.array_equal(mine, theirs, equal_nan=mine.dtype.kind == theirs.dtype.kind == "f")
-            for mine, theirs in zip(leaves(self._columns), leaves(other._columns), strict=True)
-        )
+        return all(map(_equal_arrays, leaves(self._columns), leaves(other._columns)))
 
     __hash__ = None  # type: ignore[assignment]
 
@@ -181,16 +183,22 @@ class SampleBatch(Mapping[str, Columns]):
     def concatenate(cls, batches: Iterable["SampleBatch"]) -> Self:
         """Joins batches into a new one. Consecutive parts of an episode become whole again.
 
-        The new batch has the `finished_episodes` and the `metadata` of all. If two batches have the
-        same key in `metadata`, the later one is kept.
+        The new batch has the `finished_episodes` and the `metadata` of all. If two workers have the
+        same `worker_index`, the episodes of the later one get new ids, so that they stay apart.
+
+        Raises:
+            ValueError: The batches have unlike columns, or different values under one key of
+                `metadata`. Or loaded batches show different games under one episode id.
         """
         batches = list(batches)
-        env_steps = 0
-        parts: dict[str, list[Columns]] = {}
         for batch in batches:
             if not isinstance(batch, SampleBatch):
                 raise TypeError(f"concatenate takes a list of batches, but found {batch!r:.100}.")
-            env_steps += batch.env_steps
+        workers = joined_workers([batch._workers or {} for batch in batches])
+        batches = [batch._numbered_as(workers) for batch in batches]
+        all_known = all(batch._workers for batch in batches)
+        parts: dict[str, list[Columns]] = {}
+        for batch in batches:
             for policy, own in batch.items():
                 parts.setdefault(policy, []).append(own)
         joined = {}
@@ -205,16 +213,35 @@ class SampleBatch(Mapping[str, Columns]):
                         "differ in shape. Join batches of the same environment and policies."
                     )
             joined[policy] = {name: concatenate([own[name] for own in filled]) for name in first}
-        whole = cls(joined, env_steps)
+            if not all_known:
+                check_seams(policy, joined[policy], [_count(policy, own) for own in filled])
+        whole = cls(joined, sum(batch.env_steps for batch in batches))
+        whole._workers = workers if all_known else None
         whole._description = batches[0]._description if batches else None
         for batch in batches:
             if whole._description is not None:
                 other = batch._description
                 whole._description = other and whole._description.joined(other)
             if batch.metadata:
-                whole.metadata = whole.metadata | batch.metadata
+                whole.metadata = _joined_metadata(whole.metadata, batch.metadata)
         whole._episode_sources = tuple(each for b in batches for each in b._episode_sources)
         return whole
+
+    def _numbered_as(self, workers: Workers) -> Self:
+        """This batch with the episode ids that its workers have among `workers`."""
+        own = self._workers
+        if own is None or own.items() <= workers.items():
+            return self
+        batch = copy.copy(self)
+        batch._columns = {policy: dict(columns) for policy, columns in self.items()}
+        for columns in batch._columns.values():
+            if "episode_id" in columns:
+                columns["episode_id"] = renumbered(columns["episode_id"], own, workers)
+        episodes = self.finished_episodes
+        ids = renumbered(np.array([each.episode_id for each in episodes]), own, workers).tolist()
+        pairs = zip(episodes, ids, strict=True)
+        batch._episode_sources = ([episode._replace(episode_id=new) for episode, new in pairs],)
+        return batch
 
     def trajectories(self, policy: str | None = None) -> list[Columns]:
         """Splits a policy's rows into trajectories, each in the order of time.
@@ -308,14 +335,20 @@ class SampleBatch(Mapping[str, Columns]):
         """
         return Lives(self[self._named(policy)]).advantages(values, next_values, gamma, lam)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, agents_as_text: bool = False) -> None:
         """Writes the batch to an `.npz` file, which has a format version and uses no pickle.
 
         If writing fails, an older file at that path stays as it was.
+
+        Args:
+            path: The file.
+            agents_as_text: Stores an agent that is not text, a number or a tuple of those as its
+                text. By default such an agent is refused, since it would not load as itself.
         """
         self._counts()
         known = self._description, self.finished_episodes, self.metadata
-        storage.write(path, storage.BatchParts(self._columns, self.env_steps, *known))
+        parts = storage.BatchParts(self._columns, self.env_steps, *known)
+        storage.write(path, parts, agents_as_text)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -332,13 +365,37 @@ class SampleBatch(Mapping[str, Columns]):
         return next(iter(self)) if policy is None else policy
 
 
-def batch_from(parts: storage.BatchParts, kind: type[SampleBatch] = SampleBatch) -> SampleBatch:
+def batch_from(
+    parts: storage.BatchParts, kind: type[SampleBatch] = SampleBatch, workers: Workers | None = None
+) -> SampleBatch:
     batch = kind(parts.columns, parts.env_steps)
+    batch._workers = workers
     batch._description = parts.description
     batch._episode_sources = (parts.episodes,)
     if parts.metadata:
         batch.metadata = parts.metadata
     return batch
+
+
+def _joined_metadata(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    if unequal := [key for key in earlier if key in later and not _same(earlier[key], later[key])]:
+        raise ValueError(
+            f"The batches have different values under {unequal} in their metadata, and the joined "
+            "batch can hold only one. Delete those entries first, or give them different keys."
+        )
+    return earlier | later
+
+
+def _same(first: Nest, second: Nest) -> bool:
+    first_values, first_structure = optree.tree_flatten(first)
+    second_values, second_structure = optree.tree_flatten(second)
+    return first_structure == second_structure and all(
+        map(_equal_arrays, map(np.asarray, first_values), map(np.asarray, second_values))
+    )
+
+
+def _equal_arrays(first: np.ndarray, second: np.ndarray) -> bool:
+    return np.array_equal(first, second, equal_nan=first.dtype.kind == second.dtype.kind == "f")
 
 
 def _rows(columns: Columns, rows: np.ndarray) -> Columns:

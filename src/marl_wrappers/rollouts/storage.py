@@ -140,11 +140,11 @@ class _Reader:
         return read_array(self._archive, node["array"])
 
 
-def write(path: str | os.PathLike[str], batch: BatchParts) -> None:
+def write(path: str | os.PathLike[str], batch: BatchParts, agents_as_text: bool) -> None:
     writer = _Writer()
     about = {"metadata": batch.metadata, "description": None, "episodes": _episode_data(batch)}
     if batch.description is not None:
-        about["description"] = batch.description.to_data()
+        about["description"] = batch.description.to_data(agents_as_text)
     header = {
         "format": FORMAT,
         "version": VERSION,

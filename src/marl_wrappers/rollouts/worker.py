@@ -11,6 +11,7 @@ from marl_wrappers.core.errors import check_timeout, whole_number
 from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.core.types import Raw
 from marl_wrappers.factory import Recipe, WrapperEntry, close_quietly, wrap
+from marl_wrappers.rollouts.episode_ids import EPISODES_PER_WORKER, MAX_WORKER_INDEX
 from marl_wrappers.rollouts.external.serving import SimulatorServer
 from marl_wrappers.rollouts.external.simulator import ExternalMultiAgentEnv, mailbox_of
 from marl_wrappers.rollouts.fragments import BatchMode, Fragments, FragmentSize, StepUnit
@@ -19,9 +20,6 @@ from marl_wrappers.rollouts.roster import Matchmaker, Roster
 from marl_wrappers.rollouts.sample_batch import SampleBatch
 from marl_wrappers.rollouts.vector_sampler import VectorSampler
 from marl_wrappers.vector.factory import make_vector
-
-_EPISODES_PER_WORKER = 2**40
-_MAX_WORKER_INDEX = 2**23 - 1
 
 
 class RolloutWorker:
@@ -90,12 +88,12 @@ class RolloutWorker:
     ) -> None:
         size = FragmentSize.of(rollout_fragment_length, batch_mode, count_steps_by)
         index = whole_number("worker_index", worker_index, 0)
-        if index > _MAX_WORKER_INDEX:
-            raise ValueError(f"worker_index must be at most {_MAX_WORKER_INDEX}, not {index}.")
+        if index > MAX_WORKER_INDEX:
+            raise ValueError(f"worker_index must be at most {MAX_WORKER_INDEX}, not {index}.")
         if seed is not None and index:
             seed = derive_seed(whole_number("seed", seed, 0), 4, index)
         check_timeout("timeout", timeout)
-        first_episode = index * _EPISODES_PER_WORKER
+        first_episode = index * EPISODES_PER_WORKER
         recipe = Recipe.of(id_or_factory, make_options)
         recipe, own = _divide_options(recipe, matchmaker=matchmaker, record=record)
         seating = policies, policy_mapping_fn, own.get("matchmaker"), _names(own.get("record"))
@@ -110,7 +108,7 @@ class RolloutWorker:
                 _refuse(unfit | {"vector_wrappers": vector_wrappers, **recipe.wrap_options})
                 self.env = backend
                 self._roster = roster = Roster(layout, *seating, seed)
-                self._fragments = fragments = Fragments(size, roster)
+                self._fragments = fragments = Fragments(size, roster, index)
                 self._sampler = SimulatorServer(backend, roster, fragments, first_episode, timeout)
             else:
                 unused = [backend]
@@ -123,7 +121,7 @@ class RolloutWorker:
                 self.env = env = wrap(vector, env_preprocess_wrappers=vector_wrappers)
                 refuse_overrides(env, ["step", "reset"], "a RolloutWorker")
                 self._roster = roster = Roster(array_env(env).layout, *seating, seed)
-                self._fragments = fragments = Fragments(size, roster)
+                self._fragments = fragments = Fragments(size, roster, index)
                 if seed is not None:
                     env.seed(seed)
                 self._sampler = VectorSampler(array_env(env), roster, fragments, first_episode)
