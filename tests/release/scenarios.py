@@ -183,7 +183,7 @@ class Auction(mw.ExternalMultiAgentEnv):
             self.log_action(episode, {"north": [1], "south": [2]}, {"north": 3, "south": 4})
             bids |= self.get_action(episode, {"south": [4]})
             self.log_returns(episode, {agent: bid / 3 for agent, bid in bids.items()})
-            self.end_episode(episode, {"north": [0]}, truncated=bool(number % 2))
+            self.end_episode(episode, {"north": [0], "south": [4]}, truncated=bool(number % 2))
 
 
 def batches(factory, policies, mapping, *settings, **options):

@@ -114,6 +114,38 @@ def test_rewards_accumulate_and_calls_may_name_only_some_agents():
     assert (b["terminal"][0], b["discount"][0], b["next_observation"][0, 0]) == (True, 1, 0)
 
 
+@pytest.mark.parametrize(
+    ("final", "truncated", "next_seen", "discounts"),
+    [
+        ({"a": [7, 7], "b": [8, 8]}, True, [7, 8], [1, 1]),
+        ({"a": [7, 7]}, {"a": True, "b": False}, [7, 2], [1, 0]),
+        ({"a": [7, 7]}, {"a": True}, [7, 2], [1, 0]),
+        ({}, {"a": False, "b": False}, [1, 2], [0, 0]),
+    ],
+)
+def test_a_truncated_agent_that_just_acted_needs_its_final_observation(
+    final, truncated, next_seen, discounts
+):
+    def script(env):
+        episode = env.start_episode()
+        env.get_action(episode, {"a": [1, 1], "b": [2, 2]})
+        env.log_returns(episode, {"a": 3, "b": 4})
+        with pytest.raises(mw.BackendError, match=r"\['b'\].*their observations.*dict by agent"):
+            env.end_episode(episode, {"a": [7, 7]}, truncated=True)
+        with pytest.raises(ValueError, match="truncated names the agent 'z'"):
+            env.end_episode(episode, final, {"z": True})
+        env.end_episode(episode, final, truncated)
+        untrained = env.start_episode(training_enabled=False)  # nothing bootstraps from this one
+        env.get_action(untrained, SEEN)
+        env.end_episode(untrained, {}, truncated=True)
+
+    with worker_for(script) as worker:
+        rows = worker.sample()["default"]
+    assert (rows["reward"].tolist(), rows["discount"].tolist()) == ([3, 4], discounts)
+    assert rows["next_observation"][:, 0].tolist() == next_seen
+    assert rows["next_legal_actions"].any(1).tolist() == discounts
+
+
 def test_logged_actions_call_no_policy_and_have_unknown_columns():
     def script(env):
         episode = env.start_episode()

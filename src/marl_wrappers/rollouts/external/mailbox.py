@@ -6,11 +6,12 @@ import heapq
 import itertools
 import queue
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from marl_wrappers.core.errors import BackendError
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.nests import map_leaves
 from marl_wrappers.core.types import Agent, Nest
@@ -62,6 +63,11 @@ class OpenEpisode:
     rows: int = 0
     rewards: dict[Agent, float] = dataclasses.field(default_factory=dict)
     pairing: Pairing[tuple[_Step, View]] = dataclasses.field(default_factory=Pairing)
+    latest_actors: Collection[Agent] = ()
+    """The agents of the latest step. All others that have acted are waiting, or have left."""
+
+    def latest_views(self) -> dict[Agent, View]:
+        return {agent: view for agent, (_, view) in self.pairing.waiting.items()}
 
 
 class Mailbox:
@@ -113,28 +119,38 @@ class Mailbox:
             step = _Step()
             if not views:
                 return {}
-            reply = self._post(episode, views, actions, ending=False, discount=1)
+            reply = self._post(episode, views, actions, ending=False)
             episode.pairing.waiting.update((agent, (step, view)) for agent, view in views.items())
+            episode.latest_actors = list(views)
             episode.steps += 1
         return self._wait(reply)
 
-    def end(self, episode_id: Hashable, views: dict[Agent, View], truncated: bool) -> None:
+    def end(self, episode_id: Hashable, views: dict[Agent, View], truncated: set[Agent]) -> None:
         with self._lock:
             episode = self._episode(episode_id)
+            unseen = [each for each in episode.latest_actors if each not in views]
+            if episode.training and (lacking := [each for each in unseen if each in truncated]):
+                raise BackendError(
+                    f"The agents {lacking} acted in the last step and are truncated, but have no "
+                    "final observation, so a learner has nothing to bootstrap from. Give "
+                    "end_episode() their observations. If they have terminated, give truncated as "
+                    "a dict by agent, with False for them."
+                )
             del self._open[episode_id]
             self._recent.append(episode_id)
             heapq.heappush(self._free_indices, episode.env_index)
-            waiting = episode.pairing.waiting.items()
-            final = {agent: views.get(agent, latest) for agent, (_, latest) in waiting}
+            final = {agent: views.get(agent, old) for agent, old in episode.latest_views().items()}
             for agent in episode.rewards:  # one that never acted has no row, but has a return
                 group = self.layout.group_of(agent)
                 final.setdefault(agent, View(group.blank_observation, group.mask_reader.nothing))
-            reply = self._post(episode, final, {}, ending=True, discount=bool(truncated))
+            reply = self._post(episode, final, {}, ending=True, terminated=final.keys() - truncated)
         self._wait(reply)
 
-    def open_ids(self) -> list[Hashable]:
+    def truncate_open_episodes(self) -> None:
         with self._lock:
-            return list(self._open)
+            latest = {name: episode.latest_views() for name, episode in self._open.items()}
+        for episode_id, views in latest.items():
+            self.end(episode_id, views, truncated=set(self.layout.agents))
 
     def close(self) -> None:
         with self._lock:
@@ -149,7 +165,7 @@ class Mailbox:
         views: dict[Agent, View],
         actions: dict[Agent, Any] | None,
         ending: bool,
-        discount: int,
+        terminated: Collection[Agent] = (),
     ) -> Reply:
         timesteps = {}
         rewards = {agent: episode.rewards.pop(agent, 0.0) for agent in views}
@@ -162,6 +178,7 @@ class Mailbox:
                 if step.number is None:
                     step.number = next(self._step_numbers)
                     steps += 1
+            discount = int(agent not in terminated)
             timesteps[agent] = AgentTimesteps(
                 observation,
                 legal if discount else map_leaves(np.zeros_like, legal),

@@ -55,8 +55,7 @@ class SimulatorServer:
     def _run(self) -> None:
         try:
             self._simulator.run()
-            for episode_id in self._mailbox.open_ids():
-                self._mailbox.end(episode_id, {}, truncated=True)
+            self._mailbox.truncate_open_episodes()
         except BaseException as error:
             error.add_note(f"Raised in {type(self._simulator).__name__}.run().")
             self._mailbox.calls.put(error)

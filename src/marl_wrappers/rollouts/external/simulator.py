@@ -93,13 +93,25 @@ class ExternalMultiAgentEnv(abc.ABC):
         self._mailbox.pay(episode_id, self._intake.rewards(rewards))
 
     def end_episode(
-        self, episode_id: Hashable, observations: Mapping[Agent, Any], truncated: bool = False
+        self,
+        episode_id: Hashable,
+        observations: Mapping[Agent, Any],
+        truncated: bool | Mapping[Agent, bool] = False,
     ) -> None:
         """Ends an episode for all its agents.
 
-        An agent that is missing from `observations` keeps its last observation.
+        Args:
+            episode_id: An open episode.
+            observations: The final ones. An agent that is missing keeps its last observation.
+            truncated: One flag for all agents, or a dict of flags by agent. An agent that is
+                missing from the dict has terminated.
+
+        Raises:
+            BackendError: A truncated agent acted in the last step, and has no final observation.
+                The episode is still open.
         """
-        self._mailbox.end(episode_id, self._intake.views(observations), truncated)
+        views = self._intake.views(observations)
+        self._mailbox.end(episode_id, views, self._intake.truncated_agents(truncated))
 
     def close(self) -> None:
         """Makes every waiting or later call raise `RuntimeError`.
@@ -168,6 +180,11 @@ class _Intake:
             agent: float(read_one(_REWARDS, reward, f"The reward of agent {agent!r}"))
             for agent, reward in self._items("rewards", rewards)
         }
+
+    def truncated_agents(self, flags: bool | Mapping[Agent, bool]) -> set[Agent]:
+        if isinstance(flags, Mapping):
+            return {agent for agent, flag in self._items("truncated", flags) if flag}
+        return set(self.layout.agents) if flags else set()
 
     def _items(self, name: str, given: Any) -> Any:
         if not isinstance(given, Mapping):
