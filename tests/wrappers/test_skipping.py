@@ -334,3 +334,44 @@ def test_continuous_actions_repeat_in_a_vector_whose_rows_end_at_different_times
         assert len(backend.received) >= 4
         for received in backend.received:
             assert_same(received, dict(zip(ZEROS, own, strict=True)))
+
+
+class Leaving(ScriptedParallel):
+    """As in PettingZoo's own games, only the agents of a step have an `info`."""
+
+    def __init__(self, *ends):
+        super().__init__(None, lives={f"red_{n}": (0, end, False) for n, end in enumerate(ends)})
+
+    def step(self, actions):
+        *results, infos = super().step(actions)
+        return *results, {agent: infos[agent] for agent in actions}
+
+
+def info_times(infos):
+    return {agent: info["time"] for agent, info in infos.items()}
+
+
+def test_an_agent_that_leaves_keeps_its_final_info():
+    env = mw.FrameSkip(mw.wrap(Leaving(1, 2, 9)), 3)
+    env.reset(seed=0)
+    env.step(dict.fromkeys(env.agents, 0))
+    env.infos["red_0"].clear()
+    assert info_times(env.infos) == {"red_0": 1, "red_1": 2, "red_2": 3}
+    snapshot = env.snapshot()
+    env.step({"red_2": 0})
+    assert info_times(env.infos) == {"red_2": 6}
+    env.restore(snapshot)
+    assert info_times(env.infos) == {"red_0": 1, "red_1": 2, "red_2": 3}
+    env.reset()
+    assert set(info_times(env.infos).values()) == {0}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_final_infos_stay_with_their_rows(workers):
+    makers = [partial(Leaving, *ends) for ends in ((1, 1), (9, 2), (1, 2), (4, 9))]
+    with mw.FrameSkip(mw.make_vector(makers, num_workers=workers), 3) as env:
+        env.reset(seed=0)
+        for expected in ([[1, 1], [3, 2], [1, 2], [3, 3]], [[0, 0], [6], [0, 0], [4, 6]]):
+            env.step({"red": np.zeros((4, 2), int)})
+            times = map(info_times, env.infos)
+            assert [[row[agent] for agent in sorted(row)] for row in times] == expected

@@ -23,7 +23,8 @@ from marl_wrappers.core.step import (
     present_flags,
     whose,
 )
-from marl_wrappers.core.types import Agent, Array, Nest, Options, Rows
+from marl_wrappers.core.types import Agent, Array, Infos, Nest, Options, Rows
+from marl_wrappers.stepping.episode import detached
 from marl_wrappers.stepping.tally import EpisodeTally
 from marl_wrappers.wrappers.base import Wrapper, top_layer
 
@@ -32,8 +33,8 @@ class FrameSkip(Wrapper):
     """Repeats each joint action `n` times, and sums the rewards. The environment must be parallel.
 
     It stops repeating when the episode ends, when an agent enters, or when an action has become
-    illegal. An agent that leaves during the repeats keeps its final observation. All the repeats
-    count as one step in episode lengths, and for a `TimeLimit` around this wrapper.
+    illegal. An agent that leaves during the repeats keeps its final observation and `info`. All the
+    repeats count as one step in episode lengths, and for a `TimeLimit` around this wrapper.
 
     Args:
         env: The environment.
@@ -109,12 +110,14 @@ class _SkipLayer(Layer):
     step stops early, the episode beneath is still running: the row is `cut`, and is reset next.
     """
 
-    remembered = ("_options",)
+    remembered = ("_options", "_final_infos")
 
     def __init__(self, inner: ArrayEnv, n: int) -> None:
         super().__init__(inner)
         self._n = n
         self._options: Options = None
+        self._final_infos: dict[int, Infos] = {}
+        """By row, those of the agents that left before the last frame of its latest step."""
         count = self.layout.num_envs or 1
         self.memory["moves"] = np.zeros(count, np.int64)
         self.memory["last_move"] = np.zeros(count, bool)
@@ -122,6 +125,7 @@ class _SkipLayer(Layer):
 
     def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
         self._options = options
+        self._forget_final_infos(row_numbers(self.layout, rows))
         return super().reset(options, rows)
 
     def truncate_after_move(self, rows: Sequence[int]) -> None:
@@ -129,6 +133,10 @@ class _SkipLayer(Layer):
 
     def agents(self) -> list[list[Agent]]:
         return [[] if cut else row for row, cut in zip(self.inner.agents(), self.memory["cut"])]
+
+    def infos(self) -> list[Infos]:
+        latest = enumerate(self.inner.infos())
+        return [infos | detached(self._final_infos.get(row, {})) for row, infos in latest]
 
     def send(self, actions: Actions | None, rows: Rows = None) -> None:
         self._actions = actions
@@ -144,6 +152,7 @@ class _SkipLayer(Layer):
             self.inner.discard()
 
     def recv(self) -> ArrayStep:
+        self._forget_final_infos(self._asked)
         parts = [] if self._cut.all() else self._repeated(self.inner.recv())
         if any_true(self._cut):
             parts.append(self.inner.reset(self._options, self._some(self._asked[self._cut])))
@@ -171,8 +180,11 @@ class _SkipLayer(Layer):
             going = self._goes_on(step)
             if not any_true(going):
                 break
-            if not all_equal(going, True) or any(any_true(each.terminal) for each in step.blocks):
+            some_idle = any(any_true(each.terminal) for each in step.blocks)
+            if some_idle or not all_equal(going, True):
                 step = step.detached()  # with `copy=False`, the next step overwrites its arrays
+            if some_idle:
+                self._keep_final_infos(step, going)
             rows = row_numbers(self.layout, step.rows)[going.reshape(-1)]
             if count == self._n and any_true(last_move := self.memory["last_move"][rows]):
                 self.inner.truncate_after_move(rows[last_move].tolist())
@@ -186,6 +198,28 @@ class _SkipLayer(Layer):
                 self._add_earlier(before, after)
             step = later
         return [*parts, step]
+
+    def _keep_final_infos(self, step: ArrayStep, going: Array) -> None:
+        """For the agents that have just left, since the next frame has no `info` of theirs."""
+        rows = row_numbers(self.layout, step.rows).tolist()
+        leavers = []
+        for block in step.blocks:
+            agents = self.layout.groups[block.group].agents
+            left = block.terminal & present_flags(block) & going[..., None]
+            leavers += [(rows[i], agents[j]) for i, j in np.argwhere(np.atleast_2d(left))]
+        if not leavers:
+            return
+        infos = self.inner.infos()
+        kept = dict(self._final_infos)
+        for row, agent in leavers:
+            if agent in infos[row]:
+                kept[row] = kept.get(row, {}) | {agent: infos[row][agent]}
+        self._final_infos = kept
+
+    def _forget_final_infos(self, rows: np.ndarray) -> None:
+        if self._final_infos:
+            others = self._final_infos.keys() - rows.tolist()
+            self._final_infos = {row: self._final_infos[row] for row in others}
 
     def _goes_on(self, step: ArrayStep) -> Array:
         going = np.asarray(step.has_type(MID))
