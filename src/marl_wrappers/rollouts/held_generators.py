@@ -6,34 +6,39 @@ import sys
 import sysconfig
 import types
 from collections.abc import Iterator
-from typing import TypeAlias
 
 import numpy as np
 
 from marl_wrappers.core.types import Raw
-
-_Generator: TypeAlias = np.random.BitGenerator | random.Random
-"""NumPy's `Generator` and `RandomState` each hold a `BitGenerator`."""
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 def reseed_held_generators(holder: Raw, seeds: np.random.SeedSequence) -> None:
     """Reseeds those that `holder` refers to, and the global ones, which any code may use."""
-    generators = list(_held_by(holder))
+    torch = sys.modules.get("torch")
+    # NumPy's `Generator` and `RandomState` each hold a `BitGenerator`.
+    kinds = (np.random.BitGenerator, random.Random, *([torch.Generator] if torch else []))
+    generators = list(_held_by(holder, kinds))
     for generator, own in zip(generators, seeds.spawn(len(generators)), strict=True):
         if isinstance(generator, random.Random):
             generator.seed(own.generate_state(4).tobytes())
-        else:
+        elif isinstance(generator, np.random.BitGenerator):
             generator.state = type(generator)(own).state
-    for_python, for_numpy = seeds.generate_state(8).reshape(2, 4)
+        else:
+            generator.manual_seed(own.generate_state(1).item())
+    for_python, for_numpy, for_torch = seeds.generate_state(12).reshape(3, 4)
     random.seed(for_python.tobytes())
     np.random.seed(for_numpy)  # noqa: NPY002
+    if torch:
+        torch.manual_seed(for_torch.item(0))
 
 
-def _held_by(holder: Raw) -> Iterator[_Generator]:
+def _held_by(holder: Raw, kinds: tuple[type, ...]) -> Iterator[Raw]:
     """Pickling would not do: it sends a function of a module by name, without its globals."""
     package = _package(getattr(holder, "__module__", None))
+    # The collector ignores numbers and arrays, but also PyTorch's generators and what holds those.
+    wanted = (dict, tuple, *kinds)
     seen = set()
     waiting = [holder]
     while waiting:
@@ -41,10 +46,11 @@ def _held_by(holder: Raw) -> Iterator[_Generator]:
         if id(value) in seen:
             continue
         seen.add(id(value))
-        if issubclass(type(value), np.random.BitGenerator | random.Random):
+        if issubclass(type(value), kinds):
             yield value
         else:
-            waiting += filter(gc.is_tracked, _parts(value, package))  # numbers and arrays are not
+            parts = _parts(value, package)
+            waiting += [each for each in parts if gc.is_tracked(each) or type(each) in wanted]
 
 
 def _parts(value: Raw, package: str) -> list[Raw]:

@@ -180,7 +180,7 @@ class RayRolloutPool:
     Args:
         id_or_factory: As for `RolloutWorker`.
         policies: As for `RolloutWorker`. Each actor gets a copy, in which it reseeds the random
-            generators of NumPy and Python.
+            generators of Python, NumPy and PyTorch.
         policy_mapping_fn: As for `RolloutWorker`.
         num_actors: The number of workers.
         actor_options: Ray's options for each actor. By default it reserves one CPU.

@@ -1,0 +1,36 @@
+"""What a Ray actor does to the copy of a PyTorch policy. Ray itself is not installed here."""
+
+import gc
+import pickle
+
+import numpy as np
+import torch
+
+from marl_wrappers.rollouts.held_generators import reseed_held_generators
+
+
+class Explorer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(2, 2)
+        self.own = torch.Generator().manual_seed(0)
+        self.nested = {"noise": (torch.Generator().manual_seed(0),)}
+
+    def forward(self):
+        generators = [self.own, *self.nested["noise"], None]
+        return [torch.rand((), generator=each).item() for each in generators]
+
+
+def test_each_copy_draws_its_own_numbers_and_keeps_its_weights():
+    original = Explorer()
+
+    def draws(actor):
+        policy = pickle.loads(pickle.dumps(original))
+        gc.collect()  # which stops tracking the tuple and the dict
+        torch.manual_seed(0)
+        reseed_held_generators(policy, np.random.SeedSequence(0, spawn_key=[actor]))
+        assert torch.equal(policy.linear.weight, original.linear.weight)
+        return policy()
+
+    assert len({*draws(0), *draws(1)}) == 6
+    assert draws(0) == draws(0)
