@@ -106,6 +106,8 @@ class Layout:
     """Whether reward for an agent that has gone is an error."""
     reseeds: bool = True
     """Whether backends get seeds that are derived from the user's."""
+    frame_axes: tuple[int, ...] = ()
+    """The lengths of the first axes that `FrameStack` has added to the observations."""
 
     def __post_init__(self) -> None:
         if self.sequential and self.num_envs is not None and (unequal := self.unequal_spaces()):
