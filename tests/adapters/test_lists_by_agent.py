@@ -9,6 +9,7 @@ from dm_env import specs
 from gymnasium import spaces
 
 import marl_wrappers as mw
+from marl_wrappers.core.errors import UnknownOptionsError
 from marl_wrappers.testing import check_environment
 from tests.support.playing import assert_fits_specs, assert_same, episode, returns
 
@@ -64,15 +65,28 @@ def test_four_values(info, discounts):
     assert_same(last.observation["agent_1"].observation, np.float32([3, 1]))
 
 
-def test_a_seed_and_options_that_cannot_be_passed_on_warn_once_each():
-    class OldGym(Old, gym.Env):
-        pass
+class OldGym(Old, gym.Env):
+    pass
 
+
+def test_a_seed_that_cannot_be_passed_on_warns_once():
     env = mw.wrap(gym.Wrapper(OldGym()))
-    with pytest.warns(UserWarning, match="seed does not reach|no options") as caught:
-        for _ in range(2):
+    with pytest.warns(UserWarning, match="seed does not reach") as caught:
+        env.reset(seed=1), env.reset(seed=1)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("wrapper", [gym.Wrapper, lambda raw: raw])
+def test_options_that_cannot_be_passed_on_are_refused_before_any_seeding(wrapper):
+    raw, seeds = OldGym(), []
+    raw.seed = seeds.append
+    env = mw.wrap(wrapper(raw))
+    for _ in range(2):
+        with pytest.raises(UnknownOptionsError, match=r"\['level'\].*takes none"):
             env.reset(seed=1, options={"level": 2})
-    assert len(caught) == 2
+    assert not seeds and not hasattr(raw, "time")
+    assert env.reset(seed=1, options={}).first()
+    assert seeds == [1]
 
 
 def test_a_seed_method_gets_the_seed_and_other_errors_pass():

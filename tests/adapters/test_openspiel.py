@@ -52,7 +52,7 @@ def raw_observation(game, state, player, kind):
 
 def replay(name, kind, given, steps):
     """Plays our environment, and mirrors each move and each chance outcome on a raw state."""
-    env = mw.make(f"openspiel:{name}", **given)
+    env = mw.make(f"openspiel:{name}", with_history=True, **given)
     game = pyspiel.load_game(name)
     if "rng_seed" in game.get_parameters():
         game = pyspiel.load_game(name, {"rng_seed": 5})
@@ -123,10 +123,22 @@ def test_cliff_walking_pays_steps_not_the_running_total():
 
 
 def test_backgammon_starts_with_the_dice_rolled():
-    env = mw.make("openspiel:backgammon")
+    env = mw.make("openspiel:backgammon", with_history=True)
     assert env.reset(seed=0).observation.legal_actions.any()
     assert env.current_agent in env.possible_agents
     assert len(env.infos["player_0"]["history"]) == 1
+
+
+@pytest.mark.parametrize("name", ["kuhn_poker", "goofspiel"])
+def test_infos_show_no_hidden_cards_unless_asked(name):
+    env, vector = mw.make(f"openspiel:{name}"), mw.make_vector(f"openspiel:{name}", 2)
+    for _ in episode(env):
+        assert not any(env.infos.values())
+    vector.reset()
+    assert not any(info for row in vector.infos for info in row.values())
+    told = mw.wrap(pyspiel.load_game(name), with_history=True)
+    told.reset(options={"history": [2]})
+    assert told.infos["player_1"]["history"][0] == 2
 
 
 def test_kuhn_poker_equilibrium_is_worth_minus_one_eighteenth():

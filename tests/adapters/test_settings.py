@@ -1,6 +1,7 @@
 """No seed, option or setting of a backend is dropped without a word."""
 
 import copy
+import pickle
 
 import gym
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from open_spiel.python import rl_environment
 
 import marl_wrappers as mw
+from marl_wrappers.core.errors import UnknownOptionsError
 from tests.adapters.unity_scene import respawning
 from tests.support.playing import assert_same, history
 
@@ -43,7 +45,7 @@ class LastOutcome:
 def test_the_settings_of_an_rl_environment():
     raw = rl_environment.Environment("kuhn_poker", discount=0.5, chance_event_sampler=LastOutcome())
     with pytest.warns(UserWarning, match="discount of 0.5"):
-        env = mw.wrap(raw)
+        env = mw.wrap(raw, with_history=True)
     with pytest.warns(UserWarning, match=r"no seed\(\) method"):
         env.reset(seed=0)
     assert env.infos["player_0"]["history"] == [2, 1]
@@ -54,25 +56,36 @@ def test_the_settings_of_an_rl_environment():
 def test_a_seeded_rl_environment_deals_as_it_would_by_itself():
     raw, twin = (rl_environment.Environment("leduc_poker") for _ in range(2))
     raw.seed(3), twin.seed(3)
-    env = mw.wrap(raw)
+    env = mw.wrap(raw, with_history=True)
     for _ in range(5):
         env.reset(), twin.reset()
         assert env.infos["player_0"]["history"] == twin.get_state.history()
 
 
-@pytest.mark.parametrize(
-    ("make", "arguments", "message"),
-    [
-        ("openspiel:kuhn_poker", {"options": {"level": 2}}, r"\['level'\] is ignored"),
-        (respawning, {"options": {"level": 2}}, "no reset options"),
-        (respawning, {"seed": 1}, "no seed"),
-    ],
-)
-def test_what_a_backend_cannot_take_at_a_reset_warns_once(make, arguments, message):
-    env = mw.make(make)
-    with pytest.warns(UserWarning, match=message) as caught:
-        env.reset(**arguments), env.reset(**arguments)
+def test_a_seed_that_unity_cannot_take_warns_once():
+    env = mw.make(respawning)
+    with pytest.warns(UserWarning, match="no seed") as caught:
+        env.reset(seed=1), env.reset(seed=1)
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("make", [mw.make, lambda name: mw.make_vector(name, 2)])
+def test_openspiel_refuses_unknown_reset_options_and_works_without_them(make):
+    env = make("openspiel:leduc_poker")
+    with pytest.raises(UnknownOptionsError, match=r"\['History'\].*Leave them out") as caught:
+        env.reset(seed=3, options={"History": [0], "history": [1]})
+    copied = pickle.loads(pickle.dumps(caught.value))
+    assert (copied.unknown, str(copied)) == (["History"], str(caught.value))
+    known = {"seed": 3, "options": {"history": [1]}}
+    assert_same(env.reset(**known), make("openspiel:leduc_poker").reset(**known))
+
+
+def test_unity_refuses_reset_options_and_works_without_them():
+    env = mw.make(respawning)
+    with pytest.raises(UnknownOptionsError, match="side channel") as caught:
+        env.reset(options={"level": 2})
+    assert caught.value.unknown == ["level"]
+    assert_same(env.reset(), mw.make(respawning).reset())
 
 
 def test_an_environment_that_resets_itself_gives_its_true_final_observation():

@@ -2,6 +2,7 @@
 
 import numpy as np
 import optree
+import pytest
 
 import marl_wrappers as mw
 
@@ -45,6 +46,14 @@ def play(venv, seed, steps):
         actions.append(random_actions(venv, timesteps[-1], rng))
         timesteps.append(venv.step(actions[-1]))
     return timesteps, actions
+
+
+def assert_refuses_reset_options(env):
+    expected = env.reset(seed=3)
+    with pytest.raises(ValueError, match=r"\['level'\].*takes none") as caught:
+        env.reset(seed=3, options={"level": 2})
+    assert caught.value.unknown == ["level"]
+    assert_close(env.reset(seed=3), expected, 0)
 
 
 def assert_same_future(venv, seed, refused_step):

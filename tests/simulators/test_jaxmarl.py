@@ -8,7 +8,13 @@ import pytest
 import marl_wrappers as mw
 from marl_wrappers.adapters.jaxmarl import jaxmarl
 from marl_wrappers.adapters.registry import known_ids
-from tests.simulators.playing import assert_close, assert_same_future, of_agent, play
+from tests.simulators.playing import (
+    assert_close,
+    assert_refuses_reset_options,
+    assert_same_future,
+    of_agent,
+    play,
+)
 from tests.simulators.raw_jax import compare_with_jaxmarl, counted_compilations
 
 SEEDS = [11, 12, 13, 14, 15, 16]
@@ -158,6 +164,10 @@ def test_an_environment_that_resets_itself_is_refused():
     raw.auto_reset = True  # as in MABrax, which needs Brax
     with pytest.raises(ValueError, match="auto_reset=False"):
         mw.wrap(raw)
+
+
+def test_reset_options_are_refused(riddle):
+    assert_refuses_reset_options(riddle)
 
 
 def test_ids_and_their_errors():

@@ -5,7 +5,13 @@ from pgx.tic_tac_toe import TicTacToe
 
 import marl_wrappers as mw
 from marl_wrappers.adapters.registry import known_ids
-from tests.simulators.playing import assert_close, assert_same_future, of_row, play
+from tests.simulators.playing import (
+    assert_close,
+    assert_refuses_reset_options,
+    assert_same_future,
+    of_row,
+    play,
+)
 from tests.simulators.raw_jax import compare_with_pgx, counted_compilations
 
 SEEDS = list(range(20, 32))
@@ -92,6 +98,10 @@ def test_a_rollout_worker_samples_whole_games():
     with mw.RolloutWorker("pgx:kuhn_poker", None, None, 100, "complete_episodes", num_envs=8) as w:
         rewards = w.sample()["default"]["reward"]
     assert rewards.any() and rewards.sum() == 0
+
+
+def test_reset_options_are_refused(venv):
+    assert_refuses_reset_options(venv)
 
 
 def test_ids_and_their_errors():

@@ -4,7 +4,12 @@ import vmas
 
 import marl_wrappers as mw
 from marl_wrappers.adapters.registry import known_ids
-from tests.simulators.playing import assert_close, assert_same_future, play
+from tests.simulators.playing import (
+    assert_close,
+    assert_refuses_reset_options,
+    assert_same_future,
+    play,
+)
 from tests.simulators.raw_vmas import compare_with_vmas
 
 
@@ -96,6 +101,10 @@ def test_each_worker_has_a_simulator_with_its_share_of_the_rows():
 def test_a_rollout_worker_samples():
     with mw.RolloutWorker("vmas:balance", None, None, 40, num_envs=4, max_steps=5) as worker:
         assert len(worker.sample()["default"]["reward"]) == 40 * 3
+
+
+def test_reset_options_are_refused():
+    assert_refuses_reset_options(mw.make("vmas:balance"))
 
 
 def test_ids_and_their_errors():

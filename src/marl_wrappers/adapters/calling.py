@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from marl_wrappers.core.errors import BackendError, WarnOnce
+from marl_wrappers.core.errors import BackendError, UnknownOptionsError, WarnOnce
 from marl_wrappers.core.types import Options, Raw
 
 _TIME_LIMIT = "TimeLimit.truncated"
 
 
 class Resetter:
-    """Gives `reset` the seed and the options, or warns once that they cannot be passed on."""
+    """Gives `reset` the seed and the options, as far as it takes them."""
 
     def __init__(self, env: Raw) -> None:
         self._env = env
@@ -21,14 +21,14 @@ class Resetter:
         self._warn_once = WarnOnce()
 
     def __call__(self, seed: int | None, options: Options) -> Raw:
-        keywords = {"seed": seed, "options": options}
+        # Python names the first keyword that it refuses, so options fail before any seeding.
+        keywords = {"options": options, "seed": seed}
         while True:
+            if "options" in self._refused:
+                refuse_options(options, "This environment's reset() takes none.")
+                keywords.pop("options", None)
             if "seed" in self._refused and keywords.pop("seed", None) is not None:
                 self._seed_apart(seed)
-            if "options" in self._refused and keywords.pop("options", None):
-                self._warn_once(
-                    "options", f"This environment's reset() takes no options: {options} is ignored."
-                )
             try:
                 return self._env.reset(**keywords)
             except TypeError as error:  # no signature can tell, since wrappers take any keyword
@@ -47,6 +47,12 @@ class Resetter:
                 "This environment takes a seed neither in reset() nor by a seed() method, so the "
                 "seed does not reach it. Seed it when you make it.",
             )
+
+
+def refuse_options(options: Options, reason: str) -> None:
+    """For a backend that takes no reset options."""
+    if options:
+        raise UnknownOptionsError(options, reason)
 
 
 def _refuses(error: TypeError, keyword: str) -> bool:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
+from marl_wrappers.adapters.calling import refuse_options
 from marl_wrappers.adapters.conventions import EVERYONE
 from marl_wrappers.adapters.jax_rows import JaxRows
 from marl_wrappers.adapters.jaxmarl_spaces import action_space, observation_space
@@ -109,6 +110,7 @@ class JaxMarlAdapter(BatchedParallelAdapter):
         self._rows = JaxRows(jax.vmap(self._start), self._move, self._show, idle, rare_starts=True)
 
     def reset(self, rows: np.ndarray, seeds: np.ndarray, options: Options) -> None:
+        refuse_options(options, "JaxMARL takes none.")
         self._rows.reset(rows, seeds)
 
     def step(self, actions: dict[Agent, Any], rows: np.ndarray) -> None:

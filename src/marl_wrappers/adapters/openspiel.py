@@ -17,7 +17,7 @@ from marl_wrappers.adapters.openspiel_chance import CHANCE, Chance, SavedChance
 from marl_wrappers.adapters.openspiel_games import refusal, try_out
 from marl_wrappers.adapters.openspiel_positions import SavedPosition, play_history
 from marl_wrappers.core.adapter import Adapter, JointStep, ParallelAdapter, SequentialAdapter, Turn
-from marl_wrappers.core.errors import BackendError, IllegalActionError, WarnOnce
+from marl_wrappers.core.errors import BackendError, IllegalActionError, UnknownOptionsError
 from marl_wrappers.core.kernels import any_true, mask_filler, mask_of
 from marl_wrappers.core.spaces import AnyText, Space
 from marl_wrappers.core.types import Agent, Options
@@ -26,7 +26,9 @@ _TERMINAL = int(pyspiel.PlayerId.TERMINAL)
 _FEW_ACTIONS = 12
 
 
-def adapt(backend: Any, observation_type: str | None = None) -> Adapter:
+def adapt(
+    backend: Any, observation_type: str | None = None, *, with_history: bool = False
+) -> Adapter:
     """Takes a `pyspiel.Game` or an `rl_environment.Environment`."""
     game = backend
     if not isinstance(backend, pyspiel.Game):
@@ -40,7 +42,8 @@ def adapt(backend: Any, observation_type: str | None = None) -> Adapter:
     if not _written_in_python(game):
         try_out(kind, game.get_parameters())
     simultaneous = kind.dynamics == pyspiel.GameType.Dynamics.SIMULTANEOUS
-    return (_SimultaneousAdapter if simultaneous else _TurnAdapter)(game, observation_type, backend)
+    adapter = _SimultaneousAdapter if simultaneous else _TurnAdapter
+    return adapter(game, observation_type, backend, with_history)
 
 
 def _warn_of_unused_settings(env: Any) -> None:
@@ -115,8 +118,11 @@ def _players(count: int) -> dict[Agent, int]:
 
 
 class OpenSpielAdapter(Adapter):
-    def __init__(self, game: Any, observation_type: str | None, backend: Any) -> None:
+    def __init__(
+        self, game: Any, observation_type: str | None, backend: Any, with_history: bool
+    ) -> None:
         self.game = game
+        self._with_history = with_history
         self.position = self._first = game.new_initial_state()
         self._space, self._method = _observation_type(game, observation_type)
         self._fill = None
@@ -132,7 +138,6 @@ class OpenSpielAdapter(Adapter):
         self._mask_makers = [make_masks(self.num_actions) for _ in self._names]
         self._masks = [mask_of(0, ())] * len(self._names)
         self.chance = Chance(game, None if backend is game else backend._chance_event_sampler)
-        self._warn_once = WarnOnce()
         super().__init__(
             dict.fromkeys(self._names, self._space),
             dict.fromkeys(self._names, spaces.Discrete(self.num_actions)),
@@ -150,20 +155,14 @@ class OpenSpielAdapter(Adapter):
 
     def begin(self, seed: int | None, options: Options) -> int:
         """Starts a game, and returns its first player."""
+        if options and (unknown := [name for name in options if name != "history"]):
+            raise UnknownOptionsError(unknown, "OpenSpiel's one reset option is 'history'.")
         self.position = self._first = self.chance.new_state(seed)
-        if options:
-            self._heed(options)
-        return self.chance.resolve(self.position)
-
-    def _heed(self, options: dict[str, Any]) -> None:
-        if ignored := [name for name in options if name != "history"]:
-            self._warn_once(
-                "options", f"OpenSpiel's one reset option is 'history', so {ignored} is ignored."
-            )
-        if options.get("history") is not None:
+        if options and options.get("history") is not None:
             play_history(self.position, options["history"])
             if self.position.is_terminal():
                 raise ValueError("The history ends the game, so nobody can act after it.")
+        return self.chance.resolve(self.position)
 
     def snapshot(self) -> tuple[SavedPosition, SavedChance]:
         return SavedPosition(self.position, self._first), self.chance.snapshot()
@@ -226,7 +225,8 @@ class OpenSpielAdapter(Adapter):
         return list(map(self.read, range(len(self._names))))
 
     def infos(self) -> Mapping[Agent, Mapping[str, Any]]:
-        return dict.fromkeys(self._names, {"history": self.position.history()})  # noqa: RUF024
+        info = {"history": self.position.history()} if self._with_history else {}
+        return dict.fromkeys(self._names, info)
 
     def render(self) -> str:
         return str(self.position)
@@ -241,8 +241,10 @@ def _turn(mover: int, *rewards: float) -> Turn:
 
 
 class _TurnAdapter(OpenSpielAdapter, SequentialAdapter):
-    def __init__(self, game: Any, observation_type: str | None, backend: Any) -> None:
-        super().__init__(game, observation_type, backend)
+    def __init__(
+        self, game: Any, observation_type: str | None, backend: Any, with_history: bool
+    ) -> None:
+        super().__init__(game, observation_type, backend, with_history)
         self._no_rewards = [0.0] * len(self._names)
         self._unpaid_turns = [_turn(player, *self._no_rewards) for player in self._players.values()]
         self._mover = _TERMINAL

@@ -11,6 +11,7 @@ import numpy as np
 import pgx
 from gymnasium import spaces
 
+from marl_wrappers.adapters.calling import refuse_options
 from marl_wrappers.adapters.jax_rows import JaxRows
 from marl_wrappers.core.batched_adapter import BatchedSequentialAdapter, BatchedTurn
 from marl_wrappers.core.errors import suggest
@@ -88,6 +89,7 @@ class PgxAdapter(BatchedSequentialAdapter):
         return jax.vmap(self.environment._observe)(chosen, players)
 
     def reset(self, rows: np.ndarray, seeds: np.ndarray, options: Options) -> None:
+        refuse_options(options, "Pgx takes none.")
         self._rows.reset(rows, seeds)
 
     def step(self, actions: Any, rows: np.ndarray) -> None:

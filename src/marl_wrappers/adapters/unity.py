@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from marl_wrappers.adapters.calling import refuse_options
 from marl_wrappers.core.adapter import Exit, SequentialAdapter, Turn
 from marl_wrappers.core.errors import BackendError, WarnOnce, suggest, whole_number
 from marl_wrappers.core.spaces import Space
@@ -124,10 +125,9 @@ class UnityAdapter(SequentialAdapter):
         self._infos: dict[Agent, dict[str, Any]] = {}
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Turn:
+        refuse_options(options, "Unity takes none: a side channel changes its scene.")
         if seed is not None:
             self._warn_once("seed", "Unity takes no seed at a reset. Give it to UnityEnvironment.")
-        if options:
-            self._warn_once("options", "Unity takes no reset options. Use a side channel.")
         self._env.reset()
         self._waiting.clear()
         self._infos = {}

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import vmas
 
+from marl_wrappers.adapters.calling import refuse_options
 from marl_wrappers.core.batched_adapter import BatchedParallelAdapter, BatchedStep
 from marl_wrappers.core.errors import suggest
 from marl_wrappers.core.nests import map_leaves, select
@@ -72,6 +73,7 @@ class VmasAdapter(BatchedParallelAdapter):
         self._stepped = np.zeros(num_envs, bool)
 
     def reset(self, rows: np.ndarray, seeds: np.ndarray, options: Options) -> None:
+        refuse_options(options, "VMAS takes none.")
         env = self.environment
         with self._own_random_state():
             if rows.all():
