@@ -94,7 +94,7 @@ def test_views_and_closures_are_copied_with_what_they_share():
 
 
 def test_a_seed_redraws_the_future_and_keeps_the_hidden_cards():
-    env = mw.make("openspiel:leduc_poker")
+    env = mw.make("openspiel:leduc_poker", with_history=True)
     env.reset(seed=0)
     dealt = env.infos["player_0"]["history"]
     snapshot = env.snapshot()
@@ -140,7 +140,7 @@ def test_tic_tac_toe_has_255168_complete_games():
 
 @pytest.mark.parametrize("name", ["leduc_poker", "goofspiel", "backgammon", "python_kuhn_poker"])
 def test_a_history_starts_where_play_had_got_to(name):
-    env = mw.make(f"openspiel:{name}")
+    env = mw.make(f"openspiel:{name}", with_history=True)
     played = history(env, 1)[-1]
     actions = env.infos["player_0"]["history"]
     for other in (mw.make(f"openspiel:{name}"), env):
@@ -150,7 +150,7 @@ def test_a_history_starts_where_play_had_got_to(name):
 
 
 def test_chance_goes_on_after_a_history_and_each_row_starts_there():
-    venv = mw.make_vector("openspiel:kuhn_poker", 16)
+    venv = mw.make_vector("openspiel:kuhn_poker", 16, with_history=True)
     venv.reset(seed=0, options={"history": [2]})
     assert {tuple(row["player_0"]["history"]) for row in venv.infos} == {(2, 0), (2, 1)}
 

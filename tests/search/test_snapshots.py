@@ -231,7 +231,8 @@ def test_a_seed_draws_the_future_anew(form, make):
 
 
 def test_a_seed_reaches_the_wrappers_chance():
-    env = StepsLived(mw.StickyActions(mw.make("openspiel:cliff_walking"), 0.5))
+    game = mw.make("openspiel:cliff_walking", with_history=True)
+    env = StepsLived(mw.StickyActions(game, 0.5))
     env.reset(seed=0)
     snapshot = env.snapshot()
 

@@ -137,7 +137,7 @@ class ActionLambda(ActionWrapper):
         >>> import marl_wrappers as mw
         >>> from gymnasium import spaces
         >>> corners = [0, 2, 6, 8]
-        >>> game = mw.make("openspiel:tic_tac_toe")
+        >>> game = mw.make("openspiel:tic_tac_toe", with_history=True)
         >>> env = mw.ActionLambda(game, lambda action: corners[action], spaces.Discrete(4))
         >>> timestep = env.reset()
         >>> env.step(3).observation.legal_actions.tolist()

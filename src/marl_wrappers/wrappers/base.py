@@ -240,7 +240,7 @@ class ActionWrapper(Wrapper):
         ...
         ...     def transform_legal_actions(self, legal_actions, block):
         ...         return legal_actions[..., ::-1]
-        >>> env = Reversed(mw.make("openspiel:tic_tac_toe"))
+        >>> env = Reversed(mw.make("openspiel:tic_tac_toe", with_history=True))
         >>> timestep = env.reset()
         >>> timestep = env.step(0)
         >>> env.infos["player_0"]["history"]  # the game got the last square
