@@ -77,14 +77,42 @@ def test_an_observation_that_its_dtype_cannot_hold(space, value):
         mw.wrap(showing(value, space)).reset()
 
 
-def test_rounding_a_whole_number_warns_and_other_numbers_pass():
-    space = spaces.Box(0, 1e9, (2,))
-    whole = Fixed(space)
-    whole.observe = lambda agent: [2**24 + 1, 0]
-    with pytest.warns(UserWarning, match="too large for float32"):
-        assert second(mw.wrap(whole)).tolist() == [2**24, 0]
-    with warnings.catch_warnings(action="error"):
-        assert second(mw.wrap(showing([Fraction(1, 2), 3], space))).tolist() == [0.5, 3]
+@pytest.mark.parametrize(
+    ("value", "narrow", "wide"),
+    [
+        ([2**24 + 1, 0], np.float32, np.int64),
+        (np.array([2**24 + 1, 0], object), np.float32, np.float64),
+        ([1e6, 0.5], np.float16, np.float32),
+        ([10**6, 0], np.float16, np.float32),
+        ([np.inf, -1e300], np.float32, np.float64),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_number_that_a_float_cannot_hold_needs_another_space(value, narrow, wide):
+    def game(dtype):
+        raw = Fixed(spaces.Box(-np.inf, np.inf, (2,), dtype))
+        raw.observe = lambda agent: value
+        return raw
+
+    refusal = f"{np.dtype(narrow)} cannot hold (16777217|1000000|-1e.300).*declared space"
+    with pytest.raises(mw.BackendError, match=refusal):
+        mw.wrap(game(narrow)).reset()
+    with pytest.raises(mw.BackendError, match=refusal):
+        mw.make_vector(lambda: game(narrow), 40).reset()
+    assert second(mw.wrap(game(wide))).tolist() == list(value)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("value", [[Fraction(1, 2), 3], [0.1, 1e-300], [np.inf, -np.inf]])
+def test_other_numbers_become_the_nearest_float(value):
+    seen = second(mw.wrap(showing(value, spaces.Box(0, 1e9, (2,)))))
+    assert seen.tolist() == np.float32(value).tolist()
+
+
+def test_the_state_from_observations_rounds_no_whole_number():
+    raw = showing(np.array([2**24 + 1, 0]), spaces.Box(0, 2**30, (2,), np.int64))
+    with pytest.raises(ValueError, match="float32 cannot hold 16777217"):
+        mw.wrap(raw, with_state="observations").reset()
 
 
 def test_rewards_that_are_text_or_too_large():
@@ -93,8 +121,10 @@ def test_rewards_that_are_text_or_too_large():
     with pytest.raises(mw.BackendError, match="reward of agent 'agent_0'"):
         list(play(mw.wrap(raw), 1))
     raw.reward = lambda agent: 1e300
-    with pytest.warns(RuntimeWarning, match="overflow"):
+    with pytest.raises(mw.BackendError, match="float32 cannot hold. Scale it down"):
         list(play(mw.wrap(raw), 1))
+    raw.reward = lambda agent: 2.0**100
+    assert list(play(mw.wrap(raw), 1))[-1][0].reward["agent_0"] == 2.0**100
     with pytest.raises(ValueError, match="Return a number"):
         mw.RewardLambda(mw.wrap(Fixed()), lambda r: [None] * len(r), batched=True).reset()
 
@@ -109,10 +139,8 @@ def bits(mask):
 
 
 def test_a_false_in_the_mask_of_bits_forbids_a_one():
-    env = mw.wrap(bits([1, 2, 0]))
-    with pytest.warns(UserWarning, match="holds a 2") as caught:
-        list(play(env, 60))
-    assert len(caught) == 1
+    env = mw.wrap(bits([2, 2, 0]))
+    list(play(env, 60))
     played = {tuple(each["agent_0"]) for each in env.environment.received}
     assert played == {(0, 0, 0), (0, 1, 0), (1, 0, 0), (1, 1, 0)}
     env.reset()
@@ -122,6 +150,23 @@ def test_a_false_in_the_mask_of_bits_forbids_a_one():
     vector.reset()
     with pytest.raises(mw.IllegalActionError, match="'agent_0' in row 1"):
         vector.step({"agent": [[[0, 0, 0]] * 2, [[0, 0, 1]] * 2]})
+
+
+def test_a_mask_that_demands_a_bit_needs_a_multi_discrete_space():
+    for make in (mw.make, lambda factory: mw.make_vector(factory, 2)):
+        with pytest.raises(mw.BackendError, match=r"demands a 1.*MultiDiscrete"):
+            make(lambda: bits([1, 2, 0])).reset()
+    masks = tuple(np.int8([[0, 1], [1, 1], [1, 0]]))
+    env = mw.wrap(Fixed(action_space=spaces.MultiDiscrete([2, 2, 2]), mask=masks))
+    list(play(env, 60))
+    assert {tuple(each["agent_0"]) for each in env.environment.received} == {(1, 0, 0), (1, 1, 0)}
+
+
+def test_the_ones_of_another_part_demand_no_bit():
+    space = spaces.Dict(bits=spaces.MultiBinary(2), move=spaces.Discrete(2))
+    raw = Fixed(action_space=space, mask={"bits": np.int8([2, 0]), "move": np.int8([0, 1])})
+    legal = mw.wrap(raw).reset().observation["agent_0"].legal_actions
+    assert (legal["bits"].tolist(), legal["move"].tolist()) == ([True, False], [False, True])
 
 
 def test_exports_show_the_mask_of_bits():

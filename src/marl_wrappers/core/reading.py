@@ -1,22 +1,27 @@
 """Copies a backend's values into fresh arrays of the declared shape and dtype."""
 
+import math
 import reprlib
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Number
+from numbers import Integral, Number
 from typing import Any, Protocol
 
 import numpy as np
 from dm_env import specs
 from gymnasium import spaces
 
-from marl_wrappers.core.errors import CONVERSION_ERRORS, BackendError, WarnOnce
+from marl_wrappers.core.errors import CONVERSION_ERRORS, BackendError
 from marl_wrappers.core.kernels import any_true, gather_into, stack_vectors
-from marl_wrappers.core.nests import constant, leaves, map_leaves
-from marl_wrappers.core.spaces import Space, legal_spec_of, space_parts
+from marl_wrappers.core.nests import constant, map_leaves
+from marl_wrappers.core.spaces import Space, legal_spec_of
 from marl_wrappers.core.types import Agent, Array, Nest, Raw, Shape
 
 _FLOAT64 = np.dtype(np.float64)
+_LARGEST_REWARD = float(np.finfo(np.float32).max)
+DEMANDED_BIT = (
+    "it demands a 1 in a MultiBinary action, and legal_actions can only forbid one. Declare the "
+    "action as MultiDiscrete([2, 2, ...]), with a mask for the two values of each bit"
+)
 Cast = Callable[[np.ndarray, np.dtype[Any]], np.ndarray]
 
 
@@ -33,7 +38,7 @@ class Reader(Protocol):
 def reader_for(spec: Nest, convert: Cast | None = None) -> Reader:
     """`convert` changes a dtype. By default that is `cast`."""
     if isinstance(spec, (dict, tuple)):
-        return _NestReader(spec, convert)
+        return _NestReader(spec, lambda part: reader_for(part, convert))
     return _TextReader() if isinstance(spec, specs.StringArray) else _ArrayReader(spec, convert)
 
 
@@ -67,29 +72,36 @@ class _ArrayReader:
 
 
 def cast(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
-    """Changes the dtype. A value that would change is an error, or a warning if it is rounded."""
+    """Changes the dtype. A float may lose digits. Any other change of a value is a `ValueError`."""
+    if dtype.kind == array.dtype.kind == "f":
+        try:
+            return _cast_floats(array, dtype)
+        except FloatingPointError:
+            largest = max(array[np.isfinite(array)], key=abs)
+            raise ValueError(f"{dtype} cannot hold {largest}") from None
     if (
         dtype.kind == "f"
         and array.dtype.hasobject
         and all(isinstance(x, Number) for x in array.flat)
     ):
-        return array.astype(dtype)
+        result = cast(array.astype(_FLOAT64), dtype)
+        for given, kept in zip(array.flat, result.flat, strict=True):
+            if isinstance(given, Integral) and given != int(kept):
+                raise ValueError(f"{dtype} cannot hold {given}")
+        return result
     if array.dtype.kind not in "iufb":
         raise TypeError("expected numbers")
-    if dtype.kind == array.dtype.kind == "f":  # NumPy itself warns of an overflow
-        return array.astype(dtype)
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         result = array.astype(dtype)
         changed = (result.astype(array.dtype) if dtype.kind == "f" else result) != array
     if any_true(changed):
-        if dtype.kind != "f":
-            raise ValueError(f"{dtype} cannot hold {array[changed][0]}")
-        warnings.warn(
-            f"Whole numbers are rounded, since they are too large for {dtype}. Declare an integer "
-            "space for them, or scale them down.",
-            stacklevel=1,
-        )
+        raise ValueError(f"{dtype} cannot hold {array[changed][0]}")
     return result
+
+
+@np.errstate(over="raise", under="ignore")
+def _cast_floats(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    return array.astype(dtype)
 
 
 class _TextReader:
@@ -103,10 +115,12 @@ class _TextReader:
 
 
 class _NestReader:
-    def __init__(self, spec: dict[Any, Nest] | tuple[Nest, ...], convert: Cast | None) -> None:
-        self._is_dict = isinstance(spec, dict)
-        parts = spec.items() if isinstance(spec, dict) else enumerate(spec)
-        self._readers = {key: reader_for(part, convert) for key, part in parts}
+    def __init__(
+        self, nest: dict[Any, Nest] | tuple[Nest, ...], reader_of: Callable[[Nest], Reader]
+    ) -> None:
+        self._is_dict = isinstance(nest, dict)
+        parts = nest.items() if isinstance(nest, dict) else enumerate(nest)
+        self._readers = {key: reader_of(part) for key, part in parts}
 
     def _check_length(self, value: Raw) -> None:
         if not self._is_dict and len(value) != len(self._readers):
@@ -140,29 +154,9 @@ class MaskReader:
         self._space = action_space
         self._spec = legal_spec_of(action_space)
         self._plain = isinstance(self._spec, specs.Array)
-        self._reader = reader_for(self._spec, self._as_flags)
-        self._has_bits = any(
-            isinstance(p, spaces.MultiBinary) for p in leaves(space_parts(action_space))
-        )
-        self._has_seen_free_bit = False
-        self._warn_once = WarnOnce()
+        self._reader = _mask_reader(action_space)
         self._everything = self.filled((), True)
         self.nothing = self.filled((), False)
-
-    def _as_flags(self, mask: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
-        """Any positive whole number allows an action. A negative one is from an additive mask."""
-        if mask.dtype.kind not in "iu" or (mask.dtype.kind == "i" and any_true(mask < 0)):
-            return cast(mask, dtype)
-        if self._has_bits and any_true(mask == 2):
-            self._has_seen_free_bit = True
-        if self._has_seen_free_bit and any_true(mask == 1):
-            self._warn_once(
-                "bits",
-                "An action mask holds a 2, so it is read as Gymnasium's mask of a MultiBinary "
-                "space. Its 0 forbids a 1, but legal_actions cannot show that its 1 demands a 1: "
-                "such a bit may be played as 0.",
-            )
-        return mask.astype(dtype)
 
     def filled(self, leading: Shape, allowed: bool) -> Nest:
         """Read-only masks that allow every action or none."""
@@ -181,6 +175,36 @@ class MaskReader:
         else:
             masks = [_completed(mask, self._space, self._everything) for mask in masks]
         return self._reader.many(masks, leading)
+
+
+def _mask_reader(space: Space) -> Reader:
+    if isinstance(space, spaces.Dict):
+        return _NestReader(dict(space.spaces), _mask_reader)
+    if isinstance(space, spaces.Tuple):
+        return _NestReader(tuple(space.spaces), _mask_reader)
+    convert = _BitFlags() if isinstance(space, spaces.MultiBinary) else _as_flags
+    return reader_for(legal_spec_of(space), convert)
+
+
+def _as_flags(mask: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    """Any positive whole number allows an action. A negative one is from an additive mask."""
+    if mask.dtype.kind not in "iu" or (mask.dtype.kind == "i" and any_true(mask < 0)):
+        return cast(mask, dtype)
+    return mask.astype(dtype)
+
+
+class _BitFlags:
+    """A 2 shows that masks have Gymnasium's form, in which 2 is free and 1 demands a 1."""
+
+    def __init__(self) -> None:
+        self._has_seen_free_bit = False
+
+    def __call__(self, mask: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+        flags = _as_flags(mask, dtype)
+        self._has_seen_free_bit |= any_true(mask == 2)
+        if self._has_seen_free_bit and any_true(mask == 1):
+            raise ValueError(DEMANDED_BIT)
+        return flags
 
 
 def _completed(mask: Raw, space: Space, everything: Nest) -> Raw:
@@ -235,9 +259,16 @@ def _cause(error: Exception) -> str:
 def reward_amount(agent: Agent, reward: Raw) -> float:
     try:
         if isinstance(reward, (float, int, np.floating)):
-            return float(reward)
-        return float(cast(np.asarray(reward), _FLOAT64).item())
+            amount = float(reward)
+        else:
+            amount = float(cast(np.asarray(reward), _FLOAT64).item())
     except (TypeError, ValueError, OverflowError):
         raise BackendError(
             f"The reward of agent {agent!r} must be one number, but was {reward!r}."
         ) from None
+    if _LARGEST_REWARD < abs(amount) < math.inf:
+        raise BackendError(
+            f"The reward of agent {agent!r} was {amount}, which float32 cannot hold. Scale it down "
+            "in the environment."
+        )
+    return amount
