@@ -190,3 +190,24 @@ def test_an_agent_that_is_never_removed_is_an_error_and_no_endless_loop():
 
     with pytest.raises(mw.BackendError, match="_was_dead_step"):
         list(play(mw.wrap(Undead()), 50))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("pistonball-v6", {"n_pistons": 4}), ("cooperative_pong-v6", {})]
+)
+def test_a_game_that_observes_its_screen_gives_real_frames(name, options):
+    env = mw.make(f"pettingzoo:butterfly/{name}", max_cycles=4, **options)
+    raw = pettingzoo.make(
+        "parallel", f"butterfly/{name}", max_cycles=4, render_mode="rgb_array", **options
+    )
+    replay_parallel(env, raw)
+    agent = env.possible_agents[-1]
+    assert len({step.observation[agent].observation.tobytes() for step, _ in episode(env)}) > 1
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("butterfly/cooperative_pong-v6", {"render_mode": None}), ("sisl/pursuit", {})],
+)
+def test_no_render_mode_is_chosen_against_the_user_or_without_images(name, options):
+    assert mw.make(f"pettingzoo:{name}", **options).environment.render_mode is None

@@ -85,9 +85,9 @@ def test_whole_episodes_raise_no_failure_and_no_warning(name, options):
 def test_frozen_observations(game):
     name = f"pettingzoo:butterfly/{game}"
     options = {"n_pistons": 4} if "piston" in game else {}
-    assert "observations_change" in findings(name, 5, **options)
-    assert "observations_change" not in findings(name, 5, render_mode="rgb_array", **options)
-    env = raw(name, **options)
+    assert "observations_change" in findings(name, 5, render_mode=None, **options)
+    assert "observations_change" not in findings(name, 5, **options)
+    env = raw(name, render_mode=None, **options)
     first = env.reset(seed=0)[0]
     for _ in range(5):
         later = env.step({agent: env.action_space(agent).sample() for agent in env.agents})[0]

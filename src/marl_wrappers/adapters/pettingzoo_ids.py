@@ -6,9 +6,10 @@ import importlib
 import importlib.util
 import pkgutil
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import pettingzoo
 
 from marl_wrappers.core.errors import require, suggest
@@ -48,7 +49,28 @@ def resolve(name: str, env_type: EnvType | None) -> Callable[..., Raw]:
         raise ValueError(
             f"{name!r} has no parallel form. Use env_type='sequential', or leave it out."
         )
-    return found[env_type] if env_type in found else next(iter(found.values()))
+    build = found[env_type] if env_type in found else next(iter(found.values()))
+    return functools.partial(_with_real_frames, build)
+
+
+def _with_real_frames(build: Callable[..., Raw], /, **options: Any) -> Raw:
+    """Some games that observe their screen draw on it only if they have a `render_mode`."""
+    env = build(**options)
+    if "render_mode" in options or getattr(env, "render_mode", "unknown") is not None:
+        return env
+    can_draw = "rgb_array" in getattr(env, "metadata", {}).get("render_modes", ())
+    agents = getattr(env, "possible_agents", ())
+    if not (can_draw and any(_holds_image(env.observation_space(agent)) for agent in agents)):
+        return env
+    # The first is dropped unused. Closing it would quit pygame for every game in this process.
+    return build(**options, render_mode="rgb_array")
+
+
+def _holds_image(space: Raw) -> bool:
+    if (parts := getattr(space, "spaces", None)) is not None:
+        return any(map(_holds_image, parts.values() if isinstance(parts, Mapping) else parts))
+    is_grid = space.dtype == np.uint8 and len(space.shape or ()) in (2, 3)
+    return bool(is_grid and np.max(getattr(space, "high", 0)) == 255)
 
 
 def _from_registry(name: str) -> dict[EnvType, Callable[..., Raw]]:
