@@ -211,6 +211,30 @@ def test_smac_tells_the_time_limit_from_the_end_of_a_battle(length, info, discou
     assert last.discount == {"agent_0": discount, "agent_1": discount}
 
 
+class LaterBattle(Battle):
+    """As EPyMARL wraps it: five values, of which `truncated` is always False."""
+
+    def step(self, actions):
+        reward, done, info = super().step(actions)
+        return self.get_obs(), reward, done, False, info
+
+
+@pytest.mark.parametrize(
+    ("length", "info", "discount"),
+    [
+        (3, {"episode_limit": True}, 1),
+        (3, {"battle_won": False, "dead_allies": 1}, 1),
+        (3, {"battle_won": False, "dead_allies": 2}, 0),
+        (3, {"battle_won": True}, 0),
+        (3, {"episode_limit": False}, 0),
+        (2, {"battle_won": False}, 0),
+    ],
+)
+def test_smac_with_five_values_tells_its_time_limit_too(length, info, discount):
+    last = finish(mw.wrap(LaterBattle(length, info)))
+    assert last.discount == {"agent_0": discount, "agent_1": discount}
+
+
 def test_smac_gives_masks_state_and_the_teams_reward():
     env = mw.wrap(raw := Battle(), with_state=True)
     with pytest.warns(UserWarning, match="seed does not reach"):
@@ -294,9 +318,10 @@ class TestDmEnv:
         assert returns(mw.wrap(raw, multi_agent=True)) == {"agent_0": 3, "agent_1": 3}
         assert returns(mw.wrap(raw, multi_agent=False)) == {"agent_0": 3}
 
-    def test_another_discount_is_not_dropped_in_silence(self):
-        with pytest.warns(UserWarning, match=r"discount of 0\.5"):
+    def test_another_discount_is_refused(self):
+        with pytest.raises(mw.BackendError, match=r"discount of 0\.5.*with a discount of 1"):
             returns(mw.wrap(Lone(0.5)))
+        assert returns(mw.wrap(Lone(1.0))) == {"agent_0": 3}
 
 
 @pytest.mark.parametrize("game", [Old, Battle, Lone, Players])

@@ -42,15 +42,18 @@ class LastOutcome:
         return state.chance_outcomes()[-1][0]
 
 
-def test_the_settings_of_an_rl_environment():
-    raw = rl_environment.Environment("kuhn_poker", discount=0.5, chance_event_sampler=LastOutcome())
-    with pytest.warns(UserWarning, match="discount of 0.5"):
-        env = mw.wrap(raw, with_history=True)
+@pytest.mark.parametrize("setting", [{"discount": 0.5}, {"include_full_state": True}])
+def test_a_setting_of_an_rl_environment_that_no_timestep_shows_is_refused(setting):
+    with pytest.raises(ValueError, match=rf"{next(iter(setting))}.*Make it without"):
+        mw.wrap(rl_environment.Environment("kuhn_poker", **setting))
+
+
+def test_an_rl_environment_keeps_its_sampler():
+    raw = rl_environment.Environment("kuhn_poker", chance_event_sampler=LastOutcome())
+    env = mw.wrap(raw, with_history=True)
     with pytest.warns(UserWarning, match=r"no seed\(\) method"):
         env.reset(seed=0)
     assert env.infos["player_0"]["history"] == [2, 1]
-    with pytest.warns(UserWarning, match="include_full_state"):
-        mw.wrap(rl_environment.Environment("kuhn_poker", include_full_state=True))
 
 
 def test_a_seeded_rl_environment_deals_as_it_would_by_itself():
@@ -88,14 +91,42 @@ def test_unity_refuses_reset_options_and_works_without_them():
     assert_same(env.reset(), mw.make(respawning).reset())
 
 
-def test_an_environment_that_resets_itself_gives_its_true_final_observation():
-    def make(**options):
-        return mw.make("gym:CartPole-v1", max_episode_steps=3, **options)
+def cart(**options):
+    return mw.make("gym:CartPole-v1", max_episode_steps=3, **options)
 
-    assert_same(history(make(autoreset=True), 9), history(make(), 9))
-    wrappers = [(gym.wrappers.TransformObservation, {"f": np.negative})]
-    with pytest.warns(UserWarning, match="without autoreset"):
-        history(make(autoreset=True, env_preprocess_wrappers=wrappers), 3)
+
+def test_an_environment_that_resets_itself_gives_its_true_final_observation():
+    counted = [(gym.wrappers.RecordEpisodeStatistics, None)]
+    assert_same(history(cart(autoreset=True), 9), history(cart(), 9))
+    assert_same(
+        history(cart(autoreset=True, env_preprocess_wrappers=counted), 9), history(cart(), 9)
+    )
+
+
+class Stateful(gym.Wrapper):
+    def state(self):
+        return np.float32(self.unwrapped.state)
+
+
+class Masked(gym.Wrapper):
+    def action_masks(self):
+        return [True, False]
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "arguments", "lost"),
+    [
+        (gym.wrappers.TransformObservation, {"f": np.negative}, "observation"),
+        (gym.wrappers.NormalizeObservation, None, "observation"),
+        (Stateful, None, "state"),
+        (Masked, None, "masks"),
+    ],
+)
+def test_what_an_autoreset_loses_is_an_error(wrapper, arguments, lost):
+    options = {"env_preprocess_wrappers": [(wrapper, arguments)], "with_state": lost == "state"}
+    with pytest.raises(mw.BackendError, match=f"loses the final {lost}.*without autoreset"):
+        history(cart(autoreset=True, **options), 3)
+    assert history(cart(**options), 3)[-1].last()
 
 
 def test_a_copy_of_an_export_is_independent_or_refused():

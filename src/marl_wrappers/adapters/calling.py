@@ -4,12 +4,8 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from marl_wrappers.core.errors import BackendError, UnknownOptionsError, WarnOnce
 from marl_wrappers.core.types import Options, Raw
-
-_TIME_LIMIT = "TimeLimit.truncated"
 
 
 class Resetter:
@@ -71,6 +67,19 @@ def can_call(owner: Raw, name: str, *arguments: Any) -> bool:
     return True
 
 
+def overrides(env: Raw, base: type, name: str) -> bool:
+    """Whether its method of this name is another one than that of the base class."""
+    return inspect.getattr_static(env, name) is not inspect.getattr_static(base, name)
+
+
+def refuse_seed(options: Mapping[str, Any]) -> None:
+    """For a simulator that is seeded at its resets, which would replace this seed."""
+    if (seed := options.get("seed")) is not None:
+        raise TypeError(
+            f"This simulator takes no seed when it is made. Call reset(seed={seed!r}) instead."
+        )
+
+
 def call_if_present(env: Raw, name: str) -> Raw:
     """For `render` and `close`, which an environment without a base class may lack."""
     return getattr(env, name)() if hasattr(env, name) else None
@@ -103,14 +112,4 @@ def five_values(result: Raw) -> tuple[Raw, Raw, Raw, Raw, Raw]:
             f"(observation, reward, done, info), not {result!r:.200}."
         )
     observation, reward, done, info = result
-    if isinstance(done, Mapping):
-        out_of_time = {key: _out_of_time(info) or _out_of_time(info.get(key)) for key in done}
-        terminated = {key: done[key] and not out_of_time[key] for key in done}
-        truncated = {key: done[key] and out_of_time[key] for key in done}
-        return observation, reward, terminated, truncated, info
-    cut = list(map(_out_of_time, info)) if isinstance(info, (list, tuple)) else _out_of_time(info)
-    return observation, reward, np.greater(done, cut), np.logical_and(done, cut), info
-
-
-def _out_of_time(info: Raw) -> bool:
-    return isinstance(info, Mapping) and bool(info.get(_TIME_LIMIT))
+    return observation, reward, done, False, info

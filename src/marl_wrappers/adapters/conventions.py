@@ -3,7 +3,10 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from marl_wrappers.adapters.calling import Resetter, owner_of
+from marl_wrappers.adapters.mask_forms import find_mirror
 from marl_wrappers.core.errors import BackendError
 from marl_wrappers.core.spaces import Space, space_like
 from marl_wrappers.core.types import Agent, Raw
@@ -11,6 +14,9 @@ from marl_wrappers.core.types import Agent, Raw
 MASK = "action_mask"
 EVERYONE = "__all__"
 NO_MASKS: Mapping[Agent, Any] = {}
+_COMMON_INFO = "__common__"  # RLlib's info for all agents
+_TIME_LIMIT_MARKS = ("TimeLimit.truncated", "episode_limit", "bad_transition")
+"""The entries of `info` by which old gym, SMAC and MAPPO's environments mark a time limit."""
 
 
 def checked_agents(agents: Sequence[Agent]) -> Sequence[Agent]:
@@ -35,17 +41,53 @@ def flags_for_all(
     return terminations, truncations
 
 
+def marks_time_limit(info: Raw) -> bool:
+    if not isinstance(info, Mapping):
+        return False
+    # Only a flag counts, since "episode_limit" may also hold the limit itself.
+    marks = (info.get(name) for name in _TIME_LIMIT_MARKS)
+    return any(isinstance(mark, (int, np.generic)) and mark == 1 for mark in marks)
+
+
+def truncate_marked(
+    terminations: Mapping[Agent, Any], truncations: Mapping[Agent, Any], infos: Raw
+) -> tuple[Mapping[Agent, Any], Mapping[Agent, Any]]:
+    """Turns a termination into a truncation where `infos` marks it as a time limit.
+
+    An agent that has both flags keeps them, since its backend tells the two apart.
+    """
+    if not (any(terminations.values()) and isinstance(infos, Mapping)):
+        return terminations, truncations
+    for_all = marks_time_limit(infos) or marks_time_limit(infos.get(_COMMON_INFO))
+    marked = [
+        agent
+        for agent, ended in terminations.items()
+        if ended and not truncations.get(agent) and (for_all or marks_time_limit(infos.get(agent)))
+    ]
+    return (
+        {**terminations, **dict.fromkeys(marked, False)},
+        {**truncations, **dict.fromkeys(marked, True)},
+    )
+
+
 class MaskSplitter:
     """Takes the masks out of observations and infos, and out of the observation spaces."""
 
-    def __init__(self, declared: Mapping[Agent, Any]) -> None:
+    def __init__(
+        self, declared: Mapping[Agent, Any], action_spaces: Mapping[Agent, Any] | None = None
+    ) -> None:
         self.spaces = dict(declared)
         self.kept_entries: dict[Agent, list[Any]] = {}
         """For each agent that observes a dict, its keys but the mask's."""
+        self.mask_entries: dict[Agent, Any] = {}
+        """For each agent that observes a dict, the key under which it may hold a mask."""
         for agent, space in declared.items():
             parts = getattr(space, "spaces", None)
             if isinstance(parts, Mapping):  # its values may hold a mask that it does not declare
                 kept = self.kept_entries[agent] = [key for key in parts if key != MASK]
+                self.mask_entries[agent] = MASK
+                if action_spaces and MASK not in parts:
+                    self.mask_entries[agent] = find_mirror(parts, action_spaces[agent]) or MASK
                 self.spaces[agent] = (
                     parts["observation"]
                     if kept == ["observation"]
@@ -73,7 +115,7 @@ class MaskSplitter:
                     f"The observation of agent {agent!r} must be a dict with the entries {kept}, "
                     f"as its space declares, but was {observation!r:.200}."
                 )
-            mask = observation.get(MASK)
+            mask = observation.get(MASK, observation.get(self.mask_entries[agent]))
             if kept == ["observation"]:
                 observation = observation["observation"]
         if mask is None and isinstance(info, Mapping):

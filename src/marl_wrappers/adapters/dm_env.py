@@ -12,7 +12,7 @@ from marl_wrappers.adapters.conventions import MaskSplitter
 from marl_wrappers.adapters.copied import CopiedAdapter
 from marl_wrappers.adapters.lists import AgentLists
 from marl_wrappers.core.adapter import JointStep, ParallelAdapter
-from marl_wrappers.core.errors import WarnOnce
+from marl_wrappers.core.errors import BackendError
 from marl_wrappers.core.spaces import AnyText, Space, box, unbounded_box
 from marl_wrappers.core.types import Agent, Options, Raw
 
@@ -28,11 +28,11 @@ class DmEnvAdapter(CopiedAdapter, ParallelAdapter):
         self._lists = _players(env, multi_agent)
         self._action_specs = self._lists.by_agent(env.action_spec())
         seen = self._lists.by_agent(env.observation_spec())
-        self._masks = MaskSplitter({agent: _space(spec, False) for agent, spec in seen.items()})
+        declared = {agent: _space(spec, False) for agent, spec in seen.items()}
         action_spaces = {agent: _space(spec, True) for agent, spec in self._action_specs.items()}
+        self._masks = MaskSplitter(declared, action_spaces)
         super().__init__(self._masks.spaces, action_spaces, env)
         self._reset = Resetter(env)
-        self._warn_once = WarnOnce()
 
     def reset(self, seed: int | None, options: Options) -> JointStep:
         return self._observe(self._reset(seed, options))
@@ -44,10 +44,10 @@ class DmEnvAdapter(CopiedAdapter, ParallelAdapter):
         discounts = self._lists.shared(timestep.discount)
         for discount in discounts.values():
             if discount != 1 and not (last and discount == 0):
-                self._warn_once(
-                    "discount",
-                    f"The environment's discount of {discount} is not used: a timestep's discount "
-                    "is 1 until the agent terminates. Give your learner a gamma instead.",
+                raise BackendError(
+                    f"The environment gave a discount of {discount}, but a timestep's discount is "
+                    "1 until the agent terminates. Make the environment with a discount of 1, and "
+                    "give your learner a gamma instead."
                 )
         return self._observe(timestep)._replace(
             rewards=self._lists.rewards(timestep.reward),

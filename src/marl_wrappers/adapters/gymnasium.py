@@ -8,6 +8,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium import spaces
 
 from marl_wrappers.adapters.calling import (
     Resetter,
@@ -16,11 +17,12 @@ from marl_wrappers.adapters.calling import (
     owner_of,
     wrapper_chain,
 )
-from marl_wrappers.adapters.conventions import MASK, GlobalState, MaskSplitter
+from marl_wrappers.adapters.conventions import MASK, GlobalState, MaskSplitter, truncate_marked
 from marl_wrappers.adapters.copied import CopiedAdapter
 from marl_wrappers.adapters.lists import AgentLists, has_entries
+from marl_wrappers.adapters.mask_forms import FlatMasks
 from marl_wrappers.core.adapter import JointStep, ParallelAdapter
-from marl_wrappers.core.errors import CONVERSION_ERRORS, BackendError, WarnOnce, require, suggest
+from marl_wrappers.core.errors import CONVERSION_ERRORS, BackendError, require, suggest
 from marl_wrappers.core.reading import reader_for
 from marl_wrappers.core.spaces import Space, spec_of, supported_space
 from marl_wrappers.core.types import Agent, EnvType, Options, Raw
@@ -69,13 +71,18 @@ class GymAdapter(CopiedAdapter, ParallelAdapter):
         self._lists = self._agent_lists(multi_agent)
         self._tuple_action = self._lists.listed and hasattr(env.action_space, "spaces")
         self._undecided = multi_agent is None and not self._lists.listed
-        self.masks = MaskSplitter(self.by_agent(env.observation_space))
-        super().__init__(self.masks.spaces, self.by_agent(env.action_space), env)
-        self._mask_owner = _mask_owner(env)
+        action_spaces = self.by_agent(env.action_space)
+        self.masks = MaskSplitter(self.by_agent(env.observation_space), action_spaces)
+        super().__init__(self.masks.spaces, action_spaces, env)
+        self._mask_owner = _mask_owner(env, "get_avail_actions")
+        self._flat_mask_owner = _mask_owner(env, "action_masks")
+        if self._flat_mask_owner is not None:
+            parts = [supported_space(each, "The action space") for each in action_spaces.values()]
+            self._flat_masks = FlatMasks(spaces.Tuple(parts) if self._lists.listed else parts[0])
         smac_like = self._mask_owner is not None and not can_call(owner_of(env, "state"), "state")
         self._state = GlobalState(env, self._reset, "get_state" if smac_like else "state")
         self._infos: dict[Agent, Any] = {}
-        self._warn_once = WarnOnce()
+        self._has_reset_itself = False
 
     def _agent_lists(self, multi_agent: bool | None) -> AgentLists:
         env = self._env
@@ -106,6 +113,7 @@ class GymAdapter(CopiedAdapter, ParallelAdapter):
         return self._lists.by_agent(parts)
 
     def reset(self, seed: int | None, options: Options) -> JointStep:
+        self._has_reset_itself = False
         observation, info = _observation_and_info(self._reset(seed, options), self._lists.listed)
         if self._undecided:
             self._refuse_several_agents(observation)
@@ -133,12 +141,16 @@ class GymAdapter(CopiedAdapter, ParallelAdapter):
         if isinstance(reward, dict):
             raise _suspected("a dict of rewards, as in RLlib")
         rewards = lists.rewards(reward)
-        terminations = lists.shared(terminated)
-        truncations = lists.shared(truncated)
+        terminations: Mapping[Agent, Any] = lists.shared(terminated)
+        truncations: Mapping[Agent, Any] = lists.shared(truncated)
         playing = [agent for agent in actions if not (terminations[agent] or truncations[agent])]
         if not playing and isinstance(info, Mapping):
             observation, info = self._final(observation, info)
         observations, masks = self._observe(observation, info)
+        if len(playing) < len(actions):
+            terminations, truncations = truncate_marked(terminations, truncations, self._infos)
+        if self._has_reset_itself and not masks and not all(terminations.values()):
+            self._check_no_masks_are_lost()
         return JointStep(observations, rewards, terminations, truncations, masks, playing)
 
     def _final(self, observation: Any, info: Any) -> tuple[Any, Any]:
@@ -147,13 +159,14 @@ class GymAdapter(CopiedAdapter, ParallelAdapter):
         if key is None:
             return observation, info
         if _changes_observations_after_reset(self._env):
-            self._warn_once(
-                "final observation",
-                "This environment resets itself beneath an observation wrapper, which therefore "
-                "has not seen its final observation. Make it without autoreset.",
-            )
+            raise _lost_to_autoreset("the final observation as its observation wrapper shows it")
+        self._has_reset_itself = True
         later = {name: value for name, value in info.items() if name != MASK}
         return info[key], later | dict(info.get("final_info") or {})
+
+    def _check_no_masks_are_lost(self) -> None:
+        if self._mask_owner is not None or self._flat_mask_owner is not None:
+            raise _lost_to_autoreset("the final masks, which a truncated agent needs")
 
     def _observe(self, observation: Any, info: Any) -> tuple[Any, Any]:
         lists = self._lists
@@ -162,6 +175,11 @@ class GymAdapter(CopiedAdapter, ParallelAdapter):
             masks = lists.by_agent(info[MASK])
             self._infos = {agent: {**info, MASK: mask} for agent, mask in masks.items()}
         observations, found = self.masks.split_all(lists.by_agent(observation), self._infos)
+        if self._has_reset_itself:  # so its methods describe the next episode
+            return observations, found
+        if self._flat_mask_owner is not None:
+            offered = self._flat_masks.split(self._flat_mask_owner.action_masks())
+            return observations, found if offered is None else lists.by_agent(offered)
         if self._mask_owner is None or found:
             return observations, found
         offered = self._mask_owner.get_avail_actions()
@@ -173,6 +191,8 @@ class GymAdapter(CopiedAdapter, ParallelAdapter):
         return self._state.space()
 
     def state(self) -> Any:
+        if self._has_reset_itself:
+            raise _lost_to_autoreset("the final state")
         return self._state.read()
 
     def infos(self) -> Mapping[Agent, Any]:
@@ -215,10 +235,17 @@ def _suspected(found: str) -> BackendError:
     )
 
 
-def _mask_owner(env: Raw) -> Raw:
-    """Whoever has SMAC's method for masks, unless a wrapper has changed the actions."""
-    owner = owner_of(env, "get_avail_actions")
-    usable = can_call(owner, "get_avail_actions") and owner.action_space == env.action_space
+def _lost_to_autoreset(what: str) -> BackendError:
+    return BackendError(
+        f"This environment resets itself as soon as it ends, and so it loses {what}. Make it "
+        "without autoreset: a step after LAST starts the next episode."
+    )
+
+
+def _mask_owner(env: Raw, method: str) -> Raw:
+    """Whoever has this method for masks, unless a wrapper has changed the actions."""
+    owner = owner_of(env, method)
+    usable = can_call(owner, method) and owner.action_space == env.action_space
     return owner if usable else None
 
 
@@ -226,7 +253,13 @@ def _changes_observations_after_reset(env: Any) -> bool:
     auto_reset = getattr(sys.modules.get("gym.wrappers"), "AutoResetWrapper", ())
     *wrappers, _ = wrapper_chain(env)
     outer = itertools.takewhile(lambda each: not isinstance(each, auto_reset), wrappers)
-    return any(hasattr(type(wrapper), "observation") for wrapper in outer)
+    return any(map(_changes_observations, outer))
+
+
+def _changes_observations(wrapper: Raw) -> bool:
+    """gym's `NormalizeObservation` is no `ObservationWrapper`, and keeps the space."""
+    by_method = hasattr(type(wrapper), "observation") or "obs_rms" in vars(wrapper)
+    return by_method or wrapper.observation_space != wrapper.env.observation_space
 
 
 def _skip_broken_checker(env: Any) -> None:

@@ -4,7 +4,6 @@ import abc
 import copy
 import functools
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -35,7 +34,7 @@ def adapt(
         game = backend.game
         chosen = "observation" if backend.use_observation else "information_state"
         observation_type = observation_type or chosen
-        _warn_of_unused_settings(backend)
+        _check_settings(backend)
     kind = game.get_type()
     if reason := refusal(kind):
         raise ValueError(reason)
@@ -46,18 +45,17 @@ def adapt(
     return adapter(game, observation_type, backend, with_history)
 
 
-def _warn_of_unused_settings(env: Any) -> None:
+def _check_settings(env: Any) -> None:
+    """Refuses the settings of an `rl_environment.Environment` that a timestep cannot show."""
     if (discount := env._discounts[0]) != 1:
-        warnings.warn(
-            f"The environment's discount of {discount} is not used: a timestep's discount is 1 "
-            "until the agent terminates. Give that number to your learner as its gamma.",
-            stacklevel=1,
+        raise ValueError(
+            f"The environment has a discount of {discount}, but a timestep's discount is 1 until "
+            "the agent terminates. Make it without one, and give your learner that gamma instead."
         )
     if env._include_full_state:
-        warnings.warn(
-            "The environment's include_full_state is not used. infos holds the history, and "
-            "with_state=True gives a global state.",
-            stacklevel=1,
+        raise ValueError(
+            "The environment has include_full_state, but no observation may show the full state. "
+            "Make it without, and pass with_history=True for all actions so far in infos."
         )
 
 

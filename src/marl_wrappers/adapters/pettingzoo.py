@@ -14,6 +14,8 @@ from marl_wrappers.adapters.conventions import (
     checked_agents,
     find_state_space,
     flags_for_all,
+    marks_time_limit,
+    truncate_marked,
 )
 from marl_wrappers.adapters.copied import CopiedAdapter
 from marl_wrappers.core.adapter import (
@@ -47,9 +49,11 @@ class _PettingZooAdapter(CopiedAdapter):
         agents = checked_agents(agents)
         self._env = env
         self._reset = Resetter(env)
-        self.masks = MaskSplitter(_spaces(env.observation_space, agents))
+        declared = _spaces(env.observation_space, agents)
+        action_spaces = _spaces(env.action_space, agents)
+        self.masks = MaskSplitter(declared, action_spaces)
         self._masks_inside = bool(self.masks.kept_entries)
-        super().__init__(self.masks.spaces, _spaces(env.action_space, agents), env)
+        super().__init__(self.masks.spaces, action_spaces, env)
 
     def state_space(self) -> Space | None:
         return find_state_space(self._env, self._reset)
@@ -108,6 +112,7 @@ class PettingZooParallelAdapter(_PettingZooAdapter, ParallelAdapter):
         masks = NO_MASKS
         if self._masks_inside or (infos and any(infos.values())):
             observations, masks = self.masks.split_all(observations, infos)
+            terminations, truncations = truncate_marked(terminations, truncations, infos)
         # A plain tuple, since building a named one takes a tenth of a cheap step.
         return observations, rewards, terminations, truncations, masks, agents  # type: ignore[return-value]
 
@@ -185,7 +190,8 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
                 mover = agent
                 rewards[agent] = reward
                 break
-            exits[agent] = self._exit(agent, reward, truncated=not terminated)
+            out_of_time = not terminated or (not truncated and marks_time_limit(info))
+            exits[agent] = self._exit(agent, reward, truncated=out_of_time)
             self._final_infos[agent] = copy.copy(info)
             env.step(None)
         entries: list[Agent] = []
@@ -210,7 +216,8 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
         remaining = [
             agent for agent in dict.fromkeys([*self._agents, *env.agents]) if agent not in exits
         ]
-        terminations, _ = flags_for_all(remaining, env.terminations, env.truncations)
+        flags = flags_for_all(remaining, env.terminations, env.truncations)
+        terminations, _ = truncate_marked(*flags, env.infos)
         for agent in remaining:
             reward = self._unpaid.pop(agent, 0)
             exits[agent] = self._exit(agent, reward, truncated=not terminations.get(agent))
@@ -224,7 +231,8 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
         """The exit of an agent that was removed without its closing turn."""
         env = self._env
         reward = self._unpaid.pop(agent, 0) + (0 if env.agents else env.rewards.get(agent, 0))
-        terminations, truncations = flags_for_all([agent], env.terminations, env.truncations)
+        flags = flags_for_all([agent], env.terminations, env.truncations)
+        terminations, truncations = truncate_marked(*flags, env.infos)
         truncated = bool(truncations.get(agent) and not terminations.get(agent))
         try:
             return self._exit(agent, reward, truncated)

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_wrappers.adapters.calling import Resetter, five_values
+from marl_wrappers.adapters.conventions import truncate_marked
 from marl_wrappers.adapters.copied import CopiedAdapter
 from marl_wrappers.adapters.lists import AgentLists
 from marl_wrappers.core.adapter import JointStep, ParallelAdapter
@@ -48,24 +49,29 @@ class SMACAdapter(CopiedAdapter, ParallelAdapter):
         result = self.environment.step(self._lists.joint(actions))
         self._steps += 1
         if len(result) == 3:
-            reward, done, self._info = result
-            truncated = done and self._out_of_time()
-            terminated = done and not truncated
+            reward, terminated, self._info = result
+            truncated = False
         else:  # later versions of PyMARL return what Gymnasium does
             _, reward, terminated, truncated, self._info = five_values(result)
+        infos = self.infos()
+        if self._at_unmarked_limit(can_truncate=len(result) == 5):
+            infos = {"episode_limit": True}
+        terminations, truncations = truncate_marked(
+            self._lists.shared(terminated), self._lists.shared(truncated), infos
+        )
         return self._observe()._replace(
-            rewards=self._lists.rewards(reward),
-            terminations=self._lists.shared(terminated),
-            truncations=self._lists.shared(truncated),
+            rewards=self._lists.rewards(reward), terminations=terminations, truncations=truncations
         )
 
-    def _out_of_time(self) -> bool:
+    def _at_unmarked_limit(self, can_truncate: bool) -> bool:
         """SMAC marks its limit only if asked to. A battle that is decided on that step is over."""
-        if "episode_limit" in self._info:
-            return bool(self._info["episode_limit"])
-        lost = self._info.get("dead_allies") == len(self._lists.agents)
-        decided = lost or self._info.get("battle_won")
-        return self._steps == self._sizes.get("episode_limit") and not decided
+        if self._steps != self._sizes.get("episode_limit"):
+            return False
+        info = self.infos()["agent_0"]
+        # EPyMARL's wrappers of SMAC have a flag for truncation, but never set it.
+        if "episode_limit" in info or (can_truncate and "battle_won" not in info):
+            return False
+        return not (info.get("battle_won") or info.get("dead_allies") == len(self._lists.agents))
 
     def _observe(self) -> JointStep:
         observations = self._lists.by_agent(self.environment.get_obs())

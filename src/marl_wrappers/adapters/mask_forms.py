@@ -1,0 +1,95 @@
+"""Masks in two more forms: an observation that mirrors the actions, and one flat vector."""
+
+import math
+import re
+from collections.abc import Mapping
+
+import numpy as np
+from gymnasium import spaces
+
+from marl_wrappers.core.errors import BackendError
+from marl_wrappers.core.nests import leaves, map_leaves
+from marl_wrappers.core.reading import DEMANDED_BIT
+from marl_wrappers.core.spaces import Space, class_names, space_parts
+from marl_wrappers.core.types import Nest, Raw
+
+_EARLIER_ACTION = re.compile("last|prev|past", re.IGNORECASE)
+"""The name of an entry that shows an earlier action. One-hot, it has the shape of a mask."""
+
+
+def find_mirror(entries: Mapping[str, Raw], action_space: Raw) -> str | None:
+    """The entry of an observation space that has a mask for each key of a `Dict` of actions."""
+    if "Dict" not in class_names(action_space):
+        return None
+    found = [
+        key
+        for key, space in entries.items()
+        if _mirrors(space, action_space) and not _EARLIER_ACTION.search(str(key))
+    ]
+    if len(found) > 1:
+        raise ValueError(
+            f"Each of the observation's entries {found} looks like the masks of its actions. Put "
+            "the masks in an entry named 'action_mask'."
+        )
+    return found[0] if found else None
+
+
+def _mirrors(seen: Raw, action: Raw) -> bool:
+    seen_kinds, action_kinds = class_names(seen), class_names(action)
+    if "Dict" in action_kinds:
+        return (
+            "Dict" in seen_kinds
+            and set(seen.spaces) == set(action.spaces)
+            and all(_mirrors(seen[key], action[key]) for key in action.spaces)
+        )
+    if "Discrete" in action_kinds:
+        choices = action.n
+    elif "MultiDiscrete" in action_kinds:
+        choices = action.nvec.sum()
+    else:
+        return False
+    unit_box = "Box" in seen_kinds and (seen.low == 0).all() and (seen.high == 1).all()
+    return bool((unit_box or "MultiBinary" in seen_kinds) and seen.shape == (choices,))
+
+
+class FlatMasks:
+    """Reads MaskablePPO's form: the masks of all parts of an action, end to end."""
+
+    def __init__(self, action_space: Space) -> None:
+        self._parts = space_parts(action_space)
+        self._sizes = [_flat_size(part) for part in leaves(self._parts)]
+        self._cuts = np.cumsum(self._sizes)[:-1]
+
+    def split(self, given: Raw) -> Nest:
+        """The masks, nested like the action. They may also come as a list of vectors."""
+        if given is None or isinstance(given, Mapping):
+            return given
+        in_pieces = isinstance(given, (list, tuple)) and len(given) > 0 and np.ndim(given[0]) > 0
+        flat = np.concatenate(given, axis=None) if in_pieces else np.ravel(given)
+        if len(flat) != sum(self._sizes):
+            raise BackendError(
+                f"action_masks() must give {sum(self._sizes)} flags, one for each choice in each "
+                f"part of the action, but gave {len(flat)}."
+            )
+        pieces = iter(np.split(flat, self._cuts) if len(self._cuts) else [flat])
+        return map_leaves(lambda part: _mask_of(part, next(pieces)), self._parts)
+
+
+def _flat_size(part: Space) -> int:
+    if isinstance(part, spaces.Discrete):
+        return int(part.n)
+    if isinstance(part, spaces.MultiDiscrete):
+        return int(part.nvec.sum())
+    entries = math.prod(part.shape or ())
+    return 2 * entries if isinstance(part, spaces.MultiBinary) else entries
+
+
+def _mask_of(part: Space, flags: np.ndarray) -> np.ndarray:
+    if isinstance(part, (spaces.Discrete, spaces.MultiDiscrete)):
+        return flags
+    if not isinstance(part, spaces.MultiBinary):
+        return flags.reshape(part.shape or ())
+    may_be_zero, may_be_one = flags[::2] != 0, flags[1::2] != 0
+    if (may_be_one & ~may_be_zero).any():
+        raise BackendError(f"The mask of action_masks() cannot be used: {DEMANDED_BIT}.")
+    return may_be_one.reshape(part.shape)  # type: ignore[no-any-return]
