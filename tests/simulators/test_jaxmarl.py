@@ -83,6 +83,61 @@ def test_the_truncation_that_brax_reports_is_heeded():
         assert of_agent(venv, timestep.discount, "walker").tolist() == [1, 0]
 
 
+class Stroll(Tightrope):
+    """Its limit is `max_steps`, and its clock has no name."""
+
+    max_steps = 2
+
+    def step_env(self, key, time, actions):
+        seen, time, rewards, _, _ = super().step_env(key, time, actions)
+        over = (actions["walker"] == 1) | (time >= self.max_steps)
+        return seen, time, rewards, dict.fromkeys(["walker", "__all__"], over), {}
+
+    def set_limit(self, steps):
+        self.max_steps = steps
+
+
+def test_a_time_limit_is_found_whatever_the_clock_is_called():
+    venv = mw.make_vector(Stroll, 2)
+    venv.reset(seed=0)
+    for actions in ([[0], [0]], [[0], [1]]):
+        timestep = venv.step({"walker": np.array(actions)})
+    assert timestep.last().all()
+    assert of_agent(venv, timestep.discount, "walker").tolist() == [1, 0]
+
+
+def test_a_setting_that_cannot_reach_the_compiled_step_is_refused(spread):
+    with pytest.raises(ValueError, match=r"'max_steps' would have no effect.*as a keyword"):
+        spread.set_attr("max_steps", 3)
+    assert spread.call("max_steps")[0] == 5  # the fixture gave it as a keyword
+    assert play(spread, 0, 6)[0][6].last().all()
+    env = mw.make(Stroll)
+    with pytest.raises(ValueError, match=r"set_limit\(\) sets would have no effect"):
+        env.call("set_limit", 1)
+    assert env.call("max_steps") == 2
+    assert env.call("action_space", "walker").n == 2
+
+
+def test_a_subclass_must_override_step_env_and_not_step():
+    def doubled(result):
+        seen, state, rewards, dones, infos = result
+        return seen, state, {"walker": 2 * rewards["walker"]}, dones, infos
+
+    class InStep(Tightrope):
+        def step(self, *arguments):
+            return doubled(super().step(*arguments))
+
+    class InStepEnv(Tightrope):
+        def step_env(self, *arguments):
+            return doubled(super().step_env(*arguments))
+
+    with pytest.raises(ValueError, match=r"Override step_env\(\)"):
+        mw.make(InStep)
+    env = mw.make(InStepEnv)
+    env.reset()
+    assert env.step({"walker": 0}).reward == {"walker": 2}
+
+
 def test_smax_has_masks_and_a_state_and_pays_dead_units():
     options = {"num_allies": 2, "num_enemies": 3, "max_steps": 14}
     venv = mw.make_vector(
@@ -172,6 +227,8 @@ def test_reset_options_are_refused(riddle):
 
 def test_ids_and_their_errors():
     assert SPREAD in known_ids()
+    with pytest.raises(TypeError, match=r"reset\(seed=3\)"):
+        mw.make(SPREAD, seed=3)
     with pytest.raises(ValueError, match="Did you mean 'MPE_simple_spread_v3'"):
         mw.make("jaxmarl:simple_spread_v3")
     with pytest.raises(ValueError, match="not a dict with an entry for each of its agents"):

@@ -104,6 +104,36 @@ def test_reset_options_are_refused(venv):
     assert_refuses_reset_options(venv)
 
 
+class Prize(TicTacToe):
+    def __init__(self, prize=1.0):
+        self.prize = prize
+
+    def _step(self, state, action, key):
+        state = super()._step(state, action, key)
+        return state.replace(rewards=state.rewards * self.prize)
+
+
+def test_a_setting_is_refused_later_and_works_in_a_factory():
+    with pytest.raises(ValueError, match=r"no effect.*in a factory"):
+        mw.make(Prize).set_attr("prize", 5.0)
+    timesteps, _ = play(mw.make_vector(lambda: Prize(5.0), 4), 0, 11)
+    assert max(timestep.reward.max() for timestep in timesteps) == 5
+
+
+def test_a_subclass_must_override_the_view_of_any_player():
+    class MoversView(TicTacToe):
+        def observe(self, state):
+            return ~super().observe(state)
+
+    class AnyView(TicTacToe):
+        def _observe(self, state, player_id):
+            return ~super()._observe(state, player_id)
+
+    with pytest.raises(ValueError, match=r"Override _observe\(\)"):
+        mw.make(MoversView)
+    assert mw.make(AnyView).reset().observation.observation.all()
+
+
 def test_ids_and_their_errors():
     assert "pgx:connect_four" in known_ids()
     with pytest.raises(ValueError, match="Did you mean 'connect_four'"):

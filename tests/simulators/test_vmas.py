@@ -107,6 +107,19 @@ def test_reset_options_are_refused():
     assert_refuses_reset_options(mw.make("vmas:balance"))
 
 
+def test_a_seed_is_refused_when_it_is_made_and_works_at_a_reset():
+    with pytest.raises(TypeError, match=r"reset\(seed=3\)"):
+        mw.make("vmas:balance", seed=3)
+    seen = mw.make("vmas:balance").reset(seed=3).observation["agent_0"].observation
+    assert_close(seen, vmas.make_env("balance", 1).reset(seed=3)[0][0].numpy(), 0)
+
+
+def test_set_attr_has_effect():
+    venv = mw.make_vector("vmas:balance", 2)
+    venv.set_attr("max_steps", 3)
+    assert [timestep.last().all() for timestep in play(venv, 0, 3)[0]] == [0, 0, 0, 1]
+
+
 def test_ids_and_their_errors():
     assert "vmas:balance" in known_ids()
     with pytest.raises(ValueError, match="Did you mean 'balance'"):

@@ -1,6 +1,7 @@
 """JaxMARL's environments."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -10,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from marl_wrappers.adapters.calling import refuse_options
+from marl_wrappers.adapters.calling import overrides, refuse_options, refuse_seed
 from marl_wrappers.adapters.conventions import EVERYONE
 from marl_wrappers.adapters.jax_rows import JaxRows
 from marl_wrappers.adapters.jaxmarl_spaces import action_space, observation_space
 from marl_wrappers.adapters.silence import silenced
+from marl_wrappers.core.attributes import mark_compiled
 from marl_wrappers.core.batched_adapter import BatchedParallelAdapter, BatchedStep
 from marl_wrappers.core.errors import suggest
 from marl_wrappers.core.nests import map_leaves
@@ -23,6 +25,7 @@ from marl_wrappers.core.types import Agent, EnvType, Nest, Options, Raw
 
 with silenced():
     import jaxmarl
+    from jaxmarl.environments.multi_agent_env import MultiAgentEnv
 
 _WORLD_STATE = "world_state"
 _BRAX_TRUNCATION = "truncation"
@@ -40,6 +43,7 @@ def resolve(name: str, env_type: EnvType | None) -> Callable[..., Any]:
 
 def _make(name: str, /, **options: Any) -> Any:
     """A worker that unpickles this function imports JaxMARL through our module, so quietly."""
+    refuse_seed(options)
     return jaxmarl.make(name, **options)
 
 
@@ -65,9 +69,13 @@ def _check_by_agent(env: Raw, what: str, given: Raw) -> None:
         )
 
 
+def _is_clock(path: Raw) -> bool:
+    return bool(path) and getattr(path[-1], "name", None) == "step"
+
+
 def _with_clock_at_zero(state: Nest) -> Nest:
     def rewind(path: Raw, leaf: Raw) -> Raw:
-        return jnp.zeros_like(leaf) if getattr(path[-1], "name", None) == "step" else leaf
+        return jnp.zeros_like(leaf) if _is_clock(path) else leaf
 
     return jax.tree_util.tree_map_with_path(rewind, state)
 
@@ -90,6 +98,12 @@ class JaxMarlAdapter(BatchedParallelAdapter):
                 f"{type(env).__name__} resets itself, which loses the final observation. Make it "
                 "with auto_reset=False."
             )
+        if overrides(env, MultiAgentEnv, "step"):
+            raise ValueError(
+                f"{type(env).__name__} overrides step(), which is never called, since it resets at "
+                "once and loses the final observation. Override step_env() instead."
+            )
+        mark_compiled(env)
         key = jax.random.PRNGKey(0)
         seen, state = jax.eval_shape(env.reset, key)
         _check_by_agent(env, "observations", seen)
@@ -148,20 +162,30 @@ class JaxMarlAdapter(BatchedParallelAdapter):
         return _Frame(state, seen, jnp.zeros(len(self._agents)), nobody, nobody, infos)
 
     def _move(self, keys: Raw, frame: _Frame, actions: Nest) -> _Frame:
-        step = jax.vmap(self.environment.step_env)
-        seen, state, rewards, dones, infos = step(keys, frame.state, actions)
+        seen, state, rewards, dones, infos = jax.vmap(self.environment.step_env)(
+            keys, frame.state, actions
+        )
         finished = terminated = self._finished(dones)
         if getattr(self.environment, "max_steps", None) is not None:
             # JaxMARL has one flag for both kinds of end. Those who would play on after the same
-            # move at an earlier time are truncated.
+            # move with time to spare are truncated.
             terminated = finished & jax.lax.cond(
                 dones[EVERYONE].any(),
-                lambda: self._finished(step(keys, _with_clock_at_zero(frame.state), actions)[3]),
+                lambda: self._finished(self._dones_with_time_left(keys, frame.state, actions)),
                 lambda: finished,
             )
         elif hasattr(self.environment, "episode_length") and _BRAX_TRUNCATION in infos:
             terminated = finished & ~infos[_BRAX_TRUNCATION].reshape(-1, 1).astype(bool)
         return _Frame(state, seen, self._table(rewards), terminated, finished & ~terminated, infos)
+
+    def _dones_with_time_left(self, keys: Raw, state: Nest, actions: Nest) -> Raw:
+        env = self.environment
+        if any(_is_clock(path) for path, _ in jax.tree_util.tree_leaves_with_path(state)):
+            state = _with_clock_at_zero(state)
+        else:  # second best, since the limit may also be kept in an environment inside it
+            env = copy.copy(env)
+            env.max_steps = 2 * env.max_steps
+        return jax.vmap(env.step_env)(keys, state, actions)[3]
 
     def _show(self, frame: _Frame, rests: Raw) -> Nest:
         seen = {agent: frame.observations[agent] for agent in self._agents}

@@ -11,8 +11,9 @@ import numpy as np
 import pgx
 from gymnasium import spaces
 
-from marl_wrappers.adapters.calling import refuse_options
+from marl_wrappers.adapters.calling import overrides, refuse_options
 from marl_wrappers.adapters.jax_rows import JaxRows
+from marl_wrappers.core.attributes import mark_compiled
 from marl_wrappers.core.batched_adapter import BatchedSequentialAdapter, BatchedTurn
 from marl_wrappers.core.errors import suggest
 from marl_wrappers.core.spaces import unbounded_box
@@ -53,6 +54,12 @@ class PgxAdapter(BatchedSequentialAdapter):
     environment: Raw
 
     def __init__(self, env: Raw) -> None:
+        if overrides(env, pgx.Env, "observe"):
+            raise ValueError(
+                f"{type(env).__name__} overrides observe(), which cannot give the closing views of "
+                "the players who did not move. Override _observe() instead."
+            )
+        mark_compiled(env)
         state = jax.eval_shape(env.init, jax.random.PRNGKey(0))
         seen = state.observation
         agents = [f"player_{number}" for number in range(env.num_players)]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import vmas
 
-from marl_wrappers.adapters.calling import refuse_options
+from marl_wrappers.adapters.calling import refuse_options, refuse_seed
 from marl_wrappers.core.batched_adapter import BatchedParallelAdapter, BatchedStep
 from marl_wrappers.core.errors import suggest
 from marl_wrappers.core.nests import map_leaves, select
@@ -32,6 +32,7 @@ def _make(name: str, /, **options: Any) -> Any:
             "VMAS's wrappers hide the simulator that is to be adapted. Leave `wrapper` out, and "
             "use an export such as to_gymnasium."
         )
+    refuse_seed(options)
     build = functools.partial(vmas.make_env, name, **options)
     if "num_envs" in options:
         return build()

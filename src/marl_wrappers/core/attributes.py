@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,19 @@ from marl_wrappers.core.types import Raw
 Visit = Callable[[Raw], Any]
 """Something to do with one backend. It may be sent to a worker."""
 _MISSING = object()
+_compiled: weakref.WeakValueDictionary[int, Raw] = weakref.WeakValueDictionary()
+
+
+def mark_compiled(backend: Raw) -> None:
+    """Refuses changes to a backend whose attributes become constants of a compiled step."""
+    _compiled[id(backend)] = backend
+
+
+def _no_effect(change: str, backend: Raw) -> ValueError:
+    return ValueError(
+        f"{change} would have no effect, since the step of {type(backend).__name__} is compiled "
+        "with its settings. Give the setting when you make it, as a keyword or in a factory."
+    )
 
 
 def _wrapped(backend: Raw) -> Iterator[Raw]:
@@ -61,7 +75,12 @@ class Call:
     def __call__(self, backend: Raw) -> Any:
         value = Read(self.name)(backend)
         if callable(value):
-            return value(*self.args, **self.kwargs)
+            before = dict(vars(backend)) if id(backend) in _compiled else {}
+            result = value(*self.args, **self.kwargs)
+            if any(vars(backend).get(name) is not old for name, old in before.items()):
+                vars(backend).update(before)
+                raise _no_effect(f"What {self.name}() sets", backend)
+            return result
         if self.args or self.kwargs:
             raise TypeError(
                 f"{self.name!r} is not callable, so it takes no arguments. To change it, use "
@@ -76,6 +95,8 @@ class Assign:
     value: Any
 
     def __call__(self, backend: Raw) -> None:
+        if id(backend) in _compiled:
+            raise _no_effect(f"Setting {self.name!r}", backend)
         setattr(_owner(backend, self.name), self.name, self.value)
 
 
