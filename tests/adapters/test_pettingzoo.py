@@ -22,6 +22,11 @@ def shortened(name):
     return {} if name.startswith("classic/") else {"max_cycles": 8}
 
 
+def raw_game(form, name):
+    """With a render mode, since some games observe a screen that is only drawn then."""
+    return pettingzoo.make(form, name, render_mode="rgb_array", **shortened(name))
+
+
 def assert_matches(seen, discount, observation, terminated, truncated):
     mask = True
     if isinstance(observation, dict):
@@ -80,13 +85,13 @@ def test_the_registry_is_covered():
 @pytest.mark.parametrize("name", PARALLEL_IDS)
 def test_parallel_replay(name):
     env = mw.make(f"pettingzoo:{name}", **shortened(name))
-    replay_parallel(env, pettingzoo.make("parallel", name, **shortened(name)))
+    replay_parallel(env, raw_game("parallel", name))
 
 
 @pytest.mark.parametrize("name", AEC_IDS)
 def test_aec_replay(name):
     env = mw.make(f"pettingzoo:{name}", env_type="sequential", **shortened(name))
-    replay_aec(env, pettingzoo.make("aec", name, **shortened(name)))
+    replay_aec(env, raw_game("aec", name))
 
 
 @pytest.mark.parametrize(
