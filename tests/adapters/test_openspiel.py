@@ -5,6 +5,7 @@ import pytest
 from open_spiel.python import rl_environment
 
 import marl_wrappers as mw
+from marl_wrappers.adapters.openspiel import adapt
 from marl_wrappers.adapters.openspiel_games import known_ids
 from tests.support.playing import (
     assert_fits_specs,
@@ -210,3 +211,12 @@ def test_the_state_stacks_all_players_tensors():
 def test_refusals(game, options, message):
     with pytest.raises(ValueError, match=message):
         history(mw.make(f"openspiel:{game}", **options), 3)
+
+
+def test_a_simultaneous_game_offers_no_pass_once_it_is_over():
+    adapter = adapt(pyspiel.load_game("laser_tag(horizon=1)"))
+    adapter.reset(0, None)
+    last = adapter.step({"player_0": 0, "player_1": 0})
+    assert adapter.position.is_terminal()
+    for player, mask in enumerate(last.legal_actions.values()):
+        assert mask.nonzero()[0].tolist() == adapter.position.legal_actions(player) == []

@@ -5,6 +5,7 @@ import pytest
 from pettingzoo.utils import parallel_to_aec
 
 import marl_wrappers as mw
+from marl_wrappers.adapters.pettingzoo import PettingZooAECAdapter
 from tests.adapters.test_dicts_by_agent import Rounds
 from tests.adapters.test_gymnasium import Pairs
 from tests.support.playing import by_agent, episode
@@ -75,3 +76,14 @@ def test_a_marked_end_is_a_truncation(game, info, discount):
 @pytest.mark.parametrize("game", [like_gym, parallel, in_turns])
 def test_both_flags_stay_a_termination(game):
     assert final_discounts(game({"episode_limit": True}, truncated=True)) == {0}
+
+
+@pytest.mark.parametrize("truncated", [False, True])
+def test_the_last_turn_tells_whether_the_game_set_a_truncation_flag(truncated):
+    adapter = PettingZooAECAdapter(in_turns({}, truncated))
+    turn = adapter.reset(0, None)
+    while turn.agent is not None:
+        assert not turn.truncated
+        turn = adapter.step(0)
+    assert turn.truncated is truncated
+    assert [each.truncated for each in turn.exits] == [False, False]

@@ -295,10 +295,11 @@ class _SimultaneousAdapter(OpenSpielAdapter, ParallelAdapter):
     def _report(self, player: int, rewards: Mapping[Agent, float]) -> JointStep:
         observations: dict[Agent, Any] = {}
         self._legal: dict[Agent, np.ndarray] = {}
+        over = player == _TERMINAL
         for name in self._names:
             observation, mask = self.observe(name)
             observations[name] = copy.copy(observation)
-            # A player without a move passes, which OpenSpiel writes as action 0.
-            self._legal[name] = mask if any_true(mask) else mask_of(len(mask), [0])
-        terminations = dict.fromkeys(observations, player == _TERMINAL)
+            # During the game, a player without a move passes, which OpenSpiel writes as action 0.
+            self._legal[name] = mask if over or any_true(mask) else mask_of(len(mask), [0])
+        terminations = dict.fromkeys(observations, over)
         return JointStep(observations, rewards, terminations, legal_actions=self._legal)

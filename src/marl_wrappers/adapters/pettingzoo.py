@@ -161,6 +161,7 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
         exits: dict[Agent, Exit] = {}
         rewards = {}
         mover = None
+        flags_truncation = False
         while env.agents:
             for agent, reward in env.rewards.items():
                 if reward:
@@ -186,10 +187,11 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
             if not (terminated or truncated):
                 if env.terminations.get(EVERYONE) or env.truncations.get(EVERYONE):
                     unpaid[agent] = reward
-                    return self._end_for_all(exits)
+                    return self._end_for_all(exits, flags_truncation)
                 mover = agent
                 rewards[agent] = reward
                 break
+            flags_truncation |= bool(truncated)
             out_of_time = not terminated or (not truncated and marks_time_limit(info))
             exits[agent] = self._exit(agent, reward, truncated=out_of_time)
             self._final_infos[agent] = copy.copy(info)
@@ -208,9 +210,11 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
             if env.agents:  # others may yet enter
                 gone -= self._paid_before_entry.keys()
             rewards.update({agent: unpaid.pop(agent) for agent in gone})
-        return Turn(mover, rewards, exits=list(exits.values()), entries=entries)
+        # An exit with both flags is a termination, yet it shows that the game flags its time limit.
+        truncated = mover is None and (flags_truncation or any(env.truncations.values()))
+        return Turn(mover, rewards, truncated, list(exits.values()), entries)
 
-    def _end_for_all(self, exits: dict[Agent, Exit]) -> Turn:
+    def _end_for_all(self, exits: dict[Agent, Exit], flags_truncation: bool) -> Turn:
         """The environment has ended by `"__all__"`, and gives no dead steps."""
         env = self._env
         remaining = [
@@ -221,7 +225,8 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
         for agent in remaining:
             reward = self._unpaid.pop(agent, 0)
             exits[agent] = self._exit(agent, reward, truncated=not terminations.get(agent))
-        return Turn(None, self._unpaid, exits=list(exits.values()), entries=[])
+        truncated = flags_truncation or any(env.truncations.values())
+        return Turn(None, self._unpaid, truncated, list(exits.values()), entries=[])
 
     def _exit(self, agent: Agent, reward: Any, truncated: bool) -> Exit:
         observation, mask = copy.deepcopy(self.observe(agent))
