@@ -106,6 +106,7 @@ def test_reset_options_are_refused(venv):
 
 class Prize(TicTacToe):
     def __init__(self, prize=1.0):
+        super().__init__()
         self.prize = prize
 
     def _step(self, state, action, key):

@@ -1,5 +1,6 @@
 """Reads, calls and sets attributes of backends, through the backends' own wrappers."""
 
+import contextlib
 import dataclasses
 import inspect
 import weakref
@@ -24,6 +25,24 @@ def _no_effect(change: str, backend: Raw) -> ValueError:
         f"{change} would have no effect, since the step of {type(backend).__name__} is compiled "
         "with its settings. Give the setting when you make it, as a keyword or in a factory."
     )
+
+
+@contextlib.contextmanager
+def _unchanged_if_compiled(backend: Raw, method: str) -> Iterator[None]:
+    """Undoes and refuses a call that sets an attribute. A new name is no part of the step."""
+    if id(backend) not in _compiled:
+        yield
+        return
+    attributes = vars(backend)
+    before = dict(attributes)
+    yield
+    if any(
+        value is not before.get(name, getattr(type(backend), name, value))
+        for name, value in attributes.items()
+    ):
+        attributes.clear()
+        attributes.update(before)
+        raise _no_effect(f"What {method}() sets", backend)
 
 
 def _wrapped(backend: Raw) -> Iterator[Raw]:
@@ -75,12 +94,8 @@ class Call:
     def __call__(self, backend: Raw) -> Any:
         value = Read(self.name)(backend)
         if callable(value):
-            before = dict(vars(backend)) if id(backend) in _compiled else {}
-            result = value(*self.args, **self.kwargs)
-            if any(vars(backend).get(name) is not old for name, old in before.items()):
-                vars(backend).update(before)
-                raise _no_effect(f"What {self.name}() sets", backend)
-            return result
+            with _unchanged_if_compiled(backend, self.name):
+                return value(*self.args, **self.kwargs)
         if self.args or self.kwargs:
             raise TypeError(
                 f"{self.name!r} is not callable, so it takes no arguments. To change it, use "
