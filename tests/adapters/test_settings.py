@@ -4,6 +4,7 @@ import copy
 import pickle
 
 import gym
+import gymnasium
 import numpy as np
 import pytest
 from open_spiel.python import rl_environment
@@ -127,6 +128,26 @@ def test_what_an_autoreset_loses_is_an_error(wrapper, arguments, lost):
     with pytest.raises(mw.BackendError, match=f"loses the final {lost}.*without autoreset"):
         history(cart(autoreset=True, **options), 3)
     assert history(cart(**options), 3)[-1].last()
+
+
+class TaxiThatResetsItself(gymnasium.Wrapper):
+    """As Stable-Baselines3's vectors do it: `info` is the next episode's, but for one entry."""
+
+    def step(self, action):
+        seen, reward, terminated, truncated, info = self.env.step(action)
+        if terminated or truncated:
+            final = seen
+            seen, info = self.env.reset()
+            info["terminal_observation"] = final
+        return seen, reward, terminated, truncated, info
+
+
+def test_a_mask_in_info_that_an_autoreset_loses_is_an_error():
+    raw = mw.make("gymnasium:Taxi", max_episode_steps=3).environment
+    with pytest.raises(mw.BackendError, match=r"loses the final masks.*without autoreset"):
+        history(mw.wrap(TaxiThatResetsItself(raw)), 3)
+    last = history(mw.wrap(raw), 3)[-1].observation["agent_0"]
+    assert (last.legal_actions == raw.unwrapped.action_mask(int(last.observation))).all()
 
 
 def test_a_copy_of_an_export_is_independent_or_refused():

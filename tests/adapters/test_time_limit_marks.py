@@ -73,6 +73,16 @@ def test_a_marked_end_is_a_truncation(game, info, discount):
     assert final_discounts(game(info, truncated=False)) == {discount}
 
 
+@pytest.mark.parametrize("key", ["__all__", "__common__"])
+def test_a_mark_for_all_agents_beside_four_values(key):
+    class Old(Rounds):
+        def step(self, actions):
+            seen, rewards, over, _, _ = super().step(actions)
+            return seen, rewards, over, {key: {"TimeLimit.truncated": True}}
+
+    assert final_discounts(Old()) == {1}
+
+
 @pytest.mark.parametrize("game", [like_gym, parallel, in_turns])
 def test_both_flags_stay_a_termination(game):
     assert final_discounts(game({"episode_limit": True}, truncated=True)) == {0}

@@ -121,7 +121,7 @@ def test_rewards_that_are_text_or_too_large():
     with pytest.raises(mw.BackendError, match="reward of agent 'agent_0'"):
         list(play(mw.wrap(raw), 1))
     raw.reward = lambda agent: 1e300
-    with pytest.raises(mw.BackendError, match="float32 cannot hold. Scale it down"):
+    with pytest.raises(mw.BackendError, match=r"float32 cannot hold\. Scale it down"):
         list(play(mw.wrap(raw), 1))
     raw.reward = lambda agent: 2.0**100
     assert list(play(mw.wrap(raw), 1))[-1][0].reward["agent_0"] == 2.0**100

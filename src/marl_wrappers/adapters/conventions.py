@@ -58,7 +58,7 @@ def truncate_marked(
     """
     if not (any(terminations.values()) and isinstance(infos, Mapping)):
         return terminations, truncations
-    for_all = marks_time_limit(infos) or marks_time_limit(infos.get(_COMMON_INFO))
+    for_all = any(map(marks_time_limit, (infos, infos.get(_COMMON_INFO), infos.get(EVERYONE))))
     marked = [
         agent
         for agent, ended in terminations.items()

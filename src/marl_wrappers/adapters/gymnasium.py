@@ -144,13 +144,15 @@ class GymAdapter(CopiedAdapter, ParallelAdapter):
         terminations: Mapping[Agent, Any] = lists.shared(terminated)
         truncations: Mapping[Agent, Any] = lists.shared(truncated)
         playing = [agent for agent in actions if not (terminations[agent] or truncations[agent])]
+        had_mask = False
         if not playing and isinstance(info, Mapping):
+            had_mask = info.get(MASK) is not None
             observation, info = self._final(observation, info)
         observations, masks = self._observe(observation, info)
         if len(playing) < len(actions):
             terminations, truncations = truncate_marked(terminations, truncations, self._infos)
         if self._has_reset_itself and not masks and not all(terminations.values()):
-            self._check_no_masks_are_lost()
+            self._check_no_masks_are_lost(had_mask)
         return JointStep(observations, rewards, terminations, truncations, masks, playing)
 
     def _final(self, observation: Any, info: Any) -> tuple[Any, Any]:
@@ -164,8 +166,8 @@ class GymAdapter(CopiedAdapter, ParallelAdapter):
         later = {name: value for name, value in info.items() if name != MASK}
         return info[key], later | dict(info.get("final_info") or {})
 
-    def _check_no_masks_are_lost(self) -> None:
-        if self._mask_owner is not None or self._flat_mask_owner is not None:
+    def _check_no_masks_are_lost(self, in_info: bool) -> None:
+        if in_info or self._mask_owner is not None or self._flat_mask_owner is not None:
             raise _lost_to_autoreset("the final masks, which a truncated agent needs")
 
     def _observe(self, observation: Any, info: Any) -> tuple[Any, Any]:
