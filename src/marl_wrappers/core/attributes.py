@@ -33,7 +33,7 @@ def _unchanged_if_compiled(backend: Raw, method: str) -> Iterator[None]:
     if id(backend) not in _compiled:
         yield
         return
-    attributes = vars(backend)
+    attributes = backend.__dict__
     before = dict(attributes)
     yield
     if any(
