@@ -9,6 +9,7 @@ from dm_env import specs
 from gymnasium import spaces
 
 import marl_wrappers as mw
+from marl_wrappers.core.errors import UnknownOptionsError
 from marl_wrappers.testing import check_environment
 from tests.support.playing import assert_fits_specs, assert_same, episode, returns
 
@@ -64,15 +65,28 @@ def test_four_values(info, discounts):
     assert_same(last.observation["agent_1"].observation, np.float32([3, 1]))
 
 
-def test_a_seed_and_options_that_cannot_be_passed_on_warn_once_each():
-    class OldGym(Old, gym.Env):
-        pass
+class OldGym(Old, gym.Env):
+    pass
 
+
+def test_a_seed_that_cannot_be_passed_on_warns_once():
     env = mw.wrap(gym.Wrapper(OldGym()))
-    with pytest.warns(UserWarning, match="seed does not reach|no options") as caught:
-        for _ in range(2):
+    with pytest.warns(UserWarning, match="seed does not reach") as caught:
+        env.reset(seed=1), env.reset(seed=1)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("wrapper", [gym.Wrapper, lambda raw: raw])
+def test_options_that_cannot_be_passed_on_are_refused_before_any_seeding(wrapper):
+    raw, seeds = OldGym(), []
+    raw.seed = seeds.append
+    env = mw.wrap(wrapper(raw))
+    for _ in range(2):
+        with pytest.raises(UnknownOptionsError, match=r"\['level'\].*takes none"):
             env.reset(seed=1, options={"level": 2})
-    assert len(caught) == 2
+    assert not seeds and not hasattr(raw, "time")
+    assert env.reset(seed=1, options={}).first()
+    assert seeds == [1]
 
 
 def test_a_seed_method_gets_the_seed_and_other_errors_pass():
@@ -197,6 +211,30 @@ def test_smac_tells_the_time_limit_from_the_end_of_a_battle(length, info, discou
     assert last.discount == {"agent_0": discount, "agent_1": discount}
 
 
+class LaterBattle(Battle):
+    """As EPyMARL wraps it: five values, of which `truncated` is always False."""
+
+    def step(self, actions):
+        reward, done, info = super().step(actions)
+        return self.get_obs(), reward, done, False, info
+
+
+@pytest.mark.parametrize(
+    ("length", "info", "discount"),
+    [
+        (3, {"episode_limit": True}, 1),
+        (3, {"battle_won": False, "dead_allies": 1}, 1),
+        (3, {"battle_won": False, "dead_allies": 2}, 0),
+        (3, {"battle_won": True}, 0),
+        (3, {"episode_limit": False}, 0),
+        (2, {"battle_won": False}, 0),
+    ],
+)
+def test_smac_with_five_values_tells_its_time_limit_too(length, info, discount):
+    last = finish(mw.wrap(LaterBattle(length, info)))
+    assert last.discount == {"agent_0": discount, "agent_1": discount}
+
+
 def test_smac_gives_masks_state_and_the_teams_reward():
     env = mw.wrap(raw := Battle(), with_state=True)
     with pytest.warns(UserWarning, match="seed does not reach"):
@@ -280,9 +318,10 @@ class TestDmEnv:
         assert returns(mw.wrap(raw, multi_agent=True)) == {"agent_0": 3, "agent_1": 3}
         assert returns(mw.wrap(raw, multi_agent=False)) == {"agent_0": 3}
 
-    def test_another_discount_is_not_dropped_in_silence(self):
-        with pytest.warns(UserWarning, match=r"discount of 0\.5"):
+    def test_another_discount_is_refused(self):
+        with pytest.raises(mw.BackendError, match=r"discount of 0\.5.*with a discount of 1"):
             returns(mw.wrap(Lone(0.5)))
+        assert returns(mw.wrap(Lone(1.0))) == {"agent_0": 3}
 
 
 @pytest.mark.parametrize("game", [Old, Battle, Lone, Players])

@@ -1,13 +1,16 @@
 """No seed, option or setting of a backend is dropped without a word."""
 
 import copy
+import pickle
 
 import gym
+import gymnasium
 import numpy as np
 import pytest
 from open_spiel.python import rl_environment
 
 import marl_wrappers as mw
+from marl_wrappers.core.errors import UnknownOptionsError
 from tests.adapters.unity_scene import respawning
 from tests.support.playing import assert_same, history
 
@@ -40,49 +43,111 @@ class LastOutcome:
         return state.chance_outcomes()[-1][0]
 
 
-def test_the_settings_of_an_rl_environment():
-    raw = rl_environment.Environment("kuhn_poker", discount=0.5, chance_event_sampler=LastOutcome())
-    with pytest.warns(UserWarning, match="discount of 0.5"):
-        env = mw.wrap(raw)
+@pytest.mark.parametrize("setting", [{"discount": 0.5}, {"include_full_state": True}])
+def test_a_setting_of_an_rl_environment_that_no_timestep_shows_is_refused(setting):
+    with pytest.raises(ValueError, match=rf"{next(iter(setting))}.*Make it without"):
+        mw.wrap(rl_environment.Environment("kuhn_poker", **setting))
+
+
+def test_an_rl_environment_keeps_its_sampler():
+    raw = rl_environment.Environment("kuhn_poker", chance_event_sampler=LastOutcome())
+    env = mw.wrap(raw, with_history=True)
     with pytest.warns(UserWarning, match=r"no seed\(\) method"):
         env.reset(seed=0)
     assert env.infos["player_0"]["history"] == [2, 1]
-    with pytest.warns(UserWarning, match="include_full_state"):
-        mw.wrap(rl_environment.Environment("kuhn_poker", include_full_state=True))
 
 
 def test_a_seeded_rl_environment_deals_as_it_would_by_itself():
     raw, twin = (rl_environment.Environment("leduc_poker") for _ in range(2))
     raw.seed(3), twin.seed(3)
-    env = mw.wrap(raw)
+    env = mw.wrap(raw, with_history=True)
     for _ in range(5):
         env.reset(), twin.reset()
         assert env.infos["player_0"]["history"] == twin.get_state.history()
 
 
-@pytest.mark.parametrize(
-    ("make", "arguments", "message"),
-    [
-        ("openspiel:kuhn_poker", {"options": {"level": 2}}, r"\['level'\] is ignored"),
-        (respawning, {"options": {"level": 2}}, "no reset options"),
-        (respawning, {"seed": 1}, "no seed"),
-    ],
-)
-def test_what_a_backend_cannot_take_at_a_reset_warns_once(make, arguments, message):
-    env = mw.make(make)
-    with pytest.warns(UserWarning, match=message) as caught:
-        env.reset(**arguments), env.reset(**arguments)
+def test_a_seed_that_unity_cannot_take_warns_once():
+    env = mw.make(respawning)
+    with pytest.warns(UserWarning, match="no seed") as caught:
+        env.reset(seed=1), env.reset(seed=1)
     assert len(caught) == 1
 
 
-def test_an_environment_that_resets_itself_gives_its_true_final_observation():
-    def make(**options):
-        return mw.make("gym:CartPole-v1", max_episode_steps=3, **options)
+@pytest.mark.parametrize("make", [mw.make, lambda name: mw.make_vector(name, 2)])
+def test_openspiel_refuses_unknown_reset_options_and_works_without_them(make):
+    env = make("openspiel:leduc_poker")
+    with pytest.raises(UnknownOptionsError, match=r"\['History'\].*Leave them out") as caught:
+        env.reset(seed=3, options={"History": [0], "history": [1]})
+    copied = pickle.loads(pickle.dumps(caught.value))
+    assert (copied.unknown, str(copied)) == (["History"], str(caught.value))
+    known = {"seed": 3, "options": {"history": [1]}}
+    assert_same(env.reset(**known), make("openspiel:leduc_poker").reset(**known))
 
-    assert_same(history(make(autoreset=True), 9), history(make(), 9))
-    wrappers = [(gym.wrappers.TransformObservation, {"f": np.negative})]
-    with pytest.warns(UserWarning, match="without autoreset"):
-        history(make(autoreset=True, env_preprocess_wrappers=wrappers), 3)
+
+def test_unity_refuses_reset_options_and_works_without_them():
+    env = mw.make(respawning)
+    with pytest.raises(UnknownOptionsError, match="side channel") as caught:
+        env.reset(options={"level": 2})
+    assert caught.value.unknown == ["level"]
+    assert_same(env.reset(), mw.make(respawning).reset())
+
+
+def cart(**options):
+    return mw.make("gym:CartPole-v1", max_episode_steps=3, **options)
+
+
+def test_an_environment_that_resets_itself_gives_its_true_final_observation():
+    counted = [(gym.wrappers.RecordEpisodeStatistics, None)]
+    assert_same(history(cart(autoreset=True), 9), history(cart(), 9))
+    assert_same(
+        history(cart(autoreset=True, env_preprocess_wrappers=counted), 9), history(cart(), 9)
+    )
+
+
+class Stateful(gym.Wrapper):
+    def state(self):
+        return np.float32(self.unwrapped.state)
+
+
+class Masked(gym.Wrapper):
+    def action_masks(self):
+        return [True, False]
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "arguments", "lost"),
+    [
+        (gym.wrappers.TransformObservation, {"f": np.negative}, "observation"),
+        (gym.wrappers.NormalizeObservation, None, "observation"),
+        (Stateful, None, "state"),
+        (Masked, None, "masks"),
+    ],
+)
+def test_what_an_autoreset_loses_is_an_error(wrapper, arguments, lost):
+    options = {"env_preprocess_wrappers": [(wrapper, arguments)], "with_state": lost == "state"}
+    with pytest.raises(mw.BackendError, match=f"loses the final {lost}.*without autoreset"):
+        history(cart(autoreset=True, **options), 3)
+    assert history(cart(**options), 3)[-1].last()
+
+
+class TaxiThatResetsItself(gymnasium.Wrapper):
+    """As Stable-Baselines3's vectors do it: `info` is the next episode's, but for one entry."""
+
+    def step(self, action):
+        seen, reward, terminated, truncated, info = self.env.step(action)
+        if terminated or truncated:
+            final = seen
+            seen, info = self.env.reset()
+            info["terminal_observation"] = final
+        return seen, reward, terminated, truncated, info
+
+
+def test_a_mask_in_info_that_an_autoreset_loses_is_an_error():
+    raw = mw.make("gymnasium:Taxi", max_episode_steps=3).environment
+    with pytest.raises(mw.BackendError, match=r"loses the final masks.*without autoreset"):
+        history(mw.wrap(TaxiThatResetsItself(raw)), 3)
+    last = history(mw.wrap(raw), 3)[-1].observation["agent_0"]
+    assert (last.legal_actions == raw.unwrapped.action_mask(int(last.observation))).all()
 
 
 def test_a_copy_of_an_export_is_independent_or_refused():

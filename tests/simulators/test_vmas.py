@@ -4,7 +4,12 @@ import vmas
 
 import marl_wrappers as mw
 from marl_wrappers.adapters.registry import known_ids
-from tests.simulators.playing import assert_close, assert_same_future, play
+from tests.simulators.playing import (
+    assert_close,
+    assert_refuses_reset_options,
+    assert_same_future,
+    play,
+)
 from tests.simulators.raw_vmas import compare_with_vmas
 
 
@@ -96,6 +101,23 @@ def test_each_worker_has_a_simulator_with_its_share_of_the_rows():
 def test_a_rollout_worker_samples():
     with mw.RolloutWorker("vmas:balance", None, None, 40, num_envs=4, max_steps=5) as worker:
         assert len(worker.sample()["default"]["reward"]) == 40 * 3
+
+
+def test_reset_options_are_refused():
+    assert_refuses_reset_options(mw.make("vmas:balance"))
+
+
+def test_a_seed_is_refused_when_it_is_made_and_works_at_a_reset():
+    with pytest.raises(TypeError, match=r"reset\(seed=3\)"):
+        mw.make("vmas:balance", seed=3)
+    seen = mw.make("vmas:balance").reset(seed=3).observation["agent_0"].observation
+    assert_close(seen, vmas.make_env("balance", 1).reset(seed=3)[0][0].numpy(), 0)
+
+
+def test_set_attr_has_effect():
+    venv = mw.make_vector("vmas:balance", 2)
+    venv.set_attr("max_steps", 3)
+    assert [timestep.last().all() for timestep in play(venv, 0, 3)[0]] == [0, 0, 0, 1]
 
 
 def test_ids_and_their_errors():

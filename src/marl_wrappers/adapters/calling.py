@@ -4,16 +4,12 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
-from marl_wrappers.core.errors import BackendError, WarnOnce
+from marl_wrappers.core.errors import BackendError, UnknownOptionsError, WarnOnce
 from marl_wrappers.core.types import Options, Raw
-
-_TIME_LIMIT = "TimeLimit.truncated"
 
 
 class Resetter:
-    """Gives `reset` the seed and the options, or warns once that they cannot be passed on."""
+    """Gives `reset` the seed and the options, as far as it takes them."""
 
     def __init__(self, env: Raw) -> None:
         self._env = env
@@ -21,14 +17,14 @@ class Resetter:
         self._warn_once = WarnOnce()
 
     def __call__(self, seed: int | None, options: Options) -> Raw:
-        keywords = {"seed": seed, "options": options}
+        # Python names the first keyword that it refuses, so options fail before any seeding.
+        keywords = {"options": options, "seed": seed}
         while True:
+            if "options" in self._refused:
+                refuse_options(options, "This environment's reset() takes none.")
+                keywords.pop("options", None)
             if "seed" in self._refused and keywords.pop("seed", None) is not None:
                 self._seed_apart(seed)
-            if "options" in self._refused and keywords.pop("options", None):
-                self._warn_once(
-                    "options", f"This environment's reset() takes no options: {options} is ignored."
-                )
             try:
                 return self._env.reset(**keywords)
             except TypeError as error:  # no signature can tell, since wrappers take any keyword
@@ -49,6 +45,12 @@ class Resetter:
             )
 
 
+def refuse_options(options: Options, reason: str) -> None:
+    """For a backend that takes no reset options."""
+    if options:
+        raise UnknownOptionsError(options, reason)
+
+
 def _refuses(error: TypeError, keyword: str) -> bool:
     text = str(error)
     return f"unexpected keyword argument '{keyword}'" in text or "no keyword arguments" in text
@@ -63,6 +65,19 @@ def can_call(owner: Raw, name: str, *arguments: Any) -> bool:
     except ValueError:  # a method written in C does not say
         pass
     return True
+
+
+def overrides(env: Raw, base: type, name: str) -> bool:
+    """Whether its method of this name is another one than that of the base class."""
+    return inspect.getattr_static(env, name) is not inspect.getattr_static(base, name)
+
+
+def refuse_seed(options: Mapping[str, Any]) -> None:
+    """For a simulator that is seeded at its resets, which would replace this seed."""
+    if (seed := options.get("seed")) is not None:
+        raise TypeError(
+            f"This simulator takes no seed when it is made. Call reset(seed={seed!r}) instead."
+        )
 
 
 def call_if_present(env: Raw, name: str) -> Raw:
@@ -97,14 +112,4 @@ def five_values(result: Raw) -> tuple[Raw, Raw, Raw, Raw, Raw]:
             f"(observation, reward, done, info), not {result!r:.200}."
         )
     observation, reward, done, info = result
-    if isinstance(done, Mapping):
-        out_of_time = {key: _out_of_time(info) or _out_of_time(info.get(key)) for key in done}
-        terminated = {key: done[key] and not out_of_time[key] for key in done}
-        truncated = {key: done[key] and out_of_time[key] for key in done}
-        return observation, reward, terminated, truncated, info
-    cut = list(map(_out_of_time, info)) if isinstance(info, (list, tuple)) else _out_of_time(info)
-    return observation, reward, np.greater(done, cut), np.logical_and(done, cut), info
-
-
-def _out_of_time(info: Raw) -> bool:
-    return isinstance(info, Mapping) and bool(info.get(_TIME_LIMIT))
+    return observation, reward, done, False, info

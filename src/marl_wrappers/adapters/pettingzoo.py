@@ -14,6 +14,8 @@ from marl_wrappers.adapters.conventions import (
     checked_agents,
     find_state_space,
     flags_for_all,
+    marks_time_limit,
+    truncate_marked,
 )
 from marl_wrappers.adapters.copied import CopiedAdapter
 from marl_wrappers.core.adapter import (
@@ -47,9 +49,11 @@ class _PettingZooAdapter(CopiedAdapter):
         agents = checked_agents(agents)
         self._env = env
         self._reset = Resetter(env)
-        self.masks = MaskSplitter(_spaces(env.observation_space, agents))
+        declared = _spaces(env.observation_space, agents)
+        action_spaces = _spaces(env.action_space, agents)
+        self.masks = MaskSplitter(declared, action_spaces)
         self._masks_inside = bool(self.masks.kept_entries)
-        super().__init__(self.masks.spaces, _spaces(env.action_space, agents), env)
+        super().__init__(self.masks.spaces, action_spaces, env)
 
     def state_space(self) -> Space | None:
         return find_state_space(self._env, self._reset)
@@ -108,6 +112,7 @@ class PettingZooParallelAdapter(_PettingZooAdapter, ParallelAdapter):
         masks = NO_MASKS
         if self._masks_inside or (infos and any(infos.values())):
             observations, masks = self.masks.split_all(observations, infos)
+            terminations, truncations = truncate_marked(terminations, truncations, infos)
         # A plain tuple, since building a named one takes a tenth of a cheap step.
         return observations, rewards, terminations, truncations, masks, agents  # type: ignore[return-value]
 
@@ -156,6 +161,7 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
         exits: dict[Agent, Exit] = {}
         rewards = {}
         mover = None
+        flags_truncation = False
         while env.agents:
             for agent, reward in env.rewards.items():
                 if reward:
@@ -181,11 +187,13 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
             if not (terminated or truncated):
                 if env.terminations.get(EVERYONE) or env.truncations.get(EVERYONE):
                     unpaid[agent] = reward
-                    return self._end_for_all(exits)
+                    return self._end_for_all(exits, flags_truncation)
                 mover = agent
                 rewards[agent] = reward
                 break
-            exits[agent] = self._exit(agent, reward, truncated=not terminated)
+            flags_truncation |= bool(truncated)
+            out_of_time = not terminated or (not truncated and marks_time_limit(info))
+            exits[agent] = self._exit(agent, reward, truncated=out_of_time)
             self._final_infos[agent] = copy.copy(info)
             env.step(None)
         entries: list[Agent] = []
@@ -202,19 +210,23 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
             if env.agents:  # others may yet enter
                 gone -= self._paid_before_entry.keys()
             rewards.update({agent: unpaid.pop(agent) for agent in gone})
-        return Turn(mover, rewards, exits=list(exits.values()), entries=entries)
+        # An exit with both flags is a termination, yet it shows that the game flags its time limit.
+        truncated = mover is None and (flags_truncation or any(env.truncations.values()))
+        return Turn(mover, rewards, truncated, list(exits.values()), entries)
 
-    def _end_for_all(self, exits: dict[Agent, Exit]) -> Turn:
+    def _end_for_all(self, exits: dict[Agent, Exit], flags_truncation: bool) -> Turn:
         """The environment has ended by `"__all__"`, and gives no dead steps."""
         env = self._env
         remaining = [
             agent for agent in dict.fromkeys([*self._agents, *env.agents]) if agent not in exits
         ]
-        terminations, _ = flags_for_all(remaining, env.terminations, env.truncations)
+        flags = flags_for_all(remaining, env.terminations, env.truncations)
+        terminations, _ = truncate_marked(*flags, env.infos)
         for agent in remaining:
             reward = self._unpaid.pop(agent, 0)
             exits[agent] = self._exit(agent, reward, truncated=not terminations.get(agent))
-        return Turn(None, self._unpaid, exits=list(exits.values()), entries=[])
+        truncated = flags_truncation or any(env.truncations.values())
+        return Turn(None, self._unpaid, truncated, list(exits.values()), entries=[])
 
     def _exit(self, agent: Agent, reward: Any, truncated: bool) -> Exit:
         observation, mask = copy.deepcopy(self.observe(agent))
@@ -224,7 +236,8 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
         """The exit of an agent that was removed without its closing turn."""
         env = self._env
         reward = self._unpaid.pop(agent, 0) + (0 if env.agents else env.rewards.get(agent, 0))
-        terminations, truncations = flags_for_all([agent], env.terminations, env.truncations)
+        flags = flags_for_all([agent], env.terminations, env.truncations)
+        terminations, truncations = truncate_marked(*flags, env.infos)
         truncated = bool(truncations.get(agent) and not terminations.get(agent))
         try:
             return self._exit(agent, reward, truncated)

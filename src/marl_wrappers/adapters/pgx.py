@@ -11,7 +11,9 @@ import numpy as np
 import pgx
 from gymnasium import spaces
 
+from marl_wrappers.adapters.calling import overrides, refuse_options
 from marl_wrappers.adapters.jax_rows import JaxRows
+from marl_wrappers.core.attributes import mark_compiled
 from marl_wrappers.core.batched_adapter import BatchedSequentialAdapter, BatchedTurn
 from marl_wrappers.core.errors import suggest
 from marl_wrappers.core.spaces import unbounded_box
@@ -52,6 +54,12 @@ class PgxAdapter(BatchedSequentialAdapter):
     environment: Raw
 
     def __init__(self, env: Raw) -> None:
+        if overrides(env, pgx.Env, "observe"):
+            raise ValueError(
+                f"{type(env).__name__} overrides observe(), which cannot give the closing views of "
+                "the players who did not move. Override _observe() instead."
+            )
+        mark_compiled(env)
         state = jax.eval_shape(env.init, jax.random.PRNGKey(0))
         seen = state.observation
         agents = [f"player_{number}" for number in range(env.num_players)]
@@ -88,6 +96,7 @@ class PgxAdapter(BatchedSequentialAdapter):
         return jax.vmap(self.environment._observe)(chosen, players)
 
     def reset(self, rows: np.ndarray, seeds: np.ndarray, options: Options) -> None:
+        refuse_options(options, "Pgx takes none.")
         self._rows.reset(rows, seeds)
 
     def step(self, actions: Any, rows: np.ndarray) -> None:

@@ -1,7 +1,9 @@
 """Reads, calls and sets attributes of backends, through the backends' own wrappers."""
 
+import contextlib
 import dataclasses
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +12,37 @@ from marl_wrappers.core.types import Raw
 Visit = Callable[[Raw], Any]
 """Something to do with one backend. It may be sent to a worker."""
 _MISSING = object()
+_compiled: weakref.WeakValueDictionary[int, Raw] = weakref.WeakValueDictionary()
+
+
+def mark_compiled(backend: Raw) -> None:
+    """Refuses changes to a backend whose attributes become constants of a compiled step."""
+    _compiled[id(backend)] = backend
+
+
+def _no_effect(change: str, backend: Raw) -> ValueError:
+    return ValueError(
+        f"{change} would have no effect, since the step of {type(backend).__name__} is compiled "
+        "with its settings. Give the setting when you make it, as a keyword or in a factory."
+    )
+
+
+@contextlib.contextmanager
+def _unchanged_if_compiled(backend: Raw, method: str) -> Iterator[None]:
+    """Undoes and refuses a call that sets an attribute. A new name is no part of the step."""
+    if id(backend) not in _compiled:
+        yield
+        return
+    attributes = backend.__dict__
+    before = dict(attributes)
+    yield
+    if any(
+        value is not before.get(name, getattr(type(backend), name, value))
+        for name, value in attributes.items()
+    ):
+        attributes.clear()
+        attributes.update(before)
+        raise _no_effect(f"What {method}() sets", backend)
 
 
 def levels_of(backend: Raw) -> Iterator[Raw]:
@@ -61,7 +94,8 @@ class Call:
     def __call__(self, backend: Raw) -> Any:
         value = Read(self.name)(backend)
         if callable(value):
-            return value(*self.args, **self.kwargs)
+            with _unchanged_if_compiled(backend, self.name):
+                return value(*self.args, **self.kwargs)
         if self.args or self.kwargs:
             raise TypeError(
                 f"{self.name!r} is not callable, so it takes no arguments. To change it, use "
@@ -76,6 +110,8 @@ class Assign:
     value: Any
 
     def __call__(self, backend: Raw) -> None:
+        if id(backend) in _compiled:
+            raise _no_effect(f"Setting {self.name!r}", backend)
         setattr(_owner(backend, self.name), self.name, self.value)
 
 
