@@ -17,6 +17,7 @@ class Resetter:
 
     def __init__(self, env: Raw) -> None:
         self._env = env
+        self.has_reset = False
         self._refused: set[str] = set()
         self._warn_once = WarnOnce()
 
@@ -30,12 +31,15 @@ class Resetter:
                     "options", f"This environment's reset() takes no options: {options} is ignored."
                 )
             try:
-                return self._env.reset(**keywords)
+                result = self._env.reset(**keywords)
             except TypeError as error:  # no signature can tell, since wrappers take any keyword
                 refused = {name for name in keywords if _refuses(error, name)}
                 if not refused:
                     raise
                 self._refused |= refused
+            else:
+                self.has_reset = True
+                return result
 
     def _seed_apart(self, seed: int | None) -> None:
         owner = owner_of(self._env, "seed")

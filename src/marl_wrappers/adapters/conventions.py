@@ -114,7 +114,8 @@ def find_state_space(owner: Any, reset: Resetter, method: str = "state") -> Spac
     declared = getattr(owner, "state_space", None)
     if declared is not None:
         return declared  # type: ignore[no-any-return]
-    reset(None, None)
+    if not reset.has_reset:  # an export may ask in the middle of an episode
+        reset(None, None)
     try:
         state = getattr(owner, method)()
     except NotImplementedError:

@@ -142,6 +142,10 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
     def observe(self, agent: Agent) -> tuple[Any, Any]:
         return self.masks.split(agent, self._env.observe(agent), self._env.infos.get(agent))
 
+    def unreported_rewards(self) -> Mapping[Agent, Any]:
+        """What waiting agents have earned, which their next turns will report."""
+        return self._unpaid
+
     def interrupt(self) -> Turn:
         ended = [agent for agent in self._agents if self._env.terminations.get(agent)]
         exits = [self._exit(agent, self._unpaid.pop(agent, 0), False) for agent in ended]
