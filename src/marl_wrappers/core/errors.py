@@ -25,6 +25,21 @@ class WorkerError(RuntimeError):
     """A worker process raised an exception, died or did not answer in time."""
 
 
+class UnknownOptionsError(ValueError):
+    """A reset was refused before it reached the backend, which does not take all its options.
+
+    Attributes:
+        unknown: The keys that the backend does not take.
+    """
+
+    def __init__(self, unknown: Iterable[str], reason: str) -> None:
+        self.unknown = list(unknown)
+        super().__init__(self.unknown, reason)  # pickle builds it again from these
+
+    def __str__(self) -> str:
+        return f"Cannot reset with the options {self.unknown}. {self.args[1]} Leave them out."
+
+
 class WarnOnce:
     """Gives one warning of each kind, however often it is called."""
 

@@ -102,6 +102,8 @@ class Layout:
     """The backend and the options that it was made with."""
     random_layers: int = 0
     """How many layers draw random numbers, those inside a vector's rows included."""
+    refuses_late_reward: bool = False
+    """Whether reward for an agent that has gone is an error."""
 
     def __post_init__(self) -> None:
         if self.sequential and self.num_envs is not None and (unequal := self.unequal_spaces()):
