@@ -71,6 +71,17 @@ class Echo(mw.ParallelAdapter):
         return mw.JointStep(self.seen, truncations=over, legal_actions=self.masks)
 
 
+class Informs(Echo):
+    """Each of the two agents always has the same info."""
+
+    def __init__(self, *infos):
+        super().__init__(spaces.Discrete(2))
+        self.given = dict(zip(self.seen, infos, strict=True))
+
+    def infos(self):
+        return self.given
+
+
 def hybrid():
     space = spaces.Dict(move=spaces.Box(-1, 1, (2,)), press=spaces.MultiDiscrete([3, 2]))
     sensors = spaces.Dict(level=spaces.Box(0, 1, ()), room=spaces.Discrete(4))

@@ -167,6 +167,32 @@ def test_mistakes_are_named_and_the_episode_goes_on():
     assert np.flatnonzero(env.get_steps("player")[0].action_mask[0]).tolist() == [0, 8]
 
 
+def observing(value, dtype):
+    return Echo(spaces.Discrete(2), spaces.Box(value, value, (1,), dtype))
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"), [(2**24 + 1, np.int64), (2**31 - 1, np.int32), (1e39, np.float64)]
+)
+def test_an_observation_that_float32_would_change_is_refused(value, dtype):
+    env = mw.make(lambda: observing(value, dtype))
+    export = mw.to_behaviors(env)
+    with pytest.raises(mw.BackendError, match=r"'echo' observes .*ObservationLambda"):
+        export.reset()
+    with pytest.raises(RuntimeError, match="reset"):
+        export.get_steps("echo")
+    smaller = mw.ObservationLambda(env, lambda seen: seen / value, spaces.Box(0, 1, (1,)))
+    export = mw.to_behaviors(smaller)
+    export.reset()
+    assert export.get_steps("echo")[0].obs[0].tolist() == [[1], [1]]
+
+
+def test_a_large_number_that_float32_holds_is_exact():
+    export = mw.to_behaviors(lambda: observing(2**24 + 2, np.int64))
+    export.reset()
+    assert export.get_steps("echo")[0].obs[0].tolist() == [[2**24 + 2]] * 2
+
+
 def test_what_a_behaviour_cannot_hold_is_refused():
     with pytest.raises(ValueError, match="observes text"):
         mw.to_behaviors(mw.make(TIC_TAC_TOE, observation_type="string"))

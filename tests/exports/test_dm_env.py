@@ -8,14 +8,12 @@ import marl_wrappers as mw
 from tests.adapters.unity_scene import respawning
 from tests.exports.scripted import Generations, Plays, Turns, hybrid
 
-pytestmark = pytest.mark.filterwarnings("ignore:The action .* is masked")
-
 
 class TestParallel(test_utils.EnvironmentTestMixin, unittest.TestCase):
     factory, agent = staticmethod(Generations), None
 
     def make_object_under_test(self):
-        return mw.to_dm_env(mw.make(self.factory), self.agent)
+        return mw.to_dm_env(mw.make(self.factory), self.agent, replace_masked=True)
 
 
 class TestSimultaneousWithMasks(TestParallel):

@@ -44,7 +44,7 @@ def episode(env, action=0):
     ],
 )
 def test_it_passes_check_env(factory, agent):
-    check_env(mw.to_gymnasium(mw.make(factory), agent))
+    check_env(mw.to_gymnasium(mw.make(factory), agent, replace_masked=True))
 
 
 def test_one_agent_alone_is_the_raw_environment():
@@ -136,26 +136,21 @@ def test_masks_of_branches():
     assert env.action_masks().tolist() == [True] * 6
 
 
-def test_a_masked_action_is_replaced_with_one_warning_or_refused():
-    env = mw.to_gymnasium(mw.wrap(game := Echo(spaces.Discrete(3), mask=[0, 1, 0])), "echo_0")
-    env.reset()
-    with pytest.warns(UserWarning, match="replace_masked") as caught:
-        env.step(0)
-        env.step(2)
-    assert (len(caught), game.received) == (1, [{"echo_0": 1, "echo_1": 1}] * 2)
-
-    env = mw.to_gymnasium(mw.make(TIC_TAC_TOE), "player_1", Plays(4, 8), replace_masked=False)
+def test_the_episode_goes_on_after_a_masked_action():
+    env = mw.to_gymnasium(mw.make(TIC_TAC_TOE), "player_1", Plays(4, 8))
     env.reset()
     with pytest.raises(mw.IllegalActionError, match="player_1"):
         env.step(4)
-    assert env.step(0)[4]["history"] == [4, 0, 8]
+    assert np.flatnonzero(env.step(0)[4]["action_mask"] == 0).tolist() == [0, 4, 8]
 
 
-def test_an_opponents_masked_action_is_never_replaced():
-    env = mw.to_gymnasium(mw.make(TIC_TAC_TOE), "player_0", Plays(4))
+@pytest.mark.parametrize("replace_masked", [False, True])
+def test_an_opponents_masked_action_is_never_replaced(replace_masked):
+    env = mw.to_gymnasium(TIC_TAC_TOE, "player_0", Plays(4), replace_masked=replace_masked)
     env.reset()
-    with pytest.raises(mw.IllegalActionError, match="player_1"):
+    with pytest.raises(mw.IllegalActionError, match="player_1") as caught:
         env.step(4)
+    assert "replace_masked" not in str(caught.value)
     with pytest.raises(gymnasium.error.ResetNeeded):
         env.step(0)
 

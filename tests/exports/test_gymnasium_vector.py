@@ -1,6 +1,7 @@
 """`to_gymnasium_vector`, and what it shares with `to_sb3`."""
 
 import sys
+import threading
 from functools import partial
 
 import gymnasium
@@ -11,6 +12,7 @@ from gymnasium.wrappers.vector import DictInfoToList, NormalizeObservation, Reco
 
 import marl_wrappers as mw
 from marl_wrappers.core.nests import take
+from tests.exports.scripted import Informs
 from tests.support.batched import BatchedParallel, stacked
 from tests.support.playing import assert_same
 from tests.support.rows import row_of
@@ -27,7 +29,7 @@ def test_it_steps_as_gymnasiums_own_vector_does():
     def make():
         return SeededOnce(gymnasium.make("Taxi", max_episode_steps=4))
 
-    ours = mw.to_gymnasium_vector(make, num_envs=3, info_keys=None, check_actions=False)
+    ours = mw.to_gymnasium_vector(make, num_envs=3, check_actions=False)
     theirs = gymnasium.vector.SyncVectorEnv([make] * 3)
     assert (ours.observation_space, ours.action_space) == (
         theirs.observation_space,
@@ -104,13 +106,13 @@ def test_gymnasiums_wrappers_and_pictures():
 def test_only_masked_actions_are_replaced(space, mask):
     def run():
         game = partial(Fixed, action_space=space, mask=mask, length=99)
-        venv = DictInfoToList(mw.to_gymnasium_vector([game, partial(game, mask=None)]))
+        venv = DictInfoToList(
+            mw.to_gymnasium_vector([game, partial(game, mask=None)], replace_masked=True)
+        )
         _, infos = venv.reset(seed=0)
         venv.action_space.seed(0)
         given = [venv.action_space.sample() for _ in range(20)]
-        with pytest.warns(UserWarning, match="in row 0 is masked") as caught:
-            list(map(venv.step, given))
-        assert len(caught) == 1
+        list(map(venv.step, given))
         masked, free = (raw.received for raw in venv.unwrapped.environment.environment)
         assert_same([each["agent_1"] for each in free], [take(each, 3) for each in given])
         return masked, infos[0]["action_mask"]
@@ -151,6 +153,31 @@ def test_an_early_death_or_a_late_birth_names_the_option(life):
         venv.step([0] * 4)
     with pytest.raises(RuntimeError, match="reset"):
         venv.step([0] * 4)
+    kept = mw.to_gymnasium_vector(game, num_envs=2, keep_all_agents=True)
+    kept.reset()
+    assert [kept.step([0] * 4)[3].any() for _ in range(5)] == [False] * 4 + [True]
+
+
+def test_infos_of_unlike_types_and_shapes_keep_their_values():
+    first = {"gain": 0, "path": np.arange(1), "name": "a", "deep": {"won": False}, "own": 7}
+    second = {"gain": 0.5, "path": np.arange(2), "name": None, "deep": {"won": 2}}
+    info = mw.to_gymnasium_vector(partial(Informs, first, second), num_envs=2).reset()[1]
+    assert info["gain"].tolist() == [0, 0.5] * 2
+    assert [path.tolist() for path in info["path"]] == [[0], [0, 1]] * 2
+    assert info["name"].tolist() == ["a", None] * 2
+    assert info["deep"]["won"].tolist() == [0, 2] * 2
+    assert (info["own"].tolist(), info["_own"].tolist()) == ([7, 0] * 2, [True, False] * 2)
+
+
+def test_an_info_that_cannot_leave_its_worker_names_the_option():
+    def game():
+        return Informs({"lock": threading.Lock()}, {})
+
+    with mw.make_vector(game, 2, num_workers=1) as venv:
+        with pytest.raises(mw.WorkerError, match=r"info_keys=\[\]"):
+            mw.to_gymnasium_vector(venv).reset()
+        info = mw.to_gymnasium_vector(venv, info_keys=[]).reset()[1]
+    assert set(info) == {"action_mask", "_action_mask"}
 
 
 def test_what_it_cannot_show_is_refused(monkeypatch):

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 import supersuit
 from gymnasium import spaces
+from gymnasium.wrappers.vector import DictInfoToList
 from pettingzoo.classic.tictactoe import tictactoe
 from pettingzoo.utils.wrappers import TerminateIllegalWrapper
 
 import marl_wrappers as mw
+from tests.exports.scripted import Informs
 from tests.support.playing import assert_same, history, returns
 from tests.support.scripted import Fixed, ScriptedParallel
 
@@ -50,23 +52,27 @@ def test_what_a_failed_export_has_made_is_closed():
 
 
 @pytest.mark.parametrize(
-    ("keys", "expected"), [(None, {"history"}), (["history", "other"], {"history"}), ([], set())]
+    ("options", "expected"),
+    [({}, {"x", "y"}), ({"info_keys": ["x", "other"]}, {"x"}), ({"info_keys": []}, set())],
 )
-def test_info_keys_choose_the_backends_entries(keys, expected):
-    turns = mw.to_pettingzoo("openspiel:kuhn_poker", players=3, info_keys=keys)
-    turns = pickle.loads(pickle.dumps(turns))
+def test_info_keys_choose_the_backends_entries(options, expected):
+    game = partial(Informs, {"x": 1, "y": 2}, {"x": 3, "y": 4})
+    turns = pickle.loads(pickle.dumps(mw.to_pettingzoo(game, env_type="sequential", **options)))
     turns.reset()
-    assert [info["action_mask"].tolist() for info in turns.infos.values()] == [
-        [1, 1],
-        [0, 0],
-        [0, 0],
-    ]
-    joint = mw.to_pettingzoo("openspiel:goofspiel", info_keys=keys).reset()[1]
-    _, alone = mw.to_gymnasium("openspiel:kuhn_poker", "player_1", info_keys=keys).reset()
-    for info in (*turns.infos.values(), *joint.values(), alone):
-        assert set(info) == expected | {"action_mask"}
+    joint = mw.to_pettingzoo(game, **options).reset()[1]
+    _, alone = mw.to_gymnasium(game, "echo_1", **options).reset()
+    rows = DictInfoToList(mw.to_gymnasium_vector(game, num_envs=2, **options)).reset()[1]
+    for info in (*turns.infos.values(), *joint.values(), alone, *rows):
+        assert set(info) - {"action_mask"} == expected
     with pytest.raises(ValueError, match="list of keys"):
-        mw.to_pettingzoo("openspiel:kuhn_poker", info_keys="history")
+        mw.to_pettingzoo(game, info_keys="x")
+
+
+def test_an_export_of_poker_shows_no_card_in_its_infos():
+    turns = mw.to_pettingzoo("openspiel:kuhn_poker", players=3)
+    turns.reset()
+    assert_same(list(turns.infos.values()), [{"action_mask": np.full(2, n)} for n in (1, 0, 0)])
+    assert set(mw.to_gymnasium("openspiel:kuhn_poker", "player_1").reset()[1]) == {"action_mask"}
 
 
 @pytest.mark.parametrize("nvec", [[[2, 3, 2], [3, 2, 2]], [[[2], [3]], [[2], [2]]], [2, 3]])

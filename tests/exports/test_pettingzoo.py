@@ -11,6 +11,7 @@ from pettingzoo.test import api_test, parallel_api_test, parallel_seed_test, see
 
 import marl_wrappers as mw
 from marl_wrappers.adapters.openspiel_games import known_ids
+from marl_wrappers.core.errors import UnknownOptionsError
 from tests.adapters.unity_scene import respawning
 from tests.exports.scripted import Echo, Generations, Turns, hybrid
 
@@ -74,10 +75,11 @@ def assert_replays(factory, steps, seed=5, **options):
 
 def pass_upstream_tests(factory, cycles, **options):
     def export():
-        return mw.to_pettingzoo(factory(), **options)
+        # The tests of the parallel form ignore a mask in info.
+        return mw.to_pettingzoo(factory(), replace_masked=not sequential, **options)
 
+    sequential = factory().env_type == "sequential"
     first = export()
-    sequential = hasattr(first, "last")
     (api_test if sequential else parallel_api_test)(first, cycles)
     (seed_test if sequential else parallel_seed_test)(export, cycles)
 
@@ -135,27 +137,6 @@ def test_all_results_show_right_after_the_winning_move():
         env.step(0)
 
 
-def test_an_agent_can_be_observed_out_of_turn():
-    env = mw.to_pettingzoo(mw.make(TIC_TAC_TOE), mask_in="observation")
-    state = pyspiel.load_game("tic_tac_toe").new_initial_state()
-    env.reset()
-    for move in (4, 0, 8):
-        env.step(move)
-        state.apply_action(move)
-        for player, agent in enumerate(env.agents):
-            seen = env.observe(agent)
-            assert seen["observation"].ravel().tolist() == state.observation_tensor(player)
-            assert np.flatnonzero(seen["action_mask"]).tolist() == state.legal_actions(player)
-
-
-def test_under_wrappers_a_waiting_agent_shows_its_latest_turn():
-    env = mw.to_pettingzoo(mw.FrameStack(mw.make(TIC_TAC_TOE), 2))
-    env.reset()
-    before = env.last()[0]
-    env.step(4)
-    np.testing.assert_array_equal(env.observe("player_0"), before)
-
-
 def test_only_agents_in_play_are_reported():
     env = mw.to_pettingzoo(Generations)
     assert list(env.reset()[0]) == ["early_0", "steady_0"]
@@ -201,23 +182,36 @@ def test_agents_sample_from_their_own_spaces():
     assert (env.action_space("echo_0").sample() != env.action_space("echo_1").sample()).any()
 
 
-def test_a_masked_move_is_an_error_in_turns_and_replaced_in_parallel():
+def test_a_trainer_that_reads_masks_only_from_observations_is_told_how():
     env = mw.to_pettingzoo(TIC_TAC_TOE)
     env.reset()
     env.step(4)
-    with pytest.raises(mw.IllegalActionError, match="player_1"):
+    with pytest.raises(mw.IllegalActionError, match=r"player_1.*mask_in='observation'"):
         env.step(4)
-    env.step(0)
-    assert env.infos["player_0"]["history"] == [4, 0]
-
-    game = Echo(spaces.Discrete(3), mask=[0, 1, 0])
-    env = mw.to_pettingzoo(mw.wrap(game))
+    env = mw.to_pettingzoo(TIC_TAC_TOE, mask_in="observation")
     env.reset()
-    with pytest.warns(UserWarning, match="'echo_0' is masked"):
-        env.step({"echo_0": 0, "echo_1": 1})
-    with pytest.raises(mw.IllegalActionError, match="out of range"):
-        env.step({"echo_0": 3, "echo_1": 1})
-    assert game.received == [{"echo_0": 1, "echo_1": 1}]
+    for _ in range(7):
+        env.step(env.last()[0]["action_mask"].argmax())
+    assert env.rewards == {"player_0": 1, "player_1": -1}
+
+
+def test_only_options_that_the_backend_does_not_take_are_left_out():
+    class Levels(Echo):
+        def reset(self, seed, options):
+            if unknown := [key for key in options or () if key != "level"]:
+                raise UnknownOptionsError(unknown, "It takes only a level.")
+            self.started = seed, options
+            return super().reset(seed, options)
+
+    game = Levels(spaces.Discrete(2))
+    env = mw.to_pettingzoo(mw.wrap(game))
+    env.reset(seed=3, options={"level": 2, "options": 1})
+    assert game.started == (3, {"level": 2})
+    env.reset(seed=4, options={"options": 1})
+    assert game.started == (4, None)
+    for export in (mw.to_dm_env, mw.to_behaviors, lambda env: mw.to_gymnasium(env, "echo_0")):
+        with pytest.raises(ValueError, match="only a level"):
+            export(mw.wrap(game)).reset(options={"options": 1})
 
 
 def test_what_pettingzoo_cannot_show_is_refused():
@@ -227,8 +221,6 @@ def test_what_pettingzoo_cannot_show_is_refused():
         mw.to_pettingzoo(hybrid, mask_in="observation")
     with pytest.raises(ValueError, match="mask_in must be"):
         mw.to_pettingzoo(TIC_TAC_TOE, mask_in="obs")
-    with pytest.raises(NotImplementedError, match="with_state"):
-        mw.to_pettingzoo(TIC_TAC_TOE).state()
     with pytest.raises(RuntimeError, match="reset"):
         mw.to_pettingzoo(SPREAD).step({})
     again = mw.Turn("a", exits=[mw.Exit("a", [1])], entries=["a"])

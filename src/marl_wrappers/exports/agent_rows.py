@@ -9,17 +9,14 @@ from gymnasium import spaces
 
 from marl_wrappers.core.attributes import Read
 from marl_wrappers.core.environment import Environment, array_env, refuse_overrides, visit_backends
-from marl_wrappers.core.errors import CONVERSION_ERRORS, IllegalActionError, WarnOnce
+from marl_wrappers.core.errors import CONVERSION_ERRORS, IllegalActionError, WorkerError
 from marl_wrappers.core.kernels import any_true
-from marl_wrappers.core.legality import allowed
-from marl_wrappers.core.nests import leaves, map_leaves, select, take
-from marl_wrappers.core.seeding import wrapper_generator
+from marl_wrappers.core.nests import leaves, map_leaves, take
 from marl_wrappers.core.spaces import space_parts
-from marl_wrappers.core.step import LAST, Actions, ArrayStep, Block, check_actions, whose
+from marl_wrappers.core.step import LAST, Actions, ArrayStep, whose
 from marl_wrappers.core.types import Nest, Options, Raw
-from marl_wrappers.exports.driver import MASKED_ACTION
 from marl_wrappers.exports.farama import AgentFormat, InfoKeys, flat_masks
-from marl_wrappers.loops.random import random_actions
+from marl_wrappers.exports.masked import BlockActions
 
 
 class AgentRows:
@@ -43,16 +40,14 @@ class AgentRows:
         self.count = self.width * layout.batch_shape[0]
         self.format = AgentFormat(layout, layout.agents[0], info_keys)
         self._nested_actions = isinstance(self.format.action_space, (spaces.Dict, spaces.Tuple))
-        self._replace_masked = replace_masked and layout.check_masks
-        self._rng = np.random.default_rng()
-        self._warn_once = WarnOnce()
+        self._checker = BlockActions(layout, export, replace_masked)
         self._order = np.argsort(np.concatenate(list(layout.numbers.values())))
         self._one_block = next(iter(layout.groups.values())).agents == layout.agents
 
     def reset(self, seed: Any, options: Options) -> ArrayStep:
         self._env.reset(seed, options)
         if seed is not None:
-            self._rng = wrapper_generator(self._arrays.status.seeds, depth=0)
+            self._checker.seed(self._arrays.status.seeds)
         return self._checked(self.latest())
 
     def latest(self) -> ArrayStep:
@@ -92,8 +87,13 @@ class AgentRows:
         """The backends' entries that were asked for."""
         if self.format.info_keys == ():
             return [{} for _ in range(self.count)]
-        agents = self._layout.agents
-        return [self.format.info(row.get(a, {}), None) for row in self._env.infos for a in agents]
+        try:
+            by_row = self._arrays.infos()
+        except WorkerError as error:
+            error.add_note(f"If an info cannot be pickled, give {self._export} info_keys=[].")
+            raise
+        given = [row.get(agent) for row in by_row for agent in self._layout.agents]
+        return [self.format.chosen(info) if info else {} for info in given]
 
     def repeated(self, by_row: Sequence[Any]) -> list[Any]:
         return [value for value in by_row for _ in range(self.width)]
@@ -133,35 +133,17 @@ class AgentRows:
                 f"{self._export} takes a batch of {self.count} actions, each from "
                 f"{self.format.action_space}, not {flat!r:.200}."
             ) from None
+        checked = self._checker.checked
         if self._one_block:
-            return [self._legal(table, answered.blocks[0])]
+            return [checked(table, answered.blocks[0])]
         pairs = zip(self._layout.numbers.values(), answered.blocks, strict=True)
-        return [self._legal(take(table, np.s_[:, numbers]), block) for numbers, block in pairs]
+        return [checked(take(table, np.s_[:, numbers]), block) for numbers, block in pairs]
 
     def _by_row(self, flat: Raw) -> np.ndarray:
         array = np.asarray(flat)
         if len(array) != self.count:
             raise ValueError("wrong length")
         return array.reshape(-1, self.width, *array.shape[1:])
-
-    def _legal(self, actions: Nest, block: Block) -> Nest:
-        layout = self._layout
-        try:
-            return check_actions(layout, block, actions)
-        except IllegalActionError:
-            if not self._replace_masked:
-                raise
-        group = layout.groups[block.group]
-        space = group.action_space
-        actions = group.checker.check(
-            actions, None, block.terminal, lambda place: whose(layout, block, place)
-        )
-        kept = allowed(space, actions, block.legal_actions, group.padded_bits) | block.terminal
-        place = tuple(np.argwhere(~kept)[0])
-        owner = whose(layout, block, place)
-        self._warn_once("masked", MASKED_ACTION.format(action=take(actions, place), owner=owner))
-        drawn = random_actions(space, block.legal_actions, self._rng)
-        return check_actions(layout, block, select(kept, actions, drawn))
 
 
 def _check_exportable(env: Environment, export: str) -> None:

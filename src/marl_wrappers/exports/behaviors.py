@@ -9,12 +9,11 @@ from dm_env import specs
 from gymnasium import spaces
 
 from marl_wrappers.core.environment import Environment, array_env, refuse_overrides
-from marl_wrappers.core.errors import IllegalActionError, suggest
+from marl_wrappers.core.errors import BackendError, IllegalActionError, suggest
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.nests import leaves
-from marl_wrappers.core.reading import cast
 from marl_wrappers.core.spaces import bounds, space_parts
-from marl_wrappers.core.step import Block, check_actions, present_flags
+from marl_wrappers.core.step import Block, present_flags
 from marl_wrappers.core.types import Nest, Seeds
 from marl_wrappers.exports.behavior_steps import (
     ActionSpec,
@@ -25,15 +24,16 @@ from marl_wrappers.exports.behavior_steps import (
     TerminalSteps,
 )
 from marl_wrappers.exports.driver import needs_reset_if_interrupted
+from marl_wrappers.exports.masked import BlockActions
 from marl_wrappers.exports.opening import VectorExportable, opened
 from marl_wrappers.factory import make
 from marl_wrappers.vector.factory import make_vector
 from marl_wrappers.wrappers.splitting import GroupSplitter
 
-_FLOAT32 = np.dtype(np.float32)
 
-
-def to_behaviors(env: VectorExportable, **options: Any) -> "Behaviors":
+def to_behaviors(
+    env: VectorExportable, *, replace_masked: bool = False, **options: Any
+) -> "Behaviors":
     """Gives a single environment or a vector the interface of ML-Agents' `BaseEnv`.
 
     Each group of agents becomes a behaviour. The agent `possible_agents[i]` in row `r` has the id
@@ -42,13 +42,14 @@ def to_behaviors(env: VectorExportable, **options: Any) -> "Behaviors":
 
     Args:
         env: An environment, or its id or factory.
+        replace_masked: As in `to_gymnasium`.
         **options: The options of `make`. With `num_envs` or a list of factories, they go to
             `make_vector`.
     """
     maker = make_vector if "num_envs" in options or isinstance(env, (list, tuple)) else make
     with opened(env, "to_behaviors", options, maker) as ours:
         refuse_overrides(ours, ["step"], "to_behaviors")
-        return Behaviors(ours)
+        return Behaviors(ours, replace_masked)
 
 
 class _GroupConverter:
@@ -93,7 +94,8 @@ class _GroupConverter:
         ids = self._ids[block.index][chosen]
         pairs = zip(leaves(block.observation), self.spec.observation_specs, strict=True)
         obs = [
-            cast(array[chosen], _FLOAT32).reshape(len(ids), *spec.shape) for array, spec in pairs
+            _as_float32(array[chosen], block.group).reshape(len(ids), *spec.shape)
+            for array, spec in pairs
         ]
         return obs, block.reward[chosen], ids
 
@@ -130,6 +132,24 @@ class _GroupConverter:
         return self._structure.unflatten(parts)
 
 
+def _as_float32(array: np.ndarray, group: str) -> np.ndarray:
+    """Fractions may be rounded. A whole number must stay exact, and a finite one finite."""
+    if np.can_cast(array.dtype, np.float32):
+        return array.astype(np.float32)
+    with np.errstate(over="ignore", invalid="ignore"):
+        result = array.astype(np.float32)
+        if array.dtype.kind == "f":
+            changed = np.isinf(result) & np.isfinite(array)
+        else:
+            changed = result.astype(array.dtype) != array
+    if changed.any():
+        raise BackendError(
+            f"Group {group!r} observes {array[changed][0]}, which float32 cannot hold, and a "
+            "behaviour's observations are float32. Make it smaller with ObservationLambda."
+        )
+    return result
+
+
 class Behaviors:
     """What `to_behaviors` returns. It has the methods of ML-Agents' `BaseEnv`.
 
@@ -138,11 +158,12 @@ class Behaviors:
         environment: Our environment.
     """
 
-    def __init__(self, env: Environment) -> None:
+    def __init__(self, env: Environment, replace_masked: bool) -> None:
         self.environment = env
         self._arrays = array_env(env)
         layout = self._arrays.layout
         self._splitter = GroupSplitter(layout)
+        self._checker = BlockActions(layout, "to_behaviors", replace_masked)
         self._behaviors = {name: _GroupConverter(layout, name) for name in layout.groups}
         self.behavior_specs = {name: each.spec for name, each in self._behaviors.items()}
         self._asking: dict[str, DecisionSteps] = {}
@@ -153,6 +174,8 @@ class Behaviors:
     def reset(self, seed: Seeds | None = None, options: dict[str, Any] | None = None) -> None:
         """Starts an episode everywhere, with the arguments of `Environment.reset`."""
         self.environment.reset(seed, options)
+        if seed is not None:
+            self._checker.seed(self._arrays.status.seeds)
         self._gather()
 
     def get_steps(self, behavior_name: str) -> tuple[DecisionSteps, TerminalSteps]:
@@ -197,7 +220,7 @@ class Behaviors:
 
         def checked(_: Nest, block: Block) -> Nest:
             actions = self._behaviors[block.group].nested(self._actions[block.group], block)
-            return check_actions(self._arrays.layout, block, actions)
+            return self._checker.checked(actions, block)
 
         terminals = [block.terminal for block in latest.blocks]
         self._arrays.step(self._splitter.map_actions(checked, terminals, latest))
@@ -241,10 +264,9 @@ class Behaviors:
                 break
             self.environment.step(None)
             step = self._arrays.awaiting()
-        for block in blocks:
-            asking = self._asking[block.group] = self._behaviors[block.group].decisions(block)
-            spec = self.behavior_specs[block.group].action_spec
-            self._actions[block.group] = spec.empty_action(len(asking))
+        self._asking = {each.group: self._behaviors[each.group].decisions(each) for each in blocks}
+        for name, asking in self._asking.items():
+            self._actions[name] = self.behavior_specs[name].action_spec.empty_action(len(asking))
 
 
 def _joined(endings: Sequence[tuple[np.ndarray, ...]], spec: BehaviorSpec) -> TerminalSteps:

@@ -20,7 +20,7 @@ def to_dm_env(
     agent: Agent | None = None,
     opponents: AnyExecutor | None = None,
     *,
-    replace_masked: bool = True,
+    replace_masked: bool = False,
     **options: Any,
 ) -> "_Everyone | _OneAgent":
     """Returns a `dm_env.Environment` that follows the rules of dm_env strictly.
@@ -37,9 +37,7 @@ def to_dm_env(
         env: A single environment, or its id or factory.
         agent: Shows only this agent's side, as `to_gymnasium` does.
         opponents: With `agent`, the executor that plays the others, as in `to_gymnasium`.
-        replace_masked: Plays a random legal action in place of a masked one, with one warning,
-            since dm_env lets a caller pick any action of the spec. False raises
-            `IllegalActionError`.
+        replace_masked: As in `to_gymnasium`.
         **options: The options of `make`, if `env` is an id or a factory.
     """
     with opened(env, "to_dm_env", options) as ours:

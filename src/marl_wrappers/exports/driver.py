@@ -7,17 +7,13 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from marl_wrappers.core.environment import Environment, array_env
-from marl_wrappers.core.errors import CONVERSION_ERRORS, IllegalActionError, WarnOnce
+from marl_wrappers.core.errors import CONVERSION_ERRORS, IllegalActionError
 from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.core.types import OLT, Agent, MaybeNone, TimeStep
+from marl_wrappers.exports.masked import masked_error
 from marl_wrappers.loops.random import random_actions
 
 Method = TypeVar("Method", bound=Callable[..., Any])
-MASKED_ACTION = (
-    "The action {action} of {owner} is masked, so a random legal one is played in its place, now "
-    "and whenever this happens again. Choose from the action mask, or pass replace_masked=False to "
-    "get an error."
-)
 
 
 def needs_reset_if_interrupted(method: Method) -> Method:
@@ -35,9 +31,11 @@ def needs_reset_if_interrupted(method: Method) -> Method:
 
 
 class Driver:
-    """Resets and steps a single environment, and can stand in legal actions for masked ones."""
+    """Resets and steps a single environment, and refuses or replaces masked actions."""
 
-    def __init__(self, env: Environment, export: str, replace_masked: bool) -> None:
+    def __init__(
+        self, env: Environment, export: str, replace_masked: bool, mask_hint: str = ""
+    ) -> None:
         if env.num_envs is not None:
             raise ValueError(
                 f"{export} takes a single environment, since that interface has no batch axis. "
@@ -46,9 +44,10 @@ class Driver:
             )
         self.env = env
         self.layout = array_env(env).layout
-        self._replace_masked = replace_masked and self.layout.check_masks
+        self._export = export
+        self._replace_masked = replace_masked
+        self._mask_hint = mask_hint
         self._rng = np.random.default_rng()
-        self._warn_once = WarnOnce()
         self.timestep: TimeStep | MaybeNone = None
 
     @property
@@ -67,36 +66,41 @@ class Driver:
         """Steps. If `only` names an agent, no other agent's masked action is replaced."""
         try:
             self.timestep = self.env.step(action)
-        except IllegalActionError:
-            if not self._replace_masked:
+        except IllegalActionError as refusal:
+            masked = self._masked_agents(action, only)
+            if not masked:
                 raise
-            self.timestep = self.env.step(self._unmasked(action, only))
+            if not self._replace_masked:
+                raise masked_error(refusal, self._export, self._mask_hint) from None
+            drawn = {agent: self._random_action(agent, seen) for agent, seen in masked.items()}
+            legal = drawn[self.env.current_agent] if self.layout.sequential else {**action, **drawn}
+            self.timestep = self.env.step(legal)
         return self.timestep
 
-    def _unmasked(self, action: Any, only: Agent | None) -> Any:
+    def _masked_agents(self, action: Any, only: Agent | None) -> dict[Agent, OLT]:
+        """Those whose action only the mask forbids, and what they have seen."""
         seen = self.timestep.observation
         if self.layout.sequential:
-            agent = self.env.current_agent
-            return self._legal(agent, action, seen) if only in (None, agent) else action
-        if not isinstance(action, Mapping):
-            return action
+            seen = {self.env.current_agent: seen}
+            action = {self.env.current_agent: action}
+        if not (self.layout.check_masks and isinstance(action, Mapping)):
+            return {}
         return {
-            agent: self._legal(agent, each, seen[agent]) if only in (None, agent) else each
+            agent: seen[agent]
             for agent, each in action.items()
-            if agent in seen
+            if agent in seen and only in (None, agent) and self._is_masked(agent, each, seen[agent])
         }
 
-    def _legal(self, agent: Agent, action: Any, seen: OLT) -> Any:
-        checker = self.layout.group_of(agent).checker
-
+    def _is_masked(self, agent: Agent, action: Any, seen: OLT) -> bool:
         def fits(legal_actions: Any) -> bool:
             try:
-                checker.one(action, legal_actions)
+                self.layout.group_of(agent).checker.one(action, legal_actions)
             except CONVERSION_ERRORS:
                 return False
             return True
 
-        if seen.terminal or fits(seen.legal_actions) or not fits(None):
-            return action
-        self._warn_once("masked", MASKED_ACTION.format(action=action, owner=f"agent {agent!r}"))
-        return random_actions(checker.space, seen.legal_actions, self._rng)
+        return not seen.terminal and fits(None) and not fits(seen.legal_actions)
+
+    def _random_action(self, agent: Agent, seen: OLT) -> Any:
+        space = self.layout.group_of(agent).action_space
+        return random_actions(space, seen.legal_actions, self._rng)

@@ -53,10 +53,18 @@ class AgentFormat:
             return legal.astype(np.int8) * _FREE_BIT
         return None
 
+    def chosen(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The wanted entries of a backend's info. Its mask may predate a wrapper, so that goes."""
+        if self.info_keys is None:
+            info = dict(given)
+        else:
+            info = {key: given[key] for key in self.info_keys if key in given}
+        info.pop(MASK, None)
+        return info
+
     def info(self, given: Mapping[str, Any], legal_actions: Nest | None) -> dict[str, Any]:
-        """The backend's info with this mask. Its own may predate a wrapper, so it is left out."""
-        keys = given if self.info_keys is None else self.info_keys
-        info = {key: given[key] for key in keys if key != MASK and key in given}
+        """The wanted entries of a backend's info, with this mask."""
+        info = self.chosen(given)
         mask = None if legal_actions is None else self.mask(legal_actions)
         if any(part is not None for part in leaves(mask)):
             info[MASK] = mask

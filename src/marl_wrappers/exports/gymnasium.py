@@ -19,7 +19,7 @@ def to_gymnasium(
     agent: Agent | None = None,
     opponents: AnyExecutor | None = None,
     *,
-    replace_masked: bool = True,
+    replace_masked: bool = False,
     info_keys: InfoKeys = None,
     **options: Any,
 ) -> "GymnasiumExport":
@@ -34,9 +34,8 @@ def to_gymnasium(
         agent: The agent that you play. You may leave it out if there is only one.
         opponents: An executor that plays all other agents. By default they choose random legal
             actions. If the executor has a `seed` method, a reset with a seed calls it.
-        replace_masked: Plays a random legal action in place of a masked one, with one warning,
-            since Gymnasium lets a caller pick any action of the space. False raises
-            `IllegalActionError`.
+        replace_masked: Plays a random legal action in place of one that the mask forbids. By
+            default such an action raises `IllegalActionError`.
         info_keys: The entries of the backend's `info` to pass on. By default all are passed on.
             This does not affect the mask.
         **options: The options of `make`, if `env` is an id or a factory.
@@ -94,6 +93,5 @@ class GymnasiumExport(gymnasium.Env[Any, Any]):
 
     def _show(self, seen: OLT) -> tuple[Any, dict[str, Any]]:
         self._seen = seen
-        given = self.environment.infos.get(self._view.agent, {})
-        info = self._format.info(given, seen.legal_actions)
+        info = self._format.info(self._view.info(), seen.legal_actions)
         return self._format.observation(seen.observation), info

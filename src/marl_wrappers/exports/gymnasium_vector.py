@@ -1,5 +1,6 @@
 """`to_gymnasium_vector`."""
 
+import itertools
 from typing import Any
 
 import gymnasium
@@ -19,10 +20,15 @@ from marl_wrappers.exports.opening import VectorExportable, opened
 from marl_wrappers.vector.factory import make_vector
 
 Info = dict[str, Any]
+_NUMERIC = (int, float, np.number, np.bool_, np.ndarray)
 
 
 def to_gymnasium_vector(
-    venv: VectorExportable, *, replace_masked: bool = True, info_keys: InfoKeys = (), **options: Any
+    venv: VectorExportable,
+    *,
+    replace_masked: bool = False,
+    info_keys: InfoKeys = None,
+    **options: Any,
 ) -> "GymnasiumVectorExport":
     """Returns a Gymnasium `VectorEnv` in which each agent of each row is one environment.
 
@@ -35,8 +41,8 @@ def to_gymnasium_vector(
         venv: A parallel vector, or what `make_vector` takes. Its agents must have equal spaces, and
             be in play for the whole episode, as they are with `keep_all_agents=True`.
         replace_masked: As in `to_gymnasium`.
-        info_keys: The backend's entries to pass on in `info`, or None for all. By default there
-            are none, since fetching them slows every step.
+        info_keys: The entries of the backend's `info` to pass on. By default all are passed on.
+            `[]` is faster, since then none is fetched. This does not affect the mask.
         **options: For `make_vector`, such as `num_envs`.
     """
     with opened(venv, "to_gymnasium_vector", options, make_vector) as ours:
@@ -97,14 +103,41 @@ class GymnasiumVectorExport(gymnasium.vector.VectorEnv):
 
     def _info(self, step: ArrayStep) -> Info:
         form = self._agents.format
-        info: Info = {}
-        if form.info_keys != ():
-            for place, entries in enumerate(self._agents.infos()):
-                self._add_info(info, entries, place)
         legal = self._agents.flat(step, "legal_actions")
+        by_place = self._agents.infos()
         if isinstance(form.action_space, gymnasium.spaces.Discrete):  # all at once, for speed
-            return info | {MASK: legal.astype(np.int8), f"_{MASK}": np.ones(self.num_envs, bool)}
+            masks = {MASK: legal.astype(np.int8), f"_{MASK}": np.ones(self.num_envs, bool)}
+            return _vector_info(by_place) | masks
         if not isinstance(form.action_space, gymnasium.spaces.Box):
-            for place, own in enumerate(unstack(legal)):
-                self._add_info(info, form.info({}, own), place)
-        return info
+            by_place = list(map(form.info, by_place, unstack(legal)))
+        return _vector_info(by_place)
+
+
+def _vector_info(by_place: list[Info]) -> Info:
+    """Gymnasium's form: an array for each key, and under `_key` the places that have that key.
+
+    Gymnasium's own `_add_info` gives all values the type of the first, so after a 0, 0.5 becomes 0.
+    """
+    info: Info = {}
+    for key in dict.fromkeys(itertools.chain.from_iterable(by_place)):
+        values = [each[key] for each in by_place if key in each]
+        present = np.array([key in each for each in by_place])
+        if all(isinstance(value, dict) for value in values):
+            info[key] = _vector_info([each.get(key, {}) for each in by_place])
+        else:
+            info[key] = _column(values, present)
+        info[f"_{key}"] = present
+    return info
+
+
+def _column(values: list[Any], present: np.ndarray) -> np.ndarray:
+    """Numbers, or arrays of one shape, are stacked. Anything else stays as it is, in objects."""
+    numeric = all(isinstance(value, _NUMERIC) for value in values)
+    if numeric and len({getattr(value, "shape", ()) for value in values}) == 1:
+        stacked = np.array(values)
+        column = np.zeros((len(present), *stacked.shape[1:]), stacked.dtype)
+        column[present] = stacked
+        return column
+    column = np.full(len(present), None, object)
+    column[present] = np.fromiter(values, object)
+    return column

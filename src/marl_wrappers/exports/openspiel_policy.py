@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from open_spiel.python import policy
 
+from marl_wrappers.adapters.openspiel import OpenSpielAdapter
 from marl_wrappers.core.array_env import Layer, beneath
 from marl_wrappers.core.environment import Environment, array_env, frozen
 from marl_wrappers.core.nests import leaves
@@ -44,7 +45,7 @@ def to_openspiel_policy(env: Environment, probabilities: Probabilities) -> "_Pol
         raise TypeError(f"probabilities must be a function of (agent, olt), not {probabilities!r}.")
     layers = [each for each in beneath(array_env(env)) if isinstance(each, Layer)]
     declares_memory = any(each.memory for each in layers if not isinstance(each, RewardLayer))
-    if declares_memory or not _play_agrees_with_positions(env):
+    if declares_memory or not _play_agrees_with_positions(env, adapter):
         raise ValueError(_REMEMBERS.format(env=env))
     return _Policy(adapter.game, env, probabilities)
 
@@ -71,7 +72,7 @@ def _shown_after(env: Environment, history: Sequence[int]) -> dict[Agent, OLT]:
         return _shown(env, env.reset(options={"history": history}).observation)
 
 
-def _play_agrees_with_positions(env: Environment) -> bool:
+def _play_agrees_with_positions(env: Environment, adapter: OpenSpielAdapter) -> bool:
     """A user's wrapper declares no memory, so only a trial can show that it has some."""
     player = RandomExecutor(env, seed=0)
     with _borrowed(env):
@@ -81,7 +82,7 @@ def _play_agrees_with_positions(env: Environment) -> bool:
             if any(seen.terminal for seen in played.values()):
                 timestep = env.reset()
                 continue
-            alone = _shown_after(env, env.infos["player_0"]["history"])
+            alone = _shown_after(env, adapter.position.history())
             if not all(map(np.array_equal, leaves(played), leaves(alone))):
                 return False
             actions = player.select_actions(played)

@@ -12,7 +12,11 @@ if TYPE_CHECKING:
 
 
 def to_sb3(
-    venv: VectorExportable, *, replace_masked: bool = True, info_keys: InfoKeys = (), **options: Any
+    venv: VectorExportable,
+    *,
+    replace_masked: bool = False,
+    info_keys: InfoKeys = None,
+    **options: Any,
 ) -> "SB3Export":
     """Returns a Stable-Baselines3 `VecEnv` in which each agent of each row is one environment.
 
@@ -24,8 +28,8 @@ def to_sb3(
         venv: A parallel vector, or what `make_vector` takes. Its agents must have equal spaces, and
             be in play for the whole episode, as they are with `keep_all_agents=True`.
         replace_masked: As in `to_gymnasium`.
-        info_keys: The backend's entries to pass on in `info`, or None for all. By default there
-            are none, since fetching them slows every step.
+        info_keys: The entries of the backend's `info` to pass on. By default all are passed on.
+            `[]` is faster, since then none is fetched. This does not affect the mask.
         **options: For `make_vector`, such as `num_envs`.
     """
     require("stable_baselines3", "stable-baselines3", "sb3")

@@ -19,6 +19,7 @@ from marl_wrappers.exports.farama import InfoKeys
 Indices = int | Sequence[int] | None
 _MASKS = "action_masks"
 _TRUNCATED = "TimeLimit.truncated"
+_SUCCESS = "is_success"
 
 
 class SB3Export(VecEnv):  # type: ignore[misc]
@@ -29,12 +30,15 @@ class SB3Export(VecEnv):  # type: ignore[misc]
         self._agents = agents = AgentRows(venv, "to_sb3", replace_masked, info_keys)
         self._render_mode = agents.render_mode()
         self._actions: Nest = None
+        self._successes: dict[int, Any] = {}
+        """Trainers read `is_success` at the episode's end, but an agent may get it earlier."""
         super().__init__(agents.count, agents.format.observation_space, agents.format.action_space)
 
     @needs_reset_if_interrupted
     def reset(self) -> Nest:
         options = self._options[0] or None
         step = self._agents.reset(self._seeds[0], options)
+        self._successes = {}
         self._reset_seeds()
         self._reset_options()
         self.reset_infos = self._agents.infos()
@@ -59,8 +63,10 @@ class SB3Export(VecEnv):  # type: ignore[misc]
         rewards = agents.flat(step, "reward")
         dones = agents.flat(step, "terminal")
         infos = agents.infos()
-        for info in infos:
+        for place, info in enumerate(infos):
             info[_TRUNCATED] = False
+            if _SUCCESS in info:
+                self._successes[place] = info[_SUCCESS]
         if any_true(dones):
             _, truncated = agents.endings(step)
             restarted = agents.restart_ended(step)
@@ -68,6 +74,8 @@ class SB3Export(VecEnv):  # type: ignore[misc]
             for place in np.flatnonzero(dones).tolist():
                 infos[place]["terminal_observation"] = take(observations, place)
                 infos[place][_TRUNCATED] = bool(truncated[place])
+                if place in self._successes:
+                    infos[place][_SUCCESS] = self._successes.pop(place)
                 self.reset_infos[place] = first_infos[place]
             observations = agents.flat(restarted, "observation")
         return observations, rewards, dones, infos

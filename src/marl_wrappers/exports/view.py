@@ -1,6 +1,7 @@
 """One agent's view of an environment in which an executor plays the others."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,9 @@ from marl_wrappers.loops.executor import complete
 from marl_wrappers.loops.pairing import Pairing
 from marl_wrappers.loops.random import RandomExecutor
 from marl_wrappers.loops.transitions import Transitions
+
+_MOST_STEPS_AFTER = 1000
+"""How long the opponents play on after the agent has finished."""
 
 
 class _OwnPart(NamedTuple):
@@ -46,6 +50,7 @@ class AgentView:
         self._unplayed: _OwnPart | None = None
         """The result of a life without an action. An episode here needs a step to deliver it."""
         self._our_turn = False
+        self._final_info: Mapping[str, Any] | None = None
 
     @property
     def running(self) -> bool:
@@ -53,6 +58,7 @@ class AgentView:
 
     def reset(self, seed: Any, options: dict[str, Any] | None) -> OLT:
         self._our_turn = False
+        self._final_info = None
         timestep = self._driver.reset(seed, options)
         if seed is not None and callable(getattr(self._given, "seed", None)):
             self._given.seed(derive_seed(int(seed), 3))
@@ -79,8 +85,19 @@ class AgentView:
         self._our_turn = not outcome.seen.terminal
         return outcome
 
+    def info(self) -> Mapping[str, Any]:
+        """The backend's info that goes with the agent's latest observation."""
+        if self._final_info is not None:
+            return copy.copy(self._final_info)
+        return self._env.infos.get(self.agent, {})  # type: ignore[no-any-return]
+
     def _their_actions(self) -> dict[Agent, Any]:
         return self._transitions.select(self._acting) if self._acting else {}
+
+    def _step_others(self) -> TimeStep:
+        actions = self._their_actions()
+        action = actions.get(self._env.current_agent) if self._sequential else actions
+        return self._driver.step(action, only=self.agent)
 
     def _play_others(self, timestep: TimeStep, born: bool) -> _OwnPart:
         """Plays on until the agent must act, or has finished and the closing turns are over."""
@@ -94,11 +111,22 @@ class AgentView:
                 finished = own.seen.terminal and (born or self._sequential)
             moving = self._show_others(timestep)
             if not own.seen.terminal or timestep.last() or (finished and moving):
-                paired = self._pairing.observe(self.agent, own.reward)
-                return own._replace(reward=paired.reward) if paired else own
-            actions = self._their_actions()
-            action = actions.get(self._env.current_agent) if self._sequential else actions
-            timestep = self._driver.step(action, only=self.agent)
+                break
+            timestep = self._step_others()
+        if finished and not timestep.last() and self._driver.layout.refuses_late_reward:
+            self._final_info = self.info()
+            self._play_on()
+        paired = self._pairing.observe(self.agent, own.reward)
+        return own._replace(reward=paired.reward) if paired else own
+
+    def _play_on(self) -> None:
+        """Lets the game go on without the agent, so that a later reward for it raises its error."""
+        for _ in range(_MOST_STEPS_AFTER):
+            timestep = self._step_others()
+            self._show_others(timestep)
+            own = self._own_part(timestep)
+            if timestep.last() or (own is not None and not own.seen.terminal):
+                return
 
     def _own_part(self, timestep: TimeStep) -> _OwnPart | None:
         _, reward, discount, seen = timestep
