@@ -64,9 +64,7 @@ def test_it_steps_as_their_own_vector_does():
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_agent_sees_its_rows_episodes_and_true_returns(kind):
     plain = KINDS[kind.replace("workers", "in process")](num_envs=3, keep_all_agents=True)
-    venv = VecMonitor(
-        mw.to_sb3(KINDS[kind](num_envs=3, keep_all_agents=True), replace_masked=False)
-    )
+    venv = VecMonitor(mw.to_sb3(KINDS[kind](num_envs=3, keep_all_agents=True)))
     agents = plain.possible_agents
     seats = {a: (name, slot) for name, each in plain.groups.items() for slot, a in enumerate(each)}
 
@@ -134,13 +132,16 @@ def test_a_seed_repeats_the_training_whatever_the_workers():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_maskable_ppo_never_sends_a_masked_action(kind):
-    venv = mw.to_sb3(KINDS[kind](num_envs=2, keep_all_agents=True), replace_masked=False)
+    venv = mw.to_sb3(KINDS[kind](num_envs=2, keep_all_agents=True))
     model = MaskablePPO("MlpPolicy", venv, n_steps=20, batch_size=100, n_epochs=1, seed=0)
     buffer = model.learn(400).rollout_buffer
     assert 0.2 < buffer.action_masks.mean() < 0.8
     assert np.take_along_axis(buffer.action_masks, buffer.actions.astype(int), -1).all()
-    with pytest.raises(mw.IllegalActionError, match="masked"):
+    with pytest.raises(mw.IllegalActionError, match="to_sb3 replace_masked=True"):
         PPO("MlpPolicy", venv, n_steps=20, batch_size=100, seed=0).learn(200)
+    replacing = mw.to_sb3(venv.environment, replace_masked=True)
+    model = PPO("MlpPolicy", replacing, n_steps=20, batch_size=100, n_epochs=1, seed=0)
+    assert model.learn(200).num_timesteps == 200
     venv.close()
 
 
@@ -150,7 +151,7 @@ def test_maskable_ppo_never_sends_a_masked_action(kind):
 )
 def test_maskable_ppo_with_branches_and_dict_observations(space, mask):
     seen = spaces.Dict(vector=spaces.Box(0, 1, (2,)), number=spaces.Discrete(3))
-    venv = mw.to_sb3(partial(Fixed, seen, space, mask), num_envs=2, replace_masked=False)
+    venv = mw.to_sb3(partial(Fixed, seen, space, mask), num_envs=2)
     MaskablePPO("MultiInputPolicy", venv, n_steps=64, batch_size=64, n_epochs=1, seed=0).learn(64)
     played = {tuple(each["agent_1"]) for each in venv.get_attr("received", 0)[0]}
     assert played == (
@@ -176,6 +177,38 @@ def test_only_a_truncated_episode_is_bootstrapped(truncated):
     PPO("MlpPolicy", mw.to_sb3(game, num_envs=2), n_steps=4, batch_size=16, seed=0).learn(16, ends)
     assert abs(ends.values).min() > 1e-3
     assert_same(ends.added, 0.99 * ends.values * truncated, 1e-5)
+
+
+class Race(mw.ParallelAdapter):
+    """`fast` reaches the goal at step 1 and leaves. `slow` has not reached it at step 3."""
+
+    def __init__(self):
+        super().__init__(*[dict.fromkeys(["fast", "slow"], spaces.Discrete(2))] * 2)
+
+    def reset(self, seed, options):
+        self.time = 0
+        self.results = {}
+        return mw.JointStep({"fast": 0, "slow": 0})
+
+    def step(self, actions):
+        self.time += 1
+        finished = {1: ["fast"], 3: ["slow"]}.get(self.time, [])
+        self.results = {agent: {"is_success": agent == "fast"} for agent in finished}
+        return mw.JointStep(dict.fromkeys(actions, 0), terminations=dict.fromkeys(finished, True))
+
+    def infos(self):
+        return self.results
+
+
+@pytest.mark.parametrize(
+    ("options", "successes"),
+    [({}, [True, False] * 4), ({"num_workers": 1}, [True, False] * 4), ({"info_keys": []}, [])],
+)
+def test_the_success_rate_counts_every_agent(options, successes):
+    venv = mw.to_sb3(Race, num_envs=2, keep_all_agents=True, **options)
+    model = MaskablePPO("MlpPolicy", venv, n_steps=6, batch_size=24, n_epochs=1).learn(24)
+    venv.close()
+    assert list(model.ep_success_buffer) == successes
 
 
 def test_attributes_options_infos_and_pictures_reach_the_backends():
