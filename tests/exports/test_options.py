@@ -123,3 +123,25 @@ def test_a_random_frame_skip_of_an_export_follows_the_seed():
     env = mw.wrap(supersuit.frame_skip_v0(mw.to_pettingzoo(Fixed, length=50), (1, 5)))
     rewards = [[each.reward["agent_0"] for each in history(env, 9, seed)] for seed in (0, 0, 1)]
     assert rewards[0] == rewards[1] != rewards[2]
+
+
+@pytest.mark.parametrize("name", ["behaviors of a vector", "gymnasium_vector"])
+def test_an_export_that_starts_episodes_itself_refuses_a_wrappers_own_reset(name):
+    class Longer(mw.Wrapper):
+        def reset(self, seed=None, options=None):
+            self.set_attr("length", 9)
+            return super().reset(seed, options)
+
+    with pytest.raises(TypeError, match=r"Longer overrides reset\(\)"):
+        EXPORTS[name].func(Longer(mw.make_vector(Fixed, 2)))
+
+
+def test_a_vector_export_shows_no_info_that_a_wrapper_hides():
+    class Hides(mw.Wrapper):
+        @property
+        def infos(self):
+            return [{a: {"x": info["x"]} for a, info in row.items()} for row in self.env.infos]
+
+    game = partial(Informs, {"x": 1, "card": 2}, {"x": 3, "card": 4})
+    _, info = mw.to_gymnasium_vector(Hides(mw.make_vector(game, 2))).reset()
+    assert (info["x"].tolist(), "card" in info) == ([1, 3, 1, 3], False)

@@ -88,7 +88,7 @@ class AgentRows:
         if self.format.info_keys == ():
             return [{} for _ in range(self.count)]
         try:
-            by_row = self._arrays.infos()
+            by_row = self._env.infos
         except WorkerError as error:
             error.add_note(f"If an info cannot be pickled, give {self._export} info_keys=[].")
             raise
@@ -166,4 +166,4 @@ def _check_exportable(env: Environment, export: str) -> None:
             f"{export} gives batches of numbers, and these agents observe text. Choose a numeric "
             "observation, or convert it with ObservationLambda."
         )
-    refuse_overrides(env, ["step"], export)
+    refuse_overrides(env, ["step", "reset"], export)

@@ -48,7 +48,7 @@ def to_behaviors(
     """
     maker = make_vector if "num_envs" in options or isinstance(env, (list, tuple)) else make
     with opened(env, "to_behaviors", options, maker) as ours:
-        refuse_overrides(ours, ["step"], "to_behaviors")
+        refuse_overrides(ours, ["step", "reset"], "to_behaviors")
         return Behaviors(ours, replace_masked)
 
 
