@@ -65,6 +65,17 @@ class SeedStream:
         self._reseed = reseed
         self._given: int | None = None
         self._later: np.random.Generator | None = None
+        self._started = False
+
+    @property
+    def left_to_backend(self) -> bool:
+        """Whether the next episode goes on with chance that only the backend knows."""
+        return self._started and not self._reseed and self._given is None
+
+    def ensure_next(self) -> None:
+        """With no seed to come, a backend would go on from one that it got in the meantime."""
+        if self._reseed and self._given is None and self._later is None:
+            self.restart(int(np.random.default_rng().integers(SEED_LIMIT)))
 
     def restart(self, seed: int) -> None:
         self._given = derive_seed(seed) if self._reseed and seed >= SEED_LIMIT else seed
@@ -72,10 +83,10 @@ class SeedStream:
             self._later = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(1,)))
 
     def snapshot(self) -> Saved:
-        return self._given, self._later and self._later.bit_generator.state
+        return self._given, self._started, self._later and self._later.bit_generator.state
 
     def restore(self, saved: Saved) -> None:
-        self._given, state = saved
+        self._given, self._started, state = saved
         self._later = state and (self._later or np.random.default_rng(0))
         if self._later:
             self._later.bit_generator.state = state
@@ -83,6 +94,7 @@ class SeedStream:
     def next(self) -> int | None:
         seed = self._given
         self._given = None
+        self._started = True
         if seed is None and self._later is not None:
             return int(self._later.integers(SEED_LIMIT))
         return seed
