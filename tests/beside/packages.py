@@ -7,13 +7,13 @@ their own, with the old versions that they pin. Flatland and RLlib have tests in
 
 import copy
 import sys
-import warnings
 
 import gymnasium
+import numpy as np
 
 import marl_wrappers as mw
-from tests.support.playing import returns
 from tests.support.replays import replay_joint, replay_lists, replay_pettingzoo
+from tests.support.targets import PATHS, replay_on_gym_lists
 
 
 def replay_gym_lists(env, raw):
@@ -31,18 +31,13 @@ def mamujoco():
 
 def highway():
     name = "highway_env:intersection-multi-agent-v1"
-    raw = gymnasium.make(name, disable_env_checker=True)
-    with warnings.catch_warnings(action="ignore"):  # of the rewards that are dropped
-        yield name, replay_gym_lists(mw.make(f"gymnasium:{name}"), raw)
-    env = mw.make(f"gymnasium:{name}", keep_all_agents=True)
-    paid = []
-    real_step = env.environment.step
-    env.environment.step = lambda action: paid.append(real_step(action)) or paid[-1]
-    for seed in range(4):
-        paid.clear()
-        for index, total in enumerate(returns(env, seed).values()):
-            assert abs(total - sum(step[1][index] for step in paid)) < 1e-3
-        yield "whole returns", len(paid)
+    for path in PATHS:
+        episodes = path(f"gymnasium:{name}", range(8))
+        for played in episodes:
+            raw = gymnasium.make(name, disable_env_checker=True)
+            terminated, _ = replay_on_gym_lists(raw, played)
+            assert max(played.discounts.values()) == (not np.all(terminated))
+        yield f"{name} {path.__name__}", sum(len(played.actions) for played in episodes)
 
 
 class Echo:

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import warnings
 
 import dm_env
 import numpy as np
@@ -169,20 +168,6 @@ def test_reward_earned_before_first_comes_with_the_next_timestep():
 
 
 @both_forms
-def test_reward_for_an_agent_that_has_gone_is_dropped_with_one_warning(form):
-    class PaysTheDead(FORMS[form]):
-        def advance(self, actions):
-            rewards, *flags = super().advance(actions)
-            return {"a": 100, **rewards}, *flags
-
-    raw = PaysTheDead(lives={"a": (0, 1, False), "b": (0, 5, False)})
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert returns(mw.wrap(raw)) == raw.returns
-    assert ["'a'" in str(warning.message) for warning in caught] == [True]
-
-
-@both_forms
 def test_a_game_that_is_over_at_once_is_an_error(form):
     with pytest.raises(mw.BackendError, match="over before any move"):
         mw.wrap(FORMS[form](lives={"a": (3, 4, False)})).reset()
@@ -198,14 +183,17 @@ def test_both_flags_mean_termination():
     assert last.discount == {"agent_0": 0, "agent_1": 0}
 
 
-def test_a_missing_final_observation_is_padded_with_a_warning():
-    class Forgetful(Fixed):
+@pytest.mark.parametrize("form", ["parallel", "sequential"])
+def test_a_missing_final_observation_is_refused_only_if_a_learner_needs_it(form):
+    class Forgetful(ScriptedParallel):
         def step(self, actions):
             observations, *rest = super().step(actions)
             return {agent: observations[agent] for agent in self.agents}, *rest
 
-    with pytest.warns(UserWarning, match="without a final observation"):
-        assert returns(mw.wrap(Forgetful())) == {"agent_0": 5, "agent_1": 5}
+    raw = Forgetful(lives={"a": (0, 2, False)})
+    assert returns(mw.wrap(raw, env_type=form)) == raw.returns
+    with pytest.raises(mw.BackendError, match="'a' was truncated without a final observation"):
+        returns(mw.make(Forgetful, lives={"a": (0, 2, True)}, env_type=form))
 
 
 @pytest.mark.parametrize(

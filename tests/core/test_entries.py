@@ -52,8 +52,10 @@ def test_reward_before_an_entry_is_kept_once(form):
 
 def test_an_adapters_early_reward_is_kept_unless_the_agent_never_comes():
     assert returns(mw.wrap(Relay("b"))) == {"a": 0, "b": 7}
-    with pytest.warns(UserWarning, match="paid 7.0 to 'b'"):
-        assert returns(mw.wrap(Relay("a"))) == {"a": 0, "b": 0}
+    with pytest.raises(mw.BackendError, match=r"paid 7\.0 to 'b'"):
+        returns(mw.wrap(Relay("a")))
+    assert returns(mw.wrap(Relay("a"), keep_all_agents=True)) == {"a": 0, "b": 7}
+    assert returns(mw.wrap(Relay("a"), keep_all_agents=False)) == {"a": 0, "b": 0}
 
 
 def test_a_backend_that_writes_into_its_action_spoils_no_wrapper():

@@ -140,9 +140,7 @@ def test_a_subclass_must_override_step_env_and_not_step():
 
 def test_smax_has_masks_and_a_state_and_pays_dead_units():
     options = {"num_allies": 2, "num_enemies": 3, "max_steps": 14}
-    venv = mw.make_vector(
-        "jaxmarl:HeuristicEnemySMAX", len(SEEDS), keep_all_agents=True, with_state=True, **options
-    )
+    venv = mw.make_vector("jaxmarl:HeuristicEnemySMAX", len(SEEDS), with_state=True, **options)
     endings = compare_with_jaxmarl(venv, jaxmarl.make("HeuristicEnemySMAX", **options), SEEDS, 17)
     assert len(endings) == len(SEEDS)
     assert {max(ending.values()) for ending in endings} == {0, 1}  # defeats and time limits

@@ -2,7 +2,6 @@
 
 import functools
 import runpy
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -122,18 +121,35 @@ def test_an_illegal_action_moves_no_row(form):
 
 
 @both_forms
-def test_reward_before_an_entry_is_kept_and_after_an_exit_dropped_with_one_warning(form):
+def test_reward_before_an_entry_is_kept_and_after_an_exit_is_never_lost_by_default(form):
     class Generous(BATCHED[form]):
         def tables(self):
             return super().tables() | {"rewards": np.ones(len(self.plays))}
 
     lives = {"a": (0, 6, False), "late": (3, 6, False), "early": (0, 2, True)}
-    vector = mw.make_vector(Generous, 2, lives=lives, groups={"all": list(lives)})
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        ended = next(vector.finished_episodes for t, _ in play(vector, 20) if t.last().any())
-    assert ended[0].returns == {"a": 6, "late": 6, "early": 2}
-    assert ["'early'" in str(each.message) for each in caught] == [True]
+
+    def returns(**options):
+        vector = mw.make_vector(Generous, 2, lives=lives, groups={"all": list(lives)}, **options)
+        return next(vector.finished_episodes for t, _ in play(vector, 20) if t.last().any())[
+            0
+        ].returns
+
+    with pytest.raises(
+        mw.BackendError, match=r"'early'.*keep_all_agents=True.*keep_all_agents=False"
+    ):
+        returns()
+    assert returns(keep_all_agents=True) == {"a": 6, "late": 6, "early": 6}
+    assert returns(keep_all_agents=False) == {"a": 6, "late": 6, "early": 2}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_kept_agents_that_take_turns_are_what_each_row_would_give_alone(seed):
+    venv = mw.make_vector(BatchedSequential, 5, keep_all_agents=True)
+    streams = iter(range(5))
+    rows = mw.make_vector(lambda: ALONE["sequential"](next(streams)), 5, keep_all_agents=True)
+    for timestep, action in play(venv, 80, seed):
+        assert_same(timestep, rows.reset() if action is None else rows.step(action))
+        assert_same(venv.current_agent, rows.current_agent)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,14 @@
 """`keep_all_agents`, against the truth that the scripts record."""
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 import marl_wrappers as mw
 from tests.support.playing import assert_fits_specs, assert_same, episode, returns
-from tests.support.scripted import Fixed, ScriptedAEC, ScriptedParallel
+from tests.support.scripted import AGENTS, FORMS, Fixed, ScriptedParallel
+from tests.support.targets import PATHS
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -31,14 +33,85 @@ def test_every_agent_is_in_play_from_first_to_last(seed):
     assert returns(env, seed) == raw.returns
 
 
-def test_an_agent_that_has_gone_gets_what_it_is_paid():
+@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("backend", FORMS.values())
+def test_if_agents_take_turns_only_the_closing_timesteps_move(backend, seed):
+    def turns(**options):
+        env = mw.make(backend, env_type="sequential", **options)
+        timestep = env.reset(seed=seed)
+        found = [(env.current_agent, *timestep[1:])]
+        while not timestep.last():
+            timestep = env.step(timestep.observation.legal_actions.argmax())
+            found.append((env.current_agent, *timestep[1:]))
+        return found
+
+    plain, kept = turns(), turns(keep_all_agents=True)
+    count = len(AGENTS)
+    assert_same(kept[:-count], [turn for turn in plain if not turn[3].terminal])
+    closings = [turn for turn in plain if turn[3].terminal]
+    assert_same(kept[-count:], sorted(closings, key=lambda turn: AGENTS.index(turn[0])))
+
+
+@pytest.mark.parametrize(
+    ("backend", "form"), [("parallel", None), ("parallel", "sequential"), ("sequential", None)]
+)
+@pytest.mark.parametrize(("life", "own_steps"), [((0, 1, False), 1), ((9, 10, False), 0)])
+def test_reward_for_one_that_is_absent_is_refused_paid_or_dropped(backend, form, life, own_steps):
+    class PaysAll(FORMS[backend]):
+        def advance(self, actions):
+            rewards, *flags = super().advance(actions)
+            return {**rewards, "a": 100}, *flags
+
+    def return_of_a(**options):
+        lives = {"a": life, "b": (0, 5, False)}
+        return returns(mw.make(PaysAll, lives=lives, env_type=form, **options))["a"]
+
+    with pytest.raises(mw.BackendError, match=r"'a'.*keep_all_agents=True.*keep_all_agents=False"):
+        return_of_a()
+    assert return_of_a(keep_all_agents=True) == 500
+    assert return_of_a(keep_all_agents=False) == 100 * own_steps
+
+
+class Team(gymnasium.Env):
+    """The first agent falls on step 1, and the whole team gets a bonus on step 3."""
+
+    observation_space = action_space = spaces.Tuple([spaces.Discrete(4)] * 2)
+
+    def reset(self, seed=None, options=None):
+        self.clock = 0
+        return (0, 0), {}
+
+    def step(self, actions):
+        self.clock += 1
+        won = self.clock == 3
+        return (self.clock,) * 2, [1 + 10 * won] * 2, [True, won], False, {}
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_gym_team_gets_the_bonus_that_comes_after_a_death(path):
+    assert [played.returns for played in path(Team, [0, 1])] == [{"agent_0": 13, "agent_1": 13}] * 2
+
+
+def test_an_export_of_one_agent_loses_no_late_reward():
     class PaysTheDead(ScriptedParallel):
         def advance(self, actions):
             rewards, *flags = super().advance(actions)
             return {**rewards, "a": 100}, *flags
 
-    raw = PaysTheDead(lives={"a": (0, 1, False), "b": (0, 5, False)})
-    assert returns(mw.wrap(raw, keep_all_agents=True))["a"] == 500
+    def total(factory, agent, **options):
+        export = mw.to_gymnasium(factory, agent, **options)
+        export.reset(seed=0)
+        steps = [export.step(0)]
+        while not steps[-1][2]:
+            steps.append(export.step(0))
+        return sum(step[1] for step in steps)
+
+    game = {"masks": None, "lives": {"a": (0, 1, False), "b": (0, 5, False)}}
+    assert total(Team, "agent_0") == 13
+    with pytest.raises(mw.BackendError, match="keep_all_agents=True"):
+        total(PaysTheDead, "a", **game)
+    assert total(PaysTheDead, "a", keep_all_agents=True, **game) == 500
+    assert total(PaysTheDead, "a", keep_all_agents=False, **game) == 100
 
 
 def test_only_the_first_choice_of_each_part_is_legal_for_the_absent():
@@ -52,8 +125,6 @@ def test_only_the_first_choice_of_each_part_is_legal_for_the_absent():
 
 
 def test_where_it_does_not_apply():
-    with pytest.raises(ValueError, match="for parallel environments"):
-        mw.wrap(ScriptedAEC(), keep_all_agents=True)
     with pytest.raises(ValueError, match="wrapped already"):
         mw.wrap(mw.wrap(Fixed()), keep_all_agents=True)
     own = mw.make(lambda keep_all_agents: Fixed(length=keep_all_agents), keep_all_agents=3)

@@ -80,5 +80,3 @@ def test_faults_are_named_as_in_the_parallel_form():
 def test_where_it_does_not_apply():
     with pytest.raises(ValueError, match=r"no sequential form.*batched"):
         mw.make_vector(BatchedParallel, 2, env_type="sequential")
-    with pytest.raises(ValueError, match="for parallel environments"):
-        mw.wrap(Fixed(), env_type="sequential", keep_all_agents=True)

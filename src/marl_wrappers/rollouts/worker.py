@@ -90,6 +90,7 @@ class RolloutWorker:
         index = whole_number("worker_index", worker_index, 0)
         if index > MAX_WORKER_INDEX:
             raise ValueError(f"worker_index must be at most {MAX_WORKER_INDEX}, not {index}.")
+        given_seed = seed
         if seed is not None and index:
             seed = derive_seed(whole_number("seed", seed, 0), 4, index)
         check_timeout("timeout", timeout)
@@ -122,8 +123,9 @@ class RolloutWorker:
                 refuse_overrides(env, ["step", "reset"], "a RolloutWorker")
                 self._roster = roster = Roster(array_env(env).layout, *seating, seed)
                 self._fragments = fragments = Fragments(size, roster, index)
-                if seed is not None:
-                    env.seed(seed)
+                if seed is not None and given_seed is not None:
+                    reseeds = array_env(env).layout.reseeds
+                    env.seed(seed if reseeds else given_seed + index * num_envs)
                 self._sampler = VectorSampler(array_env(env), roster, fragments, first_episode)
             on_failure.pop_all()
         self._closed = False

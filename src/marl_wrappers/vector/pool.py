@@ -361,7 +361,7 @@ class WorkerPool(ArrayEnv):
         for assignment in self._assignments:
             if rows := sorted(assignment.rows.intersection(new.rows)):
                 self._insist([new], Share.visit, assignment.pickled, rows)
-        if self._seeds is not None:
+        if self._seeds is not None and self.layout.reseeds:
             restart = next(self._restarts)
             seeds = [derive_seed(self._seeds[row], 2, restart) for row in new.rows]
             self._insist([new], Share.call, methodcaller("seed", seeds))

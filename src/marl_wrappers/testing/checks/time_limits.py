@@ -79,7 +79,7 @@ def _limit_that_ends(
 ) -> Limit | None:
     """Plays an episode again. None means that its end is a real one."""
     for recorded, before in subject.replay(probe, [episode[:-1]]):
-        if before.movers != recorded.movers or before.earned != recorded.earned:
+        if before.movers != recorded.movers:
             raise _UntestableError
     actions = copy.deepcopy(episode[0].place.actions[_moves(episode) - 1])
     action = next(iter(actions.values())) if probe.layout.sequential else actions

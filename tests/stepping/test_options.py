@@ -136,7 +136,7 @@ def test_it_replaces_the_backends_mask_and_cannot_make_openspiel_play_an_illegal
 
 def test_the_options_reach_workers_the_checks_and_the_command():
     options = {"with_state": "observations", "backend_time_limit": 50}
-    options["legal_actions_fn"] = "tests.options.test_options:second_only"
+    options["legal_actions_fn"] = "tests.stepping.test_options:second_only"
     with mw.RolloutWorker(
         FORAGING, num_envs=2, num_workers=1, rollout_fragment_length=60, **options
     ) as worker:

@@ -1,0 +1,49 @@
+"""SMAX's learning targets with no options, against the raw backend."""
+
+import functools
+
+import jax
+import jaxmarl
+import numpy as np
+import pytest
+from jaxmarl.environments.smax import map_name_to_scenario
+
+from tests.simulators.raw_jax import key_of
+from tests.support.targets import PATHS
+
+LIMIT = 17  # about the length of a random battle, so that both kinds of end occur
+
+
+def battle(name):
+    return jaxmarl.make("HeuristicEnemySMAX", scenario=map_name_to_scenario(name), max_steps=LIMIT)
+
+
+@functools.cache
+def raw_battle(name):
+    raw = battle(name)
+    return raw, jax.jit(raw.reset), jax.jit(raw.step_env)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("name", ["3m", "2s3z"])
+def test_returns_and_discounts_are_those_of_the_raw_backend(name, path):
+    raw, reset, step = raw_battle(name)
+    discounts, paid_while_dead = set(), 0
+    for played in path(functools.partial(battle, name), range(24)):
+        _, state = reset(key_of(played.seed, 0))
+        returns, dones = dict.fromkeys(raw.agents, 0.0), {}
+        for move, joint in enumerate(played.actions, 1):
+            assert not dones.get("__all__")
+            dead = [agent for agent in raw.agents if dones.get(agent)]
+            joint = {agent: np.int32(action) for agent, action in joint.items()}
+            _, state, rewards, dones, _ = step(key_of(played.seed, move), state, joint)
+            returns = {agent: total + float(rewards[agent]) for agent, total in returns.items()}
+            paid_while_dead += sum(float(rewards[agent]) for agent in dead)
+        assert dones["__all__"]
+        assert played.returns == pytest.approx(returns, abs=1e-5)
+        allies, enemies = np.split(np.asarray(state.state.unit_alive), [len(raw.agents)])
+        undecided = allies.any() and enemies.any()
+        assert max(played.discounts.values()) == undecided
+        discounts.add(undecided)
+    assert discounts == {False, True}
+    assert paid_while_dead > 0
