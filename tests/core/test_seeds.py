@@ -14,9 +14,9 @@ from tests.support.batched import BatchedParallel
 from tests.support.playing import assert_same, differ, history
 
 DRAWS = {
-    "python": lambda: random.random(),
-    "uniform": lambda: np.random.random(),
-    "normal": lambda: np.random.standard_normal(),  # NumPy keeps every second one for later
+    "python": random.random,
+    "uniform": np.random.random,
+    "normal": np.random.standard_normal,  # NumPy keeps every second one for later
     "both": lambda: random.gauss() + np.random.standard_normal(),
 }
 each_generator = pytest.mark.parametrize("draw", DRAWS)

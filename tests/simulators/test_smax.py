@@ -35,8 +35,8 @@ def test_returns_and_discounts_are_those_of_the_raw_backend(name, path):
         for move, joint in enumerate(played.actions, 1):
             assert not dones.get("__all__")
             dead = [agent for agent in raw.agents if dones.get(agent)]
-            joint = {agent: np.int32(action) for agent, action in joint.items()}
-            _, state, rewards, dones, _ = step(key_of(played.seed, move), state, joint)
+            actions = jax.tree.map(np.int32, joint)
+            _, state, rewards, dones, _ = step(key_of(played.seed, move), state, actions)
             returns = {agent: total + float(rewards[agent]) for agent, total in returns.items()}
             paid_while_dead += sum(float(rewards[agent]) for agent in dead)
         assert dones["__all__"]

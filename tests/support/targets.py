@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import gymnasium
 import numpy as np
 
 import marl_wrappers as mw
@@ -38,12 +39,12 @@ class _Recorder(mw.RandomExecutor):
 
 def in_a_loop(game, seeds, **options):
     episodes = [Played(seed) for seed in seeds]
-    with mw.make(game, **options) as env:
-        unused = env.snapshot()  # since a reused lbforaging does not always repeat
-        for played in episodes:
-            env.restore(unused)
-            env.seed(played.seed)
-            mw.make_loop(env, _Recorder(env, played)).run_episode()
+    env = mw.make(game, **options)
+    for played in episodes:
+        env.seed(played.seed)
+        mw.make_loop(env, _Recorder(env, played)).run_episode()
+        if isinstance(env.environment, gymnasium.Env):  # a reused lbforaging may not repeat
+            env = mw.make(game, **options)
     return episodes
 
 
