@@ -103,3 +103,12 @@ def test_the_same_move_twice_in_chess_is_an_error():
     env.step(move)
     with pytest.raises(mw.IllegalActionError, match="replace_masked=True"):
         env.step(move)
+
+
+def test_no_advice_to_move_a_mask_that_an_observation_cannot_hold():
+    space = spaces.Tuple([spaces.Discrete(2), spaces.MultiBinary(1)])
+    export = mw.to_pettingzoo(partial(Echo, space, mask=([1, 0], [1])))
+    export.reset()
+    with pytest.raises(mw.IllegalActionError, match="replace_masked=True") as caught:
+        to_all(export, (1, [0]))
+    assert "mask_in" not in str(caught.value)

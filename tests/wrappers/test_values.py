@@ -314,10 +314,9 @@ def test_padded_bits_leave_the_masks_of_other_parts_in_force(groups):
     env.step({"agent_0": ([1, 1, 1], 0, [1, 0]), "agent_1": widest})
     assert backend.received[-1]["agent_0"][0].tolist() == [1, 1]
 
-    exported = mw.to_pettingzoo(env)
+    exported = mw.to_pettingzoo(env, replace_masked=True)
     exported.reset()
-    with pytest.warns(UserWarning, match="a random legal one"):
-        exported.step({"agent_0": ([1, 1, 1], 1, [1, 0]), "agent_1": widest})
+    exported.step({"agent_0": ([1, 1, 1], 1, [1, 0]), "agent_1": widest})
     assert backend.received[-1]["agent_0"][1] == 0
 
 
