@@ -1,12 +1,9 @@
 """An export of one agent lets the others play on, so that a late reward cannot go unnoticed."""
 
-import dataclasses
-
 import pytest
 from gymnasium import spaces
 
 import marl_wrappers as mw
-from marl_wrappers.core.environment import array_env
 from tests.exports.scripted import CLOCK, Plays, Turns
 
 FORMS = ["parallel", "sequential"]
@@ -34,20 +31,13 @@ class Survivor(mw.ParallelAdapter):
         return {"early": {"time": self.time}}
 
 
-def made(game, refuses=True, **options):
-    env = mw.wrap(game, **options)
-    stack = array_env(env)
-    stack.layout = dataclasses.replace(stack.layout, refuses_late_reward=refuses)
-    return env
-
-
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(
-    ("refuses", "length", "played"), [(True, 7, 7), (True, None, 1002), (False, 7, 2)]
+    ("keep", "length", "played"), [(None, 7, 7), (None, None, 1002), (False, 7, 2)]
 )
-def test_the_others_play_on_and_the_agents_result_stays(form, refuses, length, played):
+def test_the_others_play_on_and_the_agents_result_stays(form, keep, length, played):
     game = Survivor(length)
-    env = mw.to_gymnasium(made(game, refuses, env_type=form), "early")
+    env = mw.to_gymnasium(mw.wrap(game, keep_all_agents=keep, env_type=form), "early")
     for _ in range(2):
         assert env.reset()[1]["time"] == 0
         env.step(0)
@@ -59,7 +49,7 @@ def test_the_others_play_on_and_the_agents_result_stays(form, refuses, length, p
 @pytest.mark.parametrize("form", FORMS)
 def test_the_opponents_see_the_rest_of_their_game(form):
     opponent = Plays(*[1] * 5)
-    env = mw.to_dm_env(made(Survivor(5), env_type=form), "early", opponent)
+    env = mw.to_dm_env(mw.wrap(Survivor(5), env_type=form), "early", opponent)
     assert [env.step(0).last() for _ in range(3)] == [False, False, True]
     assert opponent.outcomes == [("late", 1, 1, 1)] * 4 + [("late", 1, 1, 0)]
 
@@ -67,6 +57,6 @@ def test_the_opponents_see_the_rest_of_their_game(form):
 def test_it_stops_when_the_agent_is_back():
     leaves = mw.Turn("b", exits=[mw.Exit("a", [1], 3)])
     game = Turns(mw.Turn("a"), leaves, mw.Turn("b"), mw.Turn("a", {"a": 5}), mw.Turn(None))
-    env = mw.to_gymnasium(made(game), "a")
+    env = mw.to_gymnasium(mw.wrap(game), "a")
     env.reset()
     assert (env.step(0)[1:4], game.time) == ((3, True, False), 3)
