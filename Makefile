@@ -12,7 +12,7 @@ NOT_ON_LOWEST := test_docs.py test_public_api.py test_types.py adapters/test_pet
 	testing/test_backends.py search/test_physics.py rollouts/test_ray.py cli/test_interruptions.py \
 	vector/test_faults.py vector/test_interrupts.py vector/test_ownership.py vector/test_starting.py \
 	core/test_interrupts.py rollouts/test_interrupts.py
-PICKLED_BY_NUMPY_2 := test_a_policy_executor_that_version_1_pickled
+PICKLED_BY_NUMPY_2 := test_a_policy_executor_that_version
 
 .PHONY: demo test test-all test-simulators test-lowest test-rllib test-trainers
 .PHONY: lint docs benchmark compare-release

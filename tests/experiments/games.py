@@ -174,6 +174,28 @@ def random_policies(env, seed):
     return mw.PolicyExecutor(env, seed=seed)
 
 
+class Counting(mw.Policy):
+    """Bets on every third of its calls, and on an agent's second decision of an episode."""
+
+    def __init__(self):
+        self.calls = 0
+
+    def initial_memory(self):
+        return np.int64(0)
+
+    def act(self, seen, context):
+        self.calls += 1
+        bets = (context.memory == 1) | (self.calls % 3 == 0)
+        return mw.Decision(bets.astype(np.int64), memory=context.memory + 1)
+
+
+def remembering_policies(env, seed):
+    """The first agent has memory, and the second plays at random."""
+    first, second = env.possible_agents
+    names = {first: "counting", second: "random"}
+    return mw.PolicyExecutor(env, {"counting": Counting(), "random": None}, names.get, seed)
+
+
 class Scaled(mw.RewardWrapper):
     def __init__(self, env):
         self.factor = self.bonus = 1

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import marl_wrappers as mw
+from marl_wrappers.experiments import load_run
 from tests.experiments.reading import GUESS, PERFECT, checkpoints, column, contents, rows
+from tests.experiments.test_opponents import Bets
 
 GAMES = "tests.experiments.games"
 STORED = Path(__file__).parent / "stored" / "v1"
@@ -199,5 +201,18 @@ def test_seeding_an_executor_again_restarts_its_choices():
 def test_a_policy_executor_that_version_1_pickled_resumes_to_the_rows_it_had(run, tmp_path):
     """Its only checkpoint is from half way. Never write this folder again."""
     stored = STORED.with_name("v1_pickled")
+    shutil.copytree(stored, tmp_path / "runs/a")
+    assert rows(run(env="openspiel:kuhn_poker", resume=True)) == rows(stored)
+
+
+@pytest.mark.filterwarnings("ignore:This run began under")
+def test_a_policy_executor_that_version_2_pickled_has_its_policies_and_their_chance(run, tmp_path):
+    """Its only checkpoint is from half way. Never write this folder again."""
+    stored = STORED.with_name("v2_pickled")
+    env, executor = load_run(stored)
+    assert type(executor) is mw.PolicyExecutor
+    # The policy has had 8 calls, so it bets at once. A new one would pass, and then call the bet.
+    loop = mw.make_loop(env, {"player_0": executor, "player_1": Bets()})
+    assert [loop.run_episode()["episode_length"] for _ in range(2)] == [2, 3]
     shutil.copytree(stored, tmp_path / "runs/a")
     assert rows(run(env="openspiel:kuhn_poker", resume=True)) == rows(stored)
