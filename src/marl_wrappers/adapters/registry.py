@@ -231,6 +231,17 @@ def resolve(target: Raw, env_type: EnvType | None) -> Resolved:
     return Resolved(target, options - own.keys())
 
 
+def is_plain_id(text: str) -> bool:
+    """Whether an id only picks a game of an installed backend, and names no code of its own."""
+    scheme, _, name = text.strip().partition(":")
+    backend = _backend_named(scheme)
+    if backend is None or backend.resolve is None or not name or ":" in name:
+        return False
+    if backend not in _FIRST_RELEASE and _is_factory(f"{scheme}:{name}"):
+        return False
+    return backend in _BUILT_IN or name in backend.ids()  # a plug-in may take any name for a file
+
+
 def parameters_of(factory: Callable[..., Raw]) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(factory).parameters

@@ -1,7 +1,9 @@
 """Wrappers that scale by running statistics."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -10,12 +12,19 @@ from dm_env import specs
 from gymnasium import spaces
 
 from marl_wrappers.core.array_env import Layer
-from marl_wrappers.core.environment import Environment, add_layer, array_env
+from marl_wrappers.core.environment import Environment, add_layer, array_env, frozen
 from marl_wrappers.core.nests import leafwise, map_leaves
 from marl_wrappers.core.spaces import Space, bounds, box, map_space, space_parts
+from marl_wrappers.core.statistics import with_loaded
 from marl_wrappers.core.step import ArrayStep, Block
-from marl_wrappers.core.types import Array, Nest
-from marl_wrappers.wrappers.base import ObservationWrapper, RewardWrapper, declare_memory, top_layer
+from marl_wrappers.core.types import Agent, Array, Nest
+from marl_wrappers.wrappers.base import (
+    ObservationWrapper,
+    RewardWrapper,
+    declare_memory,
+    top_layer,
+    wrappers_of,
+)
 from marl_wrappers.wrappers.layers import trusted
 from marl_wrappers.wrappers.moments import EPSILON, MomentsMaker, RunningMoments, places_by_slot
 from marl_wrappers.wrappers.observations import float_dtype
@@ -157,6 +166,38 @@ class StandardizeObservation(ObservationWrapper):
             return self._scalers[block.group](observation, block)
         chosen = {key: observation[key] for key in self._keys}
         return observation | self._scalers[block.group](chosen, block)
+
+
+@contextlib.contextmanager
+def standardized_apart(
+    env: Environment, agents: Collection[Agent], state: Mapping[str, Array]
+) -> Iterator[None]:
+    """Freezes a single environment, and scales these agents' observations by another state."""
+    stack = array_env(env)
+
+    def scale_apart(
+        scale: Callable[..., Nest], members: list[Agent], observation: Nest, block: Block
+    ) -> Nest:
+        scaled = scale(observation, block)
+        stack.set_statistics(other)
+        try:
+            apart = scale(observation, block)
+        finally:
+            stack.set_statistics(own)
+        chosen = np.array([agent in agents for agent in members])[block.index]
+        # Transposed, so that the agents' axis is the last, along which `chosen` is broadcast.
+        return map_leaves(lambda a, b: np.where(chosen, a.T, b.T).T.copy()[()], apart, scaled)
+
+    with frozen(env), contextlib.ExitStack() as undo:
+        own = stack.get_statistics()
+        other = with_loaded(own, state)
+        for wrapper in wrappers_of(env):
+            if isinstance(wrapper, StandardizeObservation):
+                scalers = wrapper._scalers
+                undo.callback(scalers.update, dict(scalers))
+                for group, members in wrapper.groups.items():
+                    scalers[group] = functools.partial(scale_apart, scalers[group], members)
+        yield
 
 
 class StandardizeReward(RewardWrapper):
