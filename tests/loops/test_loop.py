@@ -162,3 +162,25 @@ def test_misuse():
     executor.select_actions = lambda observations: {"agent_0": 0}
     with pytest.raises(mw.IllegalActionError, match=r"none for \['agent_1'\]"):
         mw.make_loop(env, executor).run_episode()
+
+
+@both_forms
+def test_statistics_are_frozen_only_while_a_loop_that_does_not_update_plays(form):
+    env = mw.StandardizeReward(mw.StandardizeObservation(mw.make(FORMS[form])))
+    train = mw.make_loop(env, mw.RandomExecutor(env))
+    evaluate = mw.make_loop(env, mw.RandomExecutor(env), should_update=False)
+
+    def counts_after(loop):
+        loop.run(num_episodes=2)
+        return [float(value) for key, value in env.state_dict().items() if key.endswith("count")]
+
+    first = counts_after(train)
+    before = env.state_dict()
+    assert counts_after(evaluate) == first
+    np.testing.assert_equal(env.state_dict(), before)
+    with pytest.raises(NotImplementedError):
+        mw.make_loop(env, mw.Executor(), should_update=False).run_episode()
+    later = counts_after(train)
+    assert sum(later) > sum(first)
+    env.freeze()
+    assert counts_after(evaluate) == counts_after(train) == later

@@ -1,12 +1,13 @@
 """Runs an executor over an environment, episode by episode."""
 
+import contextlib
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Protocol
 
 from tqdm import tqdm
 
-from marl_wrappers.core.environment import Environment, array_env
+from marl_wrappers.core.environment import Environment, array_env, frozen
 from marl_wrappers.core.errors import whole_number
 from marl_wrappers.core.signatures import checked_like
 from marl_wrappers.core.types import Agent, EnvType, TimeStep
@@ -49,7 +50,8 @@ class EnvironmentLoop:
         counter: Counts `episodes` and `steps`. By default the loop has its own.
         logger: Gets each episode's result: an object with `write`, a function such as
             `wandb.log`, or a list of those. By default nothing is written anywhere.
-        should_update: With False, the loop never calls the executor's `update`.
+        should_update: With False, the loop never calls the executor's `update`, and running
+            statistics are frozen while it plays.
         label: The name on the progress bar. A terminal shows the bar when a run takes more than two
             seconds.
         observers: Objects with the methods of `Observer`, which add metrics to each result.
@@ -91,15 +93,16 @@ class EnvironmentLoop:
             observers' metrics.
         """
         started = time.perf_counter()
-        first = self._env.reset()
-        self._raw_returns = RawReturns(array_env(self._env).layout)
-        transitions = Transitions(self._env, self._executor)
-        running = RUNNING.set(transitions)
-        try:
-            length, returns = self._play(transitions, first)
-        finally:
-            RUNNING.reset(running)
-            array_env(self._env).status.listener = None
+        with contextlib.nullcontext() if self._should_update else frozen(self._env):
+            first = self._env.reset()
+            self._raw_returns = RawReturns(array_env(self._env).layout)
+            transitions = Transitions(self._env, self._executor)
+            running = RUNNING.set(transitions)
+            try:
+                length, returns = self._play(transitions, first)
+            finally:
+                RUNNING.reset(running)
+                array_env(self._env).status.listener = None
         result = {
             "episode_length": length,
             "mean_episode_return": sum(returns.values()) / len(returns),
