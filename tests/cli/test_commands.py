@@ -147,6 +147,22 @@ def test_mistakes_get_a_short_message_and_make_no_file(shell, tmp_path, line, st
     assert {path.name for path in tmp_path.iterdir()} <= {"games.py", "__pycache__"}
 
 
+def test_text_gets_its_type_and_stays_text_in_quotes(shell, tmp_path):
+    line = "run games:Guess --run-id a --episodes 1 --executor games:Perfect --set fail=no"
+    assert "extra is the text 'no'" in shell(f"{line} --env-args extra=no", status=1)[1]
+    shell(f"{line} --env-args \"extra='no'\"")
+    assert column(tmp_path / "runs/a", "extra", str) == ["'no'"]
+
+
+def test_resume_takes_the_same_command_or_trust(shell, tmp_path):
+    line = "run games:Guess --executor games:Keeper"
+    shell(f"{line} --episodes 1")
+    shell(f"{line} --episodes 2 --resume")
+    assert "--trust" in shell("run games:Guess --episodes 3 --resume", status=1)[1]
+    shell("run games:Guess --episodes 3 --resume --trust")
+    assert len(rows(tmp_path / "runs/games-Guess")) == 3
+
+
 def test_tracebacks_come_only_with_debug_and_also_from_workers(shell):
     line = "run games:Guess --executor games:Perfect --set fail=true --force"
     _, short = shell(line, status=1)

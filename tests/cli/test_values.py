@@ -46,14 +46,17 @@ def test_wrappers_split_into_name_and_arguments(text, expected):
 
 
 @pytest.mark.parametrize(
-    ("pairs", "expected", "message"),
+    ("pairs", "message"),
     [
-        (["key=no"], "no", "counts as true"),
-        (["key=0,5"], (0, 5), "without commas"),
-        (["key=(true, 1)"], "(true, 1)", "That is text"),
-        (["key=1", "key=2"], 2, "key twice"),
+        (["key=0,5"], "without commas"),
+        (["key=1,000"], "in brackets"),
+        (["key=1", "key=2"], "twice"),
     ],
 )
-def test_a_value_that_may_be_meant_otherwise_is_warned_of(pairs, expected, message):
-    with pytest.warns(UserWarning, match=message):
-        assert values.keywords("--set", pairs) == {"key": expected}
+def test_a_value_that_may_be_meant_otherwise_is_refused(pairs, message):
+    with pytest.raises(ValueError, match=message):
+        values.keywords("--set", pairs)
+
+
+def test_commas_are_taken_in_brackets_and_in_quotes():
+    assert values.keywords("--set", ["a=(0,5)", "b='0,5'"]) == {"a": (0, 5), "b": "0,5"}

@@ -1,5 +1,6 @@
 """A small game and some executors, as a user would write them. Runs name them by module."""
 
+import collections
 import functools
 import os
 import random
@@ -15,6 +16,7 @@ from pettingzoo import ParallelEnv
 import marl_wrappers as mw
 
 MOVES = [0]
+Moment = collections.namedtuple("Moment", ["total", "phase"])
 
 
 class Guess(ParallelEnv):
@@ -223,3 +225,56 @@ class Tuner(Perfect):
 
     def observe_first(self, timestep, extras):
         self.env.factor = 10 * self.env.environment.length
+
+
+class Keeper:
+    """Has a state with every kind of value that is stored without pickle, and plays by it."""
+
+    def __init__(self, seed):
+        self.state = {
+            "generators": (random.Random(seed), np.random.default_rng(seed)),
+            "legacy": np.random.RandomState(seed),
+            "recent": collections.deque([b"\0"], maxlen=3),
+            "visits": collections.defaultdict(int),
+            "layers": collections.OrderedDict(weight=np.ones((2, 3), order="F")),
+            "moment": Moment(np.float32(0), 1j),
+            7: [None, True, "text", {1}, frozenset([2]), mw.OLT(0, 1, 2)],
+        }
+
+    def select_action(self, agent, observation):
+        state = self.state
+        first, second = state["generators"]
+        drawn = first.randrange(9) + int(second.integers(9)) + state["legacy"].randint(9)
+        state["recent"].append(bytes([drawn]))
+        state["visits"][agent, drawn % 2] += 1
+        state["layers"]["weight"][1] += drawn
+        state["moment"] = Moment(state["moment"].total + np.float32(drawn), state["moment"].phase)
+        return (drawn + int(observation.observation[0] > 0)) % 2
+
+    def get_metrics(self):
+        state = self.state
+        return {
+            "recent": b"".join(state["recent"]).hex(),
+            "visits": max(state["visits"].values(), default=0),
+            "weight": state["layers"]["weight"][1, 2],
+            "total": state["moment"].total,
+            "phase of the moment": state["moment"].phase.imag,
+            "kinds": " ".join(type(each).__name__ for each in state[7]),
+        }
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+class Threshold:
+    """Its play depends on how its observations are scaled. It has no `state_dict`."""
+
+    def __init__(self):
+        self.levels = [-0.9, 0.9, 1.1, -1.1]
+
+    def select_action(self, agent, observation):
+        self.levels.append(self.levels.pop(0))
+        return int(observation.observation[0] > self.levels[0])

@@ -75,7 +75,7 @@ def test_files_as_people_save_them(run, tmp_path, encoding, suffix):
     folder = run(executor=PERFECT, episodes=4, curriculum=path)
     assert column(folder, "mean_raw_return") == pytest.approx([0.003, 0.003, 30, 30])
     path.unlink()
-    assert len(column(run(resume=True, episodes=5), "lesson")) == 5
+    assert len(column(run(executor=PERFECT, resume=True, episodes=5), "lesson")) == 5
 
 
 def bomb(line):
@@ -101,6 +101,7 @@ def bomb(line):
         ("a.yaml", "a: 1\nb: [1:30]", "line 2: 1:30 is no number"),
         ("a.yaml", "a: 1:30.5", "1:30.5 is no number"),
         ("a.yaml", "a:\xa01\nb: 2", "no-break spaces"),
+        ("a.yaml", "a: [[low, off]]", "off could be text or a boolean"),
         ("a.yaml", "a: !!bool x", "line 1: 'x' is no bool"),
         ("a.yaml", "a: !!int ''", "'' is no int"),
         ("a.yaml", "a: !!float x", "'x' is no float"),
@@ -120,12 +121,6 @@ def test_values_are_read_as_they_are_meant(tmp_path):
     path.write_text("on: [0_10, 0_9, -010, 0x10, 1_000.5, 2024-13-01, '1:30', 'no']\nflag: yes")
     expected = {"on": [10, 9, -10, 16, 1000.5, "2024-13-01", "1:30", "no"], "flag": True}
     assert repr(read_config(path)) == repr(expected)
-
-
-def test_an_argument_that_could_be_text_or_a_boolean_is_warned_of(tmp_path):
-    (tmp_path / "a.yaml").write_text("mode: [low, off]")
-    with pytest.warns(UserWarning, match=r"a\.yaml at line 1, off is read as a boolean"):
-        assert read_config(tmp_path / "a.yaml") == {"mode": ["low", False]}
 
 
 def lessons_file(tmp_path, parameters):

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 from statistics import fmean
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -93,12 +94,13 @@ def test_only_evaluations_are_filmed_and_training_is_as_without_an_opponent(run)
     "opponent", ["random", f"{__name__}:Wanderer", "q-learning run", "own run"]
 )
 def test_a_resumed_run_has_the_same_opponent_though_its_folder_is_gone(run, opponent):
+    trust = opponent == "own run"  # whose executor only its checkpoint names
     if opponent == "q-learning run":
         opponent = run("other", env=KUHN, executor="q-learning")
     elif opponent == "own run":
         own = {"executor": f"{__name__}:Wanderer", "executor_args": {"stride": (1, 2)}}
         opponent = run("other", env=KUHN, **own)
-    settings = {"env": KUHN, "eval_opponent": opponent, "save_freq": 7, **LEARNS}
+    settings = {"env": KUHN, "eval_opponent": opponent, "save_freq": 7, "trust": trust, **LEARNS}
     whole = rows(run("whole", episodes=60, **settings))
     folder = run(episodes=30, **settings)
     checkpoints(folder)[-1].unlink()
@@ -126,7 +128,7 @@ def test_load_run_has_the_statistics_and_the_lesson_of_one_of_several_runs(run):
     wrappers = [("StandardizeObservation", None)]
     folder = run(episodes=4, num_runs=2, curriculum=curriculum, wrappers=wrappers)
     for path in (folder / "run-1", checkpoints(folder / "run-1")[-1]):
-        env, executor = load_run(path)
+        env, executor = load_run(path, trust=True)
         assert env.state_dict()["v1/observation.0/group:walker/count"] == 2 * (3 + 3 + 6 + 6)
         assert mw.make_loop(env, executor).run_episode()["episode_length"] == 5
     with pytest.raises(ValueError, match="the folder of one run"):
@@ -151,12 +153,65 @@ def test_a_stored_run_of_version_2_resumes_to_the_rows_it_had(run, tmp_path):
     assert rows(run(env=KUHN, resume=True)) == rows(STORED / "v2")
 
 
-def test_an_opponent_from_another_environment_is_warned_of(run):
-    other = run("other", wrappers=[("StandardizeObservation", None)], episodes=1)
-    with pytest.warns(UserWarning) as caught:
-        run(evaluate=True, episodes=1, eval_opponent=other)
-    assert "--wrapper was" in str(caught[0].message)
-    assert "statistics of its own" in str(caught[1].message)
+class Watcher:
+    """Notes the digit that the game shows, and what it observes of that."""
+
+    seen: ClassVar = {"mine": [], "theirs": []}
+
+    def __init__(self, env, side):
+        self.env = env
+        self.side = side
+
+    def select_action(self, agent, observation):
+        self.seen[self.side].append((self.env.environment.shown, observation.observation.item()))
+        return 0
+
+
+@pytest.mark.parametrize("form", ["parallel", "sequential"])
+@pytest.mark.parametrize("per_agent", [False, True])
+def test_an_opponent_observes_through_its_own_frozen_statistics(run, form, per_agent):
+    game = {
+        "env_args": {"digits": 9, "env_type": form},
+        "wrappers": [("StandardizeObservation", {"per_agent": per_agent})],
+        "executor": f"{__name__}:Watcher",
+    }
+
+    def check_scaled(side, folder):
+        state = load_run(folder, trust=True)[0].state_dict()
+        count, mean, m2 = (state[key].item() for key in list(state)[:3])  # alike for both agents
+        shown, observed = np.array(Watcher.seen[side][-4 * 3 :]).T
+        assert observed == pytest.approx((shown - mean) / np.sqrt(m2 / count), abs=1e-5)
+        return mean
+
+    other = run("other", episodes=1, executor_args={"side": "theirs"}, **game)
+    kept = shutil.copytree(other, other.with_name("kept"))
+    game |= {"executor_args": {"side": "mine"}, "eval_every": 5, "eval_episodes": 4, "seed": 2}
+    for episodes in (5, 10):
+        folder = run(episodes=episodes, eval_opponent=other, resume=episodes > 5, **game)
+        assert abs(check_scaled("mine", folder) - check_scaled("theirs", kept)) > 0.1
+        shutil.rmtree(other, ignore_errors=True)
+
+
+def test_an_opponent_with_statistics_of_the_shared_state_is_refused(run):
+    def duel(name, **options):
+        game = {
+            "env_args": {"with_state": "observations"},
+            "wrappers": [("StandardizeObservation", options)],
+            "episodes": 2,
+        }
+        return run(name, eval_every=1, eval_opponent=run(f"{name}'s opponent", **game), **game)
+
+    with pytest.raises(ValueError, match="Train both without include_state"):
+        duel("a", include_state=True)
+    assert evaluations(duel("b"))
+
+
+def test_an_opponent_needs_the_wrappers_that_shaped_its_observations(run):
+    wrappers = [("StandardizeObservation", None)]
+    settings = {"evaluate": True, "episodes": 1, "eval_opponent": run("other", wrappers=wrappers)}
+    with pytest.warns(UserWarning), pytest.raises(ValueError, match="Give the same --wrapper"):
+        run(**settings)
+    assert len(rows(run(wrappers=wrappers, **settings))) == 1
 
 
 @pytest.mark.parametrize(

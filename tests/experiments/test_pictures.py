@@ -1,3 +1,4 @@
+import re
 import tracemalloc
 
 import numpy as np
@@ -59,6 +60,25 @@ def test_a_mark_for_thousands_is_not_taken_for_a_decimal_point(tmp_path, row):
     (tmp_path / "episodes.csv").write_text(HEADER.replace(",", ";") + row)
     with pytest.raises(ValueError, match="no other marks"):
         plot_runs(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        HEADER + "train,1,1.000,1\ntrain,2,2.000,2\n",
+        HEADER + 'train,1,"1,000",1\ntrain,2,"2,000",2\n',
+        HEADER.replace(",", ";") + "train;1;1.000;0,5\ntrain;2;2.000;0,25\n",
+        HEADER.replace(",", ";") + "train;1;10;1.000\ntrain;2;20;0,25\n",
+        HEADER.replace(",", ";") + "train;1;10;1.000\ntrain;2;20;2.000\n",
+    ],
+)
+def test_whole_thousands_are_not_taken_for_ones(tmp_path, text):
+    path = tmp_path / "episodes.csv"
+    path.write_text(text)
+    with pytest.raises(ValueError, match=r"'1.000' in episode 1.*may mark thousands"):
+        plot_runs(path)
+    path.write_text(re.sub(r"[.,]000", "000", text))
+    assert 1000 in plot_runs(path, smooth=1).axes[0].lines[0].get_xydata()[0]
 
 
 def table(folder, text):

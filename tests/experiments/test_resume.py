@@ -2,6 +2,7 @@ import io
 import json
 import pickle
 import shutil
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +48,7 @@ def rewrite(path, header=(), **entries):
         (GUESS, EVERYTHING),
         (GUESS, {"executor": f"{GAMES}:Habit"}),
         (GUESS, {"executor": f"{GAMES}:Nested"}),
+        (GUESS, {"executor": f"{GAMES}:Keeper"}),
         (GUESS, {"executor": PERFECT, "env_args": {"extra": {1: (2, b"3")}}}),
         ("openspiel:leduc_poker", {"executor": "q-learning", "eval_every": 4}),
         ("gymnasium:Pendulum-v1", {"wrappers": [("TimeLimit", {"max_steps": 4})]}),
@@ -58,7 +60,7 @@ def test_every_checkpoint_leads_to_the_same_rows(run, env, settings):
     for kept in reversed(range(16)):
         for path in checkpoints(folder)[kept:]:
             path.unlink()
-        run(env=env, resume=True, checkpoint_secs=300)
+        run(env=env, resume=True, checkpoint_secs=300, **settings)
         assert rows(folder) == expected
 
 
@@ -78,11 +80,45 @@ def test_a_half_written_row_is_cut_wherever_it_ends(run):
         assert rows(run(resume=True)) == expected
 
 
-def test_an_executor_that_cannot_be_saved_is_reported_and_replayed(run):
-    with pytest.warns(UserWarning, match="cannot be saved.*state_dict"):
-        run(executor=f"{GAMES}:Locked", episodes=3)
-        resumed = run(resume=True, episodes=6)
-    assert rows(resumed) == rows(run("whole", executor=f"{GAMES}:Habit", episodes=6))
+def test_an_executor_that_cannot_be_saved_is_refused_unless_no_checkpoint_is_kept(run, tmp_path):
+    with pytest.raises(ValueError, match=r"cannot be saved.*state_dict.*--keep-checkpoints 0"):
+        run(executor=f"{GAMES}:Locked", episodes=6)
+    assert not list(tmp_path.iterdir())
+    expected = rows(run("whole", executor=f"{GAMES}:Habit", episodes=6))
+    unsaved = run(executor=f"{GAMES}:Locked", episodes=6, keep_checkpoints=0)
+    assert rows(unsaved) == expected
+    assert not (unsaved / "checkpoints").exists()
+    assert rows(run("with a state", executor=f"{GAMES}:Nested", episodes=6)) == expected
+
+
+class LocksLater(Bets):
+    def update(self):
+        self.lock = threading.Lock()
+
+
+def test_a_run_does_not_finish_without_its_checkpoint(run):
+    with pytest.raises(ValueError, match="cannot be saved"):
+        run(executor=f"{__name__}:LocksLater", episodes=2)
+
+
+@pytest.mark.parametrize("kept", [0, 1])
+def test_the_rows_and_videos_of_deleted_checkpoints_are_kept_under_another_name(run, kept):
+    folder = run(episodes=20, save_freq=3, keep_checkpoints=20, dump_gifs=True)
+    table = (folder / "episodes.csv").read_bytes()
+    videos = {path.name for path in folder.glob("videos/*")}
+    assert len(videos) > 1
+    for path in checkpoints(folder)[kept:]:
+        path.unlink()
+    assert len(rows(run(resume=True, episodes=1))) == 1
+    assert (folder / "episodes-replaced-1.csv").read_bytes() == table
+    assert {path.name for path in folder.glob("videos*/*")} == videos
+    run(resume=True, episodes=3)
+    assert len(list(folder.glob("*.csv"))) == 2
+    shutil.rmtree(folder / "checkpoints")
+    run(resume=True, episodes=1)
+    assert (folder / "episodes-replaced-1.csv").read_bytes() == table
+    assert len((folder / "episodes-replaced-2.csv").read_text().splitlines()) == 1 + 3
+    assert not list(run(force=True).glob("*replaced*"))
 
 
 def flipped(data):
@@ -105,16 +141,33 @@ def test_without_a_whole_checkpoint_the_rows_are_kept(run):
     folder = run(episodes=2)
     checkpoints(folder)[0].write_bytes(b"")
     before = contents(folder)
-    with pytest.warns(UserWarning), pytest.raises(ValueError, match="Every checkpoint"):
+    with pytest.raises(ValueError, match=r"Every checkpoint.*remove them"):
         run(resume=True)
     assert contents(folder) == before
+    checkpoints(folder)[0].unlink()
+    assert len(rows(run(resume=True))) == 2
+
+
+def test_only_resume_takes_an_older_checkpoint_without_being_asked(run):
+    game = {"env": "openspiel:kuhn_poker", "executor": "q-learning"}
+    folder = run(episodes=9, save_freq=12, **game)
+    *_, older, newest = checkpoints(folder)
+    newest.write_bytes(newest.read_bytes()[:-40])
+    for opening in (
+        load_run,
+        lambda path: run("restored", restore=path, episodes=1, **game),
+        lambda path: run("opposed", eval_opponent=path, evaluate=True, episodes=1, **game),
+    ):
+        with pytest.raises(ValueError, match=f"{newest.name} is damaged.* the file {older}"):
+            opening(folder)
+        assert opening(older)
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(run):
     folder = run(episodes=4, save_freq=3)
-    rewrite(checkpoints(folder)[-1], {"version": 3})
+    rewrite(checkpoints(folder)[-1], {"version": 4})
     before = contents(folder)
-    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
+    with pytest.raises(ValueError, match=r"version 4.*Upgrade"):
         run(resume=True)
     assert contents(folder) == before
 
@@ -134,8 +187,9 @@ def test_a_built_in_executor_runs_no_code_from_a_checkpoint(run, tmp_path, form,
     entry = np.array([code]) if form == "arrays" else np.frombuffer(pickle.dumps(code), np.uint8)
     header = {"executor_form": form, "executor_name": saver, "entries": ["executor/pickle"]}
     rewrite(path, header, **{"executor/pickle": entry})
-    with pytest.raises(ValueError, match="checkpoint"):
-        run("b", executor="q-learning", restore=path)
+    for trust in (False, True):
+        with pytest.raises(ValueError, match="checkpoint"):
+            run("b", executor="q-learning", restore=path, trust=trust)
     assert not (tmp_path / "ran").exists()
 
 
@@ -202,17 +256,25 @@ def test_a_policy_executor_that_version_1_pickled_resumes_to_the_rows_it_had(run
     """Its only checkpoint is from half way. Never write this folder again."""
     stored = STORED.with_name("v1_pickled")
     shutil.copytree(stored, tmp_path / "runs/a")
-    assert rows(run(env="openspiel:kuhn_poker", resume=True)) == rows(stored)
+    assert rows(run(env="openspiel:kuhn_poker", resume=True, trust=True)) == rows(stored)
 
 
 @pytest.mark.filterwarnings("ignore:This run began under")
 def test_a_policy_executor_that_version_2_pickled_has_its_policies_and_their_chance(run, tmp_path):
     """Its only checkpoint is from half way. Never write this folder again."""
     stored = STORED.with_name("v2_pickled")
-    env, executor = load_run(stored)
+    env, executor = load_run(stored, trust=True)
     assert type(executor) is mw.PolicyExecutor
     # The policy has had 8 calls, so it bets at once. A new one would pass, and then call the bet.
     loop = mw.make_loop(env, {"player_0": executor, "player_1": Bets()})
     assert [loop.run_episode()["episode_length"] for _ in range(2)] == [2, 3]
     shutil.copytree(stored, tmp_path / "runs/a")
-    assert rows(run(env="openspiel:kuhn_poker", resume=True)) == rows(stored)
+    assert rows(run(env="openspiel:kuhn_poker", resume=True, trust=True)) == rows(stored)
+
+
+@pytest.mark.filterwarnings("ignore:This run began under")
+def test_a_stored_run_of_version_3_resumes_to_the_rows_it_had(run, tmp_path):
+    """Its executor is a nest. Its opponent is attributes, with statistics. Never write it again."""
+    stored = STORED.with_name("v3")
+    shutil.copytree(stored, tmp_path / "runs/a")
+    assert rows(run(resume=True, trust=True)) == rows(stored)

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 
+import marl_wrappers as mw
 from marl_wrappers.experiments import run_experiment
 from tests.experiments.reading import GUESS, PERFECT, checkpoints, column, contents, rows
 
@@ -39,6 +40,22 @@ def test_evaluations_leave_training_as_it_would_be(run, executor):
     evaluated = rows(run("evaluated", eval_every=3, **settings))
     assert len(evaluated) == 20 + 6 * 5
     assert [row for row in evaluated if row["phase"] == "train"] == rows(run(**settings))
+
+
+class Explorer(mw.RandomExecutor):
+    def observe_first(self, timestep, extras):
+        self.start = next(iter(timestep.observation.values())).observation.tobytes().hex()
+
+    def get_metrics(self):
+        return {"start": self.start}
+
+
+@pytest.mark.parametrize("game", ["gymnasium:CartPole-v1", "openspiel:hearts"])
+def test_no_episode_is_played_again_after_an_evaluation_or_a_resume(run, game):
+    settings = {"env": game, "executor": f"{__name__}:Explorer", "eval_every": 2}
+    run(episodes=4, eval_episodes=2, **settings)
+    starts = column(run(episodes=8, resume=True, **settings), "start", str)
+    assert len(set(starts)) == len(starts) == 16
 
 
 def test_stop_at_ends_a_run_once_it_has_learned(tmp_path):
@@ -100,7 +117,7 @@ def test_checkpoints_follow_steps_and_seconds_and_the_oldest_go(run):
 
 def test_names_and_notes_stay_text(run):
     folder = run(episodes=1, executor=PERFECT, executor_args={"note": "=1+1"})
-    run(episodes=2, resume=True)
+    run(episodes=2, executor=PERFECT, resume=True)
     assert column(folder, "note", str) == ["'=1+1"] * 2
 
 

@@ -124,7 +124,7 @@ def test_the_kept_checkpoint_with_renamed_entries_opens():
 
 def test_events_mirror_the_table_before_and_after_a_resume(run):
     run(executor="tests.experiments.games:Reporter", episodes=1, tensorboard=True)
-    folder = run(resume=True, episodes=2)
+    folder = run(resume=True, episodes=2, trust=True)
     assert scalars(folder, "train/-loss") == [(3, 0.25), (6, 0.25)]
     assert scalars(folder, r"train/\ud800") == [(3, 1), (6, 1)]
 

@@ -186,7 +186,7 @@ def plot(
 
 
 def _make_options(env: str, env_args: EnvArgs, wrappers: Wrappers) -> dict[str, Any]:
-    from marl_wrappers.experiments.building import make_options
+    from marl_wrappers.experiments.text_arguments import typed_make_options
 
     arguments = values.keywords(ENV_ARGS, env_args or ())
-    return make_options(env, arguments, values.wrappers(wrappers or ()))
+    return typed_make_options(env, arguments, values.wrappers(wrappers or ()))

@@ -50,6 +50,9 @@ def run(
     run_id: Annotated[str | None, option("This run's folder (named after ENV).", "NAME")] = None,
     resume: Annotated[bool, _switch("Go on with the stored run.", "--resume", "--load")] = False,
     force: Annotated[bool, _switch("Replace the stored run.", "--force")] = False,
+    trust: Annotated[
+        bool, _switch("Run the code that a stored run or checkpoint names.", "--trust")
+    ] = False,
     seed: Seed = None,
     num_runs: Annotated[int | None, _count("Independent runs (1).")] = None,
     num_workers: Annotated[int | None, _count("Processes that share them (0).", least=0)] = None,
@@ -57,7 +60,9 @@ def run(
     checkpoint_secs: Annotated[
         float | None, option("Seconds between checkpoints (300).", "SECONDS")
     ] = None,
-    keep_checkpoints: Annotated[int | None, _count("Checkpoints to keep (5).")] = None,
+    keep_checkpoints: Annotated[
+        int | None, _count("Checkpoints to keep (5). 0 writes none.", least=0)
+    ] = None,
     restore: Annotated[
         Path | None, option("Start from another run's checkpoint or folder.", "PATH")
     ] = None,

@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from typing import Any
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
-_YES_OR_NO = ("yes", "no", "on", "off")
 _NUMBER_WITH_COMMA = re.compile(r"[-+]?\d+(,\d+)+(\.\d+)?")
 _COMMENT = re.compile(r"[^'\"]*#")
 _WRAPPER = re.compile(r"([^=]*?)(?::\s*(\w+\s*=.*)?)?", re.DOTALL)
@@ -33,6 +32,8 @@ def literal(text: str) -> Any:
 
 
 def keywords(flag: str, pairs: Iterable[str]) -> dict[str, Any]:
+    from marl_wrappers.experiments.text_arguments import Quoted  # too slow for --help
+
     read = {}
     for pair in pairs:
         key, equals, text = (part.strip() for part in pair.partition("="))
@@ -42,22 +43,15 @@ def keywords(flag: str, pairs: Iterable[str]) -> dict[str, Any]:
             raise ValueError(f"{flag} takes KEY=VALUE, not {pair!r}.")
         name = key.replace("-", "_")
         if name in read:
-            warnings.warn(f"{flag} has {name} twice, and only {pair} counts.", stacklevel=1)
-        read[name] = literal(text)
-        if advice := _doubt(text, read[name]):
-            warnings.warn(f"{flag} {pair} is read as {read[name]!r}. {advice}", stacklevel=1)
+            raise ValueError(f"{flag} has {name} twice. Keep one.")
+        if _NUMBER_WITH_COMMA.fullmatch(text):
+            raise ValueError(
+                f"{flag} {pair} could be one number or several. Write a number without commas, "
+                "several in brackets, or text in quotes."
+            )
+        value = literal(text)
+        read[name] = Quoted(value) if isinstance(value, str) and value != text else value
     return read
-
-
-def _doubt(text: str, value: Any) -> str | None:
-    """Advice, if the writer may have meant another value than this."""
-    if text.lower() in _YES_OR_NO:
-        return "That is text, which counts as true. Write true or false, or put text in quotes."
-    if _NUMBER_WITH_COMMA.fullmatch(text):
-        return "Write a number without commas, or several in brackets."
-    if value == text and text.startswith(("[", "(", "{")):
-        return "That is text, since it is no Python or JSON literal. Check its brackets and quotes."
-    return None
 
 
 def wrappers(texts: Iterable[str]) -> list[tuple[str, dict[str, Any]]]:

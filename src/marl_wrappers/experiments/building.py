@@ -16,6 +16,8 @@ from marl_wrappers.loops.q_learning import QLearningExecutor
 from marl_wrappers.loops.random import RandomExecutor
 
 BUILT_IN_EXECUTORS: dict[str, Any] = {"random": RandomExecutor, "q-learning": QLearningExecutor}
+_OUR_EXECUTORS = ("RandomExecutor", "QLearningExecutor", "PolicyExecutor")
+_PUBLIC = "marl_wrappers:"
 NamedWrappers = Iterable[tuple[str, Mapping[str, Any] | None]]
 
 
@@ -25,7 +27,7 @@ def make_options(env: str, arguments: Mapping[str, Any], wrappers: NamedWrappers
     _check_keywords(env, recipe.factory, recipe.backend_options, positional=0)
     entries: list[WrapperEntry] = []
     for name, given in wrappers:
-        wrapper = _look_up("wrapper", name, _built_in_wrappers())
+        wrapper = wrapper_named(name)
         _check_keywords(name, wrapper, given or {}, positional=1)
         entries.append((wrapper, given))
     return {**arguments, **({"env_preprocess_wrappers": entries} if entries else {})}
@@ -33,7 +35,7 @@ def make_options(env: str, arguments: Mapping[str, Any], wrappers: NamedWrappers
 
 def make_executor(name: str, arguments: Mapping[str, Any], env: Environment, seed: int) -> Any:
     """Calls the factory, with the environment and the seed if it has a place for them."""
-    factory = _look_up("executor", name, BUILT_IN_EXECUTORS)
+    factory = executor_named(name)
     parameters = inspect.signature(factory).parameters
     keywords = {**({"seed": seed} if "seed" in parameters else {}), **arguments}
     first = next(iter(parameters.values()), None)
@@ -47,6 +49,27 @@ def make_executor(name: str, arguments: Mapping[str, Any], env: Environment, see
     executor = factory(env, **keywords) if takes_env else factory(**keywords)
     complete(executor)  # refuses anything that cannot act
     return executor
+
+
+def executor_named(name: str) -> Callable[..., Any]:
+    return _look_up("executor", name, BUILT_IN_EXECUTORS)
+
+
+def wrapper_named(name: str) -> Callable[..., Any]:
+    return our_wrapper(name) or _look_up("wrapper", name, _built_in_wrappers())
+
+
+def is_our_executor(name: str) -> bool:
+    built_in = plain_name(name) in map(plain_name, BUILT_IN_EXECUTORS)
+    return built_in or name in (_PUBLIC + each for each in _OUR_EXECUTORS)
+
+
+def our_wrapper(name: str) -> type[Environment] | None:
+    """The built-in wrapper of this name, if there is one."""
+    for known, wrapper in _built_in_wrappers().items():
+        if plain_name(name) == plain_name(known) or name == _PUBLIC + known:
+            return wrapper  # type: ignore[no-any-return]
+    return None
 
 
 def _built_in_wrappers() -> dict[str, Any]:

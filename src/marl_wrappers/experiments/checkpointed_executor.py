@@ -1,26 +1,35 @@
 """A run's executor: what it is shown in each phase, and how it is saved."""
 
-import io
-import pickle
-import types
-import warnings
+import contextlib
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from marl_wrappers.core.environment import Environment
-from marl_wrappers.experiments.building import BUILT_IN_EXECUTORS, make_executor
-from marl_wrappers.experiments.checkpoints import Checkpoint
+from marl_wrappers.experiments.building import BUILT_IN_EXECUTORS, is_our_executor, make_executor
+from marl_wrappers.experiments.checkpoints import (
+    ARRAYS,
+    ATTRIBUTES,
+    NEST,
+    PICKLED_EXECUTOR,
+    PICKLED_FORMS,
+    PICKLED_STATE,
+    WHOLE_FORMS,
+    Checkpoint,
+)
+from marl_wrappers.experiments.nested_states import (
+    NotANestError,
+    is_plain_array,
+    nest_from_arrays,
+    nest_to_arrays,
+)
+from marl_wrappers.experiments.pickled_states import pickle_to_arrays, unpickle_from_arrays
+from marl_wrappers.experiments.trust import Trust, code_in_state
 from marl_wrappers.loops.executor import Executor, Phase, complete, for_evaluation
 from marl_wrappers.loops.random import RandomExecutor
-
-_ARRAYS = "arrays"
-_PICKLED_STATE = "pickled state"
-PICKLED_EXECUTOR = "pickled executor"
-_UNSAVED = "what it learns is not kept, and --resume plays those episodes again"
-_RETIRED_MODULES = {f"marl_wrappers.core.{name}" for name in ("gate", "actions", "reading")}
 
 
 class CheckpointedExecutor:
@@ -55,74 +64,85 @@ class CheckpointedExecutor:
     def metrics(self) -> Mapping[Any, Any]:
         return getattr(self._executor, "get_metrics", dict)()
 
-    def export(self, otherwise: str = _UNSAVED) -> tuple[str, dict[str, np.ndarray]] | None:
-        """The form in which the executor is stored and its arrays, or None after a warning."""
+    def export(self) -> tuple[str, dict[str, np.ndarray]]:
+        """The form in which the executor is stored, and its arrays. A pickle is the last resort."""
         state = self._executor.state_dict() if self._has_state else self._executor
         if self._has_state and _is_flat(state):
-            return _ARRAYS, dict(state)
-        pickler = _Pickler(buffer := io.BytesIO())
-        pickler.env = self._env
+            return ARRAYS, dict(state)
+        with contextlib.suppress(NotANestError):
+            if self._has_state:
+                return NEST, nest_to_arrays(state, self._env)
+            if _is_only_attributes(state):
+                return ATTRIBUTES, nest_to_arrays((type(state).__name__, vars(state)), self._env)
         try:
-            pickler.dump(state)
+            arrays = pickle_to_arrays(state, self._env)
         except Exception as error:
-            warnings.warn(
-                f"The executor {self.name} cannot be saved ({error}), so {otherwise}. Give it "
-                "state_dict() and load_state_dict().",
-                stacklevel=1,
-            )
-            return None
-        form = _PICKLED_STATE if self._has_state else PICKLED_EXECUTOR
-        return form, {"pickle": np.frombuffer(buffer.getvalue(), np.uint8)}
-
-    def load(self, checkpoint: Checkpoint, keep_random: bool) -> None:
-        saver = checkpoint.executor_name
-        form = checkpoint.executor_form
-        built_in = bool({saver, self.name} & BUILT_IN_EXECUTORS.keys())
-        if saver != self.name and (built_in or form != _ARRAYS):
             raise ValueError(
-                f"The checkpoint comes from the executor {saver}, not {self.name}. "
-                f"Use --executor {saver}."
-            )
-        if (built_in and form != _ARRAYS) or self._has_state == (form == PICKLED_EXECUTOR):
-            raise ValueError(f"The checkpoint holds {form}, which {self.name} does not load.")
+                f"The executor {self.name} cannot be saved ({error}). Give it a state_dict() of "
+                "arrays and plain values, and load_state_dict(). Or give --keep-checkpoints 0, "
+                "and what it learns is not kept."
+            ) from error
+        return PICKLED_STATE if self._has_state else PICKLED_EXECUTOR, arrays
+
+    def load(self, checkpoint: Checkpoint, source: Path, trust: Trust, keep_random: bool) -> None:
+        form = checkpoint.executor_form
+        trust.check(code_in_state(form, checkpoint.executor), source)
+        self._check_saver(checkpoint.executor_name, form)
         state: Any = checkpoint.executor
-        if form != _ARRAYS:
-            unpickler = _Unpickler(io.BytesIO(state["pickle"].tobytes()))
-            unpickler.env = self._env
-            state = unpickler.load()
-        elif keep_random:
-            own = self._executor.state_dict()
-            state = state | {key: own[key] for key in own if key.startswith("random/")}
-        if self._has_state:
-            self._executor.load_state_dict(state)
-        else:
+        if form in PICKLED_FORMS:
+            state = unpickle_from_arrays(state, self._env)
+        elif form != ARRAYS:
+            state = nest_from_arrays(state, self._env)
+        if form == PICKLED_EXECUTOR:
             self._executor = state
+        elif form == ATTRIBUTES:
+            self._set_attributes(*state)
+        else:
+            if keep_random and isinstance(state, dict):
+                own = self._executor.state_dict()
+                state.update({key: own[key] for key in own if str(key).startswith("random/")})
+            self._executor.load_state_dict(state)
+
+    def _set_attributes(self, class_name: str, attributes: dict[str, Any]) -> None:
+        if class_name != type(self._executor).__name__:
+            raise ValueError(
+                f"The checkpoint holds a {class_name}, but {self.name} has made a "
+                f"{type(self._executor).__name__}. Give the --set that it was learned with."
+            )
+        vars(self._executor).clear()
+        vars(self._executor).update(attributes)
+
+    def _check_saver(self, saver: str, form: str) -> None:
+        built_in = bool({saver, self.name} & BUILT_IN_EXECUTORS.keys())
+        if saver != self.name and (built_in or form != ARRAYS):
+            raise ValueError(
+                f"The checkpoint comes from the executor {saver}, not {self.name}. Use --executor "
+                f"{saver}{'' if is_our_executor(saver) else ', if you trust that code'}."
+            )
+        if (built_in and form != ARRAYS) or self._has_state == (form in WHOLE_FORMS):
+            raise ValueError(
+                f"The checkpoint has the form {form!r}, which {self.name} cannot load."
+            )
 
 
 def _is_flat(state: Any) -> bool:
     return isinstance(state, Mapping) and all(
-        isinstance(key, str) and type(value) is np.ndarray and not value.dtype.hasobject
-        for key, value in state.items()
+        isinstance(key, str) and is_plain_array(value) for key, value in state.items()
     )
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Stores a reference in place of the environment, which executors often hold."""
-
-    env: Environment
-
-    def persistent_id(self, value: Any) -> str | None:
-        return "env" if value is self.env else None
-
-
-class _Unpickler(pickle.Unpickler):
-    env: Environment
-
-    def find_class(self, module: str, name: str) -> Any:
-        # The first release stored a PolicyExecutor with private parts that it no longer needs.
-        if module in _RETIRED_MODULES:
-            return types.SimpleNamespace
-        return super().find_class(module, name)
-
-    def persistent_load(self, reference: Any) -> Environment:
-        return self.env
+def _is_only_attributes(executor: Any) -> bool:
+    """Whether a pickle would hold nothing but the name of its class and `vars(executor)`."""
+    kind = type(executor)
+    # Any other class is pickled with the variables that its methods use.
+    importable = kind.__module__ != "__main__" and kind is getattr(
+        sys.modules.get(kind.__module__), kind.__qualname__, None
+    )
+    hooks = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__")
+    return (
+        importable
+        and hasattr(executor, "__dict__")
+        and all(getattr(kind, name, None) is getattr(object, name, None) for name in hooks)
+        and not any(vars(base).get("__slots__") for base in kind.__mro__)
+        and kind.__new__ is object.__new__  # a dict or a list has items too
+    )

@@ -1,9 +1,9 @@
 """The checkpoint file, and the folder that keeps the newest few.
 
 A checkpoint is an `.npz` without object arrays. `header` is JSON with the version, the counters
-and the names of the other entries, which are `executor/...`, `statistics/...` and `opponent/...`.
-An entry whose name a zip file cannot hold is stored under a number, which the header gives in
-`renamed`.
+and the names of the other entries, which are `executor/...`, `statistics/...`, `opponent/...` and
+`opponent_statistics/...`. An entry whose name a zip file cannot hold is stored under a number,
+which the header gives in `renamed`.
 """
 
 import dataclasses
@@ -20,10 +20,19 @@ from marl_wrappers.core.archives import json_bytes, read_array, write_arrays
 from marl_wrappers.experiments.progress import Progress
 from marl_wrappers.experiments.writing import replacing
 
-VERSION = 2
+VERSION = 3
 CHECKPOINTS = "checkpoints"
 DAMAGED = "damaged"
-_PARTS = ("executor", "statistics", "opponent")
+# The forms in which an executor is stored.
+ARRAYS = "arrays"
+NEST = "nest"
+PICKLED_STATE = "pickled state"
+ATTRIBUTES = "attributes"
+PICKLED_EXECUTOR = "pickled executor"
+PICKLED_FORMS = (PICKLED_STATE, PICKLED_EXECUTOR)
+WHOLE_FORMS = (ATTRIBUTES, PICKLED_EXECUTOR)
+"""Those of an executor without `state_dict`."""
+_PARTS = ("executor", "statistics", "opponent", "opponent_statistics")
 # A zip file cuts a name at NUL, turns a backslash into a slash on Windows, and needs valid UTF-8.
 _ZIP_NAME = re.compile(r"[^\x00\\\ud800-\udfff]{1,10000}")
 
@@ -43,6 +52,8 @@ class Checkpoint:
     opponent_header: dict[str, Any] | None = None
     """The evaluation opponent's `name` and `arguments`, and the `form` of its state."""
     opponent: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    opponent_statistics: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    specs: dict[str, str] | None = None
 
 
 def save(checkpoint: Checkpoint, folder: Path, keep: int) -> None:
@@ -61,6 +72,7 @@ def save(checkpoint: Checkpoint, folder: Path, keep: int) -> None:
         "renamed": renamed,
         "origin": checkpoint.origin,
         "opponent": checkpoint.opponent_header,
+        "specs": checkpoint.specs,
     }
     path = folder / CHECKPOINTS / f"step-{checkpoint.progress.steps:012d}.npz"
     with replacing(path, drafts=folder) as draft:
@@ -100,6 +112,7 @@ def _build(header: dict[str, Any], archive: zipfile.ZipFile) -> Checkpoint:
         executor_form=header["executor_form"],
         origin=header.get("origin"),
         opponent_header=header.get("opponent"),
+        specs=header.get("specs"),
         **parts,
     )
 
@@ -108,16 +121,17 @@ def newest_first(directory: Path) -> list[Path]:
     return sorted(directory.glob(f"step-{'[0-9]' * 12}.npz"), reverse=True)
 
 
-def newest_whole(paths: list[Path]) -> tuple[Path, Checkpoint]:
-    """The first of these that loads. Those before it are reported."""
+def newest_whole(paths: list[Path]) -> tuple[Path, Checkpoint, list[DamagedCheckpointError]]:
+    """The first of these that loads, and what is wrong with those before it."""
+    faults: list[DamagedCheckpointError] = []
     for path in paths:
         try:
-            return path, load(path)
+            return path, load(path), faults
         except DamagedCheckpointError as error:
-            warnings.warn(f"{error} Looking for an older one.", stacklevel=2)
+            faults.append(error)
     raise ValueError(
-        f"Every checkpoint in {paths[0].parent} is damaged. Put a whole copy there, or remove "
-        "them and --resume plays the run again from its start."
+        f"{faults[0]} Every checkpoint in {paths[0].parent} is damaged. Put a whole copy there, "
+        "or remove them and --resume plays the run again from its start."
     )
 
 
@@ -126,15 +140,16 @@ def to_resume_from(folder: Path) -> Checkpoint | None:
     paths = newest_first(folder / CHECKPOINTS)
     if not paths:
         return None
-    path, checkpoint = newest_whole(paths)
-    for damaged in paths[: paths.index(path)]:
+    _, checkpoint, faults = newest_whole(paths)
+    for damaged, fault in zip(paths, faults, strict=False):
+        warnings.warn(f"{fault} The run goes on from an older one.", stacklevel=2)
         (folder / DAMAGED).mkdir(exist_ok=True)
         damaged.replace(folder / DAMAGED / damaged.name)
     return checkpoint
 
 
 def locate(path: Path, taker: str) -> Path:
-    """The file that a path stands for: itself, or the newest whole checkpoint in a folder."""
+    """The file that a path stands for: itself, or the newest checkpoint in a folder."""
     if path.is_file():
         return path
     paths = newest_first(path / CHECKPOINTS) or newest_first(path)
@@ -143,4 +158,7 @@ def locate(path: Path, taker: str) -> Path:
             f"There is no checkpoint at {path}. Give {taker} a checkpoint, or the folder of one "
             "run, which holds its episodes.csv."
         )
-    return newest_whole(paths)[0]
+    whole, _, faults = newest_whole(paths)
+    if faults:
+        raise ValueError(f"{faults[0]} To use an older one, give {taker} the file {whole}.")
+    return whole

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from marl_wrappers.core.errors import whole_number
-from marl_wrappers.experiments.building import NamedWrappers, make_options
+from marl_wrappers.experiments.building import NamedWrappers
+from marl_wrappers.experiments.text_arguments import typed_make_options
 from marl_wrappers.factory import Recipe
 from marl_wrappers.rollouts.sample_batch import SampleBatch
 from marl_wrappers.rollouts.worker import RolloutWorker
@@ -42,7 +43,7 @@ def collect(
     path = Path(output)
     if path.is_dir():
         raise ValueError(f"{path} is a folder. Name a file, such as {path / 'batch.npz'}.")
-    recipe = Recipe.of(env, make_options(env, env_args or {}, wrappers))
+    recipe = Recipe.of(env, typed_make_options(env, env_args or {}, wrappers))
     with RolloutWorker(
         recipe,
         rollout_fragment_length=whole_number("steps", steps),

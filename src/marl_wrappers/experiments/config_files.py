@@ -3,7 +3,6 @@
 import collections
 import json
 import re
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -60,7 +59,7 @@ def read_config(path: Path) -> Any:
         root = loader.get_single_node()
         if root is None:
             raise ValueError("it is empty")
-        _check_nodes(root, path)
+        _check_nodes(root)
         return loader.construct_document(root)
     except RecursionError:
         raise ValueError(f"Cannot read {path}: it is nested too deeply.") from None
@@ -78,29 +77,29 @@ def read_config(path: Path) -> Any:
         raise ValueError(f"Cannot read {path}: {error}") from None
 
 
-def _check_nodes(root: yaml.Node, path: Path) -> None:
+def _check_nodes(root: yaml.Node) -> None:
     """Walks the document as its aliases spell it out, before anything is built from it."""
-    waiting = [(root, False)]
+    # With each node, its depth in the outermost list. The values of lessons are at depth 1.
+    waiting = [(root, 0)]
     size = 0
     while waiting:
-        node, in_list = waiting.pop()
+        node, depth = waiting.pop()
         size += len(node.value)
         if size > 2 * MAX_BYTES:
             raise ValueError("it is too large once its aliases are spelled out. Use fewer.")
         if isinstance(node, yaml.MappingNode):
             _check_unique(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
             for key, value in node.value:
-                if _is_old_boolean(key) and not in_list:  # the name of an argument
+                if _is_old_boolean(key):  # the name of an argument
                     key.tag = f"{_TAG}str"
-                waiting += [(key, in_list), (value, in_list)]
+                waiting += [(each, depth and depth + 1) for each in (key, value)]
         elif isinstance(node, yaml.SequenceNode):
-            waiting.extend((item, True) for item in node.value)
-        elif _is_old_boolean(node) and in_list:  # an argument's value, which could be text
-            warnings.warn(
-                f"In {path} at line {node.start_mark.line + 1}, {node.value} is read as a "
-                "boolean. Write true or false, or put text in quotes.",
-                stacklevel=1,
-            )
+            waiting.extend((item, depth + 1) for item in node.value)
+        elif _is_old_boolean(node) and depth == 1:  # the type of its parameter will decide
+            node.tag = f"{_TAG}str"
+        elif _is_old_boolean(node) and depth:
+            problem = f"{node.value} could be text or a boolean"
+            raise _refusal(node, f"{problem}. Write true or false, or put text in quotes")
 
 
 def _is_old_boolean(node: yaml.Node) -> bool:

@@ -5,18 +5,21 @@ import contextlib
 import csv
 import itertools
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
 from marl_wrappers.experiments.progress import Progress
-from marl_wrappers.experiments.writing import replacing
+from marl_wrappers.experiments.writing import place_aside, replacing
 
 EPISODES = "episodes.csv"
 _PHASES = ("heatup", "train", "eval")
 _REQUIRED = {"phase", "episodes", "steps"}
+_COUNTS = ("episodes", "steps", "episode_length")
 _MAX_TITLE_LINES = 100
 _DECIMAL = re.compile(r"[-+]?\d+(?P<mark>[.,])\d+([eE][-+]?\d+)?")
+_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 def read_rows(path: Path) -> Iterator[dict[str, str]]:
@@ -27,12 +30,22 @@ def read_rows(path: Path) -> Iterator[dict[str, str]]:
 
 
 def read_resaved_rows(path: Path) -> Iterator[dict[str, str]]:
-    """Also takes a spreadsheet's semicolons, tabs and decimal commas, and a title above."""
+    """Also takes a spreadsheet's semicolons or tabs, and a title above."""
     with _opened(path, "as UTF-8 text, with nothing below the episodes") as file:
         delimiter, lines_above = _find_header(file)
         file.seek(0)
-        for row in _rows(file, delimiter, lines_above):
-            yield row if delimiter == "," else _with_decimal_points(row)
+        yield from _rows(file, delimiter, lines_above)
+
+
+def decimal_mark(path: Path) -> str | None:
+    """The one that a table's numbers show, or None if they show neither or both."""
+    cells = (cell.strip() for row in read_resaved_rows(path) for cell in row.values())
+    with _opened(path, "as UTF-8 text") as file:
+        if _find_header(file)[0] == ",":
+            return "."
+    decimals = (_DECIMAL.fullmatch(cell) for cell in cells if not _MAYBE_THOUSANDS.fullmatch(cell))
+    marks = {match["mark"] for match in decimals if match}
+    return marks.pop() if len(marks) == 1 else None
 
 
 @contextlib.contextmanager
@@ -87,19 +100,18 @@ def _header(names: list[str]) -> list[str]:
     return names
 
 
-def _with_decimal_points(row: dict[str, str]) -> dict[str, str]:
-    """In a row that has decimal points already, a comma may mark thousands, so it stays."""
-    marks = {name: _DECIMAL.fullmatch(cell.strip()) for name, cell in row.items()}
-    if any(match and match["mark"] == "." for match in marks.values()):
-        return row
-    return {name: cell.replace(",", ".") if marks[name] else cell for name, cell in row.items()}
-
-
-def number_in(row: dict[str, str], column: str, path: Path) -> float:
+def number_in(row: dict[str, str], column: str, path: Path, mark: str | None = ".") -> float:
+    """`mark` is the table's decimal mark, if that is known."""
+    cell = row[column].strip()
+    is_count = column in _COUNTS
+    if _MAYBE_THOUSANDS.fullmatch(cell) and (is_count or mark is None or mark not in cell):
+        raise ValueError(
+            f"In {path}, {column} is {cell!r} in episode {row['episodes']}, where {cell[-4]!r} may "
+            "mark thousands. Save the table with a decimal point and no other marks."
+        )
     with contextlib.suppress(ValueError):
-        number = float(row[column])
-        # A count with a fraction, such as 1.234, has a mark for thousands.
-        if column not in _REQUIRED or number.is_integer():
+        number = float(cell if mark == "." else cell.replace(",", "."))
+        if not is_count or number.is_integer():
             return number
     raise ValueError(
         f"In {path}, {column} is {row[column]!r} in episode {row['episodes']}. Write numbers "
@@ -108,16 +120,20 @@ def number_in(row: dict[str, str], column: str, path: Path) -> float:
 
 
 def cut_back(path: Path, progress: Progress) -> None:
-    """Keeps the rows that a checkpoint has seen. If they are not all there, nothing changes."""
+    """Leaves the rows that a checkpoint has seen. If they are not all there, nothing changes.
+
+    A table that has later rows too is kept under another name.
+    """
     if not progress.rows:
-        path.unlink(missing_ok=True)
+        if path.exists():
+            path.rename(place_aside(path))
         return
-    rows = itertools.islice(read_rows(path) if path.exists() else (), progress.rows)
+    rows = read_rows(path) if path.exists() else iter(())
     with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         kept = 0
         steps = 0.0
-        for row in rows:
+        for row in itertools.islice(rows, progress.rows):
             if not kept:
                 writer.writerow(row.keys())
             writer.writerow(row.values())
@@ -132,3 +148,12 @@ def cut_back(path: Path, progress: Progress) -> None:
                 f"{progress.steps}, but rows were removed, added or sorted. Put the file back, or "
                 f"start another run with --restore {path.parent}."
             )
+        if _has_more(rows):
+            shutil.copyfile(path, place_aside(path))
+
+
+def _has_more(rows: Iterator[dict[str, str]]) -> bool:
+    try:
+        return next(rows, None) is not None
+    except ValueError:  # a line that is no row, such as the user's own sums
+        return True

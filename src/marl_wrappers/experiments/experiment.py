@@ -10,11 +10,12 @@ from typing import Any, Unpack
 from marl_wrappers.core.errors import suggest
 from marl_wrappers.experiments import checkpoints, folder
 from marl_wrappers.experiments.interrupts import stop_requests
-from marl_wrappers.experiments.opponent import names_a_run
 from marl_wrappers.experiments.progress import RunSummary
 from marl_wrappers.experiments.run import Run
 from marl_wrappers.experiments.scheduled_environment import ScheduledArgumentsError, globals_kept
-from marl_wrappers.experiments.settings import GivenSettings, Settings
+from marl_wrappers.experiments.settings import GivenSettings, Settings, names_a_run
+from marl_wrappers.experiments.text_arguments import typed_settings
+from marl_wrappers.experiments.trust import Code, Trust, code_in_checkpoint, code_in_settings
 from marl_wrappers.experiments.videos import require_video
 from marl_wrappers.experiments.workers import play_in_workers
 from marl_wrappers.loops.tensorboard import require_tensorboard
@@ -27,6 +28,7 @@ def run_experiment(
     run_id: str | None = None,
     resume: bool = False,
     force: bool = False,
+    trust: bool = False,
     on_progress: Callable[[list[RunSummary]], object] | None = None,
     **settings: Unpack[GivenSettings],
 ) -> list[RunSummary]:
@@ -38,6 +40,8 @@ def run_experiment(
         run_id: The name of this experiment's folder. By default it is made from `env`.
         resume: Goes on with a stored run. Settings that are left out keep their stored values.
         force: Replaces a stored run.
+        trust: Lets `resume`, `restore` and `eval_opponent` import, call and unpickle what only
+            their files name. It is never stored.
         on_progress: A function that gets the summaries of all runs that have begun. It is called a
             few times a second, and when a run ends.
         **settings: The flags of the command, with underscores, such as `episodes=100` or
@@ -59,25 +63,35 @@ def run_experiment(
     home = folder.folder_for(Path(output_dir), name)
     record = folder.read_record(home)
     given = {key: value for key, value in settings.items() if value is not None}
-    chosen = _settle(home, record, {"env": env, **given}, resume, force)
+    given["env"] = env
+    stored = None
+    if record and resume:
+        stored = Settings.checked(record["settings"], str(home / folder.SETTINGS))
+    chosen = _settle(home, record, stored, given, resume, force)
+    trusted = Trust(trust, frozenset(code_in_settings(chosen, given)))
+    folders = folder.run_folders(home, chosen.num_runs)
+    if stored:
+        trusted.check([*code_in_settings(chosen), *_code_to_resume(folders)], home, resuming=True)
+    chosen = typed_settings(chosen, given)  # which imports what the settings name
+    if stored:
+        chosen.check_resumes(stored)
     if chosen.tensorboard:
         require_tensorboard()
     if chosen.dump_gifs or chosen.dump_mp4:
         require_video(chosen.dump_mp4)
-    folders = folder.run_folders(home, chosen.num_runs)
     with (
         _naming_config_files(given),
         globals_kept(),
-        contextlib.closing(Run(chosen, 0, folders[0])) as first,
+        contextlib.closing(Run(chosen, 0, folders[0], trusted)) as first,
     ):
-        first.try_out(resuming=resume)
+        first.try_out(resuming=stored is not None)
         with stop_requests() as should_stop, folder.locked(home):
             if folder.read_record(home) != record:
                 raise ValueError(f"Another process has just written {home}. Try again.")
             if force and record:
                 folder.clear(home, record["settings"]["num_runs"])
             folder.write_record(home, chosen, record if resume else None)
-            summaries = _play(chosen, folders, first, on_progress, should_stop)
+            summaries = _play(chosen, trusted, folders, first, on_progress, should_stop)
     if should_stop():
         raise KeyboardInterrupt
     return summaries
@@ -96,7 +110,12 @@ def _naming_config_files(given: dict[str, Any]) -> Iterator[None]:
 
 
 def _settle(
-    home: Path, record: dict[str, Any] | None, given: dict[str, Any], resume: bool, force: bool
+    home: Path,
+    record: dict[str, Any] | None,
+    stored: Settings | None,
+    given: dict[str, Any],
+    resume: bool,
+    force: bool,
 ) -> Settings:
     if resume and force:
         raise ValueError("--resume keeps a run and --force replaces it. Choose one.")
@@ -109,8 +128,8 @@ def _settle(
     opponent: Any = given.get("eval_opponent")
     if is_run := names_a_run(opponent):
         given = given | {"eval_opponent": str(Path(opponent).resolve())}
-    if record and resume:
-        return Settings.checked(record["settings"], str(home / folder.SETTINGS)).resumed(given)
+    if stored:
+        return stored.resumed(given)
     if record and not force:
         raise ValueError(
             f"The run {home} exists already. Go on with --resume, replace it with --force, or "
@@ -119,9 +138,19 @@ def _settle(
     if "restore" in given:
         given = given | {"restore": _checkpoint_outside(home, given["restore"], "--restore")}
     if is_run:
-        taker = "--eval-opponent random, module:factory,"
-        given = given | {"eval_opponent": _checkpoint_outside(home, opponent, taker)}
+        if not Path(opponent).exists():
+            raise ValueError(
+                f"There is no checkpoint at {opponent}. Give --eval-opponent random, "
+                "module:factory, a checkpoint, or the folder of one run."
+            )
+        given = given | {"eval_opponent": _checkpoint_outside(home, opponent, "--eval-opponent")}
     return Settings.new(given)
+
+
+def _code_to_resume(folders: list[Path]) -> Iterator[Code]:
+    """So that one error lists it all before anything is written. Each run checks its own again."""
+    if paths := checkpoints.newest_first(folders[0] / checkpoints.CHECKPOINTS):
+        yield from code_in_checkpoint(checkpoints.newest_whole(paths)[1])
 
 
 def _checkpoint_outside(home: Path, path: str | os.PathLike[str], taker: str) -> str:
@@ -133,6 +162,7 @@ def _checkpoint_outside(home: Path, path: str | os.PathLike[str], taker: str) ->
 
 def _play(
     settings: Settings,
+    trust: Trust,
     folders: list[Path],
     first: Run,
     on_progress: Callable[[list[RunSummary]], object] | None,
@@ -147,10 +177,10 @@ def _play(
 
     if min(settings.num_workers, settings.num_runs) > 1:
         first.close()
-        play_in_workers(settings, folders, report, should_stop)
+        play_in_workers(settings, trust, folders, report, should_stop)
     else:
         for index, path in enumerate(folders):
-            with contextlib.closing(Run(settings, index, path) if index else first) as run:
+            with contextlib.closing(Run(settings, index, path, trust) if index else first) as run:
                 run.play(report, should_stop)
             if should_stop():
                 break

@@ -18,9 +18,9 @@ from marl_wrappers.experiments.episodes_file import EPISODES
 from marl_wrappers.experiments.events import TENSORBOARD
 from marl_wrappers.experiments.settings import Settings
 from marl_wrappers.experiments.videos import VIDEOS
-from marl_wrappers.experiments.writing import replacing
+from marl_wrappers.experiments.writing import REPLACED, replacing
 
-VERSION = 2
+VERSION = 3
 SETTINGS = "settings.json"
 _FORMAT = "marl-wrappers run"
 _LOCK = ".lock"
@@ -116,7 +116,10 @@ def clear(folder: Path, num_runs: int) -> None:
         for name in (CHECKPOINTS, DAMAGED, VIDEOS, TENSORBOARD):
             if (run / name).exists():
                 shutil.rmtree(run / name)
-        (run / EPISODES).unlink(missing_ok=True)
+        for videos in run.glob(f"{VIDEOS}{REPLACED}[0-9]*/"):
+            shutil.rmtree(videos)
+        for table in (run / EPISODES, *run.glob(f"episodes{REPLACED}[0-9]*.csv")):
+            table.unlink(missing_ok=True)
         if run != folder:
             (run / _LOCK).unlink(missing_ok=True)
             with contextlib.suppress(OSError):

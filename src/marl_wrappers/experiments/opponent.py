@@ -1,32 +1,31 @@
 """The fixed opponent of a run's evaluations."""
 
+import contextlib
 import dataclasses
-import os
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from marl_wrappers.core.environment import Environment
-from marl_wrappers.core.errors import is_import_name
 from marl_wrappers.experiments import checkpoints
+from marl_wrappers.experiments.building import our_wrapper
 from marl_wrappers.experiments.checkpointed_executor import CheckpointedExecutor
 from marl_wrappers.experiments.checkpoints import Checkpoint
-from marl_wrappers.experiments.origin import earlier_settings, warn_of_differences
-from marl_wrappers.experiments.settings import Settings
+from marl_wrappers.experiments.origin import check_fit, earlier_settings, wrapper_meanings
+from marl_wrappers.experiments.settings import Settings, names_a_run
+from marl_wrappers.experiments.trust import Trust, code_in_executor, code_in_state
 from marl_wrappers.loops.executor import Executor
 from marl_wrappers.loops.labels import labels_of
 from marl_wrappers.loops.loop import Observer, make_loop, raw_returns_of
+from marl_wrappers.wrappers.base import RewardWrapper
+from marl_wrappers.wrappers.episodes import TimeLimit, ValidateSpecs
+from marl_wrappers.wrappers.standardize import standardized_apart
 
 SEAT = "seat"
-_UNSAVED = "--resume makes this opponent anew"
-
-
-def names_a_run(opponent: Any) -> bool:
-    """Whether `eval_opponent` is a path, and neither `random` nor `module:factory`."""
-    if isinstance(opponent, str):
-        return opponent != "random" and not is_import_name(opponent)
-    return isinstance(opponent, os.PathLike)
+_UNSEEN_WRAPPERS = (RewardWrapper, TimeLimit, ValidateSpecs)
+"""These change neither what an agent observes nor what its actions mean."""
 
 
 class Opponent:
@@ -37,46 +36,67 @@ class Opponent:
     """
 
     def __init__(
-        self, settings: Settings, env: Environment, seed: int, saved: Checkpoint | None
+        self,
+        settings: Settings,
+        env: Environment,
+        seed: int,
+        saved: Checkpoint | None,
+        trust: Trust,
     ) -> None:
         if len(env.possible_agents) < 2:
             raise ValueError(f"{env} has one agent, so it has no seat for an --eval-opponent.")
         self._settings = settings
         self._env = env
         self._labels = labels_of(env.possible_agents)
-        self._source: Checkpoint | None = None
+        self._statistics: dict[str, np.ndarray] = {}
         name = str(settings.eval_opponent)
+        source = Path(name)
         arguments = {}
         state = None
+        resuming = saved is not None and saved.opponent_header is not None
         if saved and (header := saved.opponent_header):
+            self._statistics = saved.opponent_statistics
+            if names_a_run(name) and not self._statistics and _of_observations(saved.statistics):
+                self._take_statistics(_source_of_version_2(source), source)
             name = header["name"]
             arguments = _with_arguments(settings, header["arguments"]).executor_args
             state = dataclasses.replace(
                 saved, executor_name=name, executor_form=header["form"], executor=saved.opponent
             )
         elif names_a_run(name):
-            self._source = state = checkpoints.load(Path(name))
-            earlier = earlier_settings(settings, state, Path(name))
+            state = checkpoints.load(source)
+            earlier = self._take_statistics(state, source)
             name = state.executor_name
             arguments = earlier.executor_args if earlier else {}
+        pickled = code_in_state(state.executor_form, state.executor) if state else ()
+        trust.check([*code_in_executor(name, arguments), *pickled], f"the opponent {source}")
         stored = settings.model_copy(update={"executor_args": arguments}).model_dump()
         self._arguments = stored["executor_args"]
         self._executor = CheckpointedExecutor(name, arguments, env, seed)
         if state:
-            self._executor.load(state, keep_random=state is self._source)
+            self._executor.load(state, source, trust, keep_random=not resuming)
 
-    def warn_of_misfit(self) -> None:
-        """Of a run that learned in another environment than the one in which it is to play."""
-        if self._source is None:
-            return
-        path = Path(str(self._settings.eval_opponent))
-        warn_of_differences(_with_arguments(self._settings, {}), self._source, path)
-        if any("/observation." in key for key in self._source.statistics):
-            warnings.warn(
-                f"The opponent {path} learned under running statistics of its own, but here it "
-                "sees observations as this run's statistics scale them.",
-                stacklevel=1,
+    def _take_statistics(self, checkpoint: Checkpoint, path: Path) -> Settings | None:
+        """Makes sure that the opponent observes as it did in its run, whose settings it returns."""
+        earlier = earlier_settings(self._settings, checkpoint, path)
+        if earlier and _seen_wrappers(earlier) != _seen_wrappers(self._settings):
+            raise ValueError(
+                f"The opponent {path} learned under the wrappers {_seen_wrappers(earlier)}, and "
+                f"would play under {_seen_wrappers(self._settings)}. Give the same --wrapper."
             )
+        self._statistics = _of_observations(checkpoint.statistics)
+        if any(key.split("/")[2] == "state" for key in self._statistics):
+            raise ValueError(
+                f"The opponent {path} has running statistics of the global state, but one state "
+                "serves both players. Train both without include_state."
+            )
+        with self._own_scaling(()):  # refuses statistics that do not fit
+            return earlier
+
+    def _own_scaling(self, agents: Iterable[Any]) -> contextlib.AbstractContextManager[None]:
+        if not self._statistics:
+            return contextlib.nullcontext()
+        return standardized_apart(self._env, set(agents), self._env.state_dict() | self._statistics)
 
     def play(self, executor: Executor, seat: int, observers: Iterable[Observer]) -> dict[str, Any]:
         """One episode in all seats but one. The means in its result are those of that seat."""
@@ -84,7 +104,8 @@ class Opponent:
         players = dict.fromkeys(agents, self._executor.for_episode("eval", seed=0))
         players[agents[seat]] = executor
         loop = make_loop(self._env, players, observers=observers)
-        result = loop.run_episode()
+        with self._own_scaling(players.keys() - {agents[seat]}):
+            result = loop.run_episode()
         label = self._labels[agents[seat]]
         return result | {
             "mean_episode_return": result[f"return/{label}"],
@@ -93,11 +114,46 @@ class Opponent:
         }
 
     def added_to(self, checkpoint: Checkpoint) -> Checkpoint:
-        if (exported := self._executor.export(_UNSAVED)) is None:
-            return checkpoint
-        form, arrays = exported
+        form, arrays = self._executor.export()
         header = {"name": self._executor.name, "arguments": self._arguments, "form": form}
-        return dataclasses.replace(checkpoint, opponent_header=header, opponent=arrays)
+        return dataclasses.replace(
+            checkpoint,
+            opponent_header=header,
+            opponent=arrays,
+            opponent_statistics=self._statistics,
+        )
+
+
+def check_opponent_fits(settings: Settings, env: Environment, trust: Trust) -> None:
+    if names_a_run(settings.eval_opponent):
+        path = Path(str(settings.eval_opponent))
+        check_fit(settings, env, checkpoints.load(path), path, trust)
+
+
+def _of_observations(statistics: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {
+        key: value
+        for key, value in statistics.items()
+        if key.partition("/")[2].startswith("observation.")
+    }
+
+
+def _seen_wrappers(settings: Settings) -> list[tuple[str, dict[str, Any]]]:
+    return [
+        (name, arguments)
+        for name, arguments in wrapper_meanings(settings)
+        if not issubclass(our_wrapper(name) or object, _UNSEEN_WRAPPERS)
+    ]
+
+
+def _source_of_version_2(path: Path) -> Checkpoint:
+    """A checkpoint of version 2 has its opponent, but not the opponent's statistics."""
+    if not path.is_file():
+        raise ValueError(
+            f"This run did not store the running statistics of its opponent, and {path} is gone. "
+            "Put that file back, or start another run from this one with --restore."
+        )
+    return checkpoints.load(path)
 
 
 def _with_arguments(settings: Settings, arguments: dict[str, Any]) -> Settings:

@@ -1,5 +1,6 @@
 """Learning curves, with the spread across an experiment's runs."""
 
+import itertools
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,12 +9,22 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from marl_wrappers.core.errors import require, suggest, whole_number
-from marl_wrappers.experiments.episodes_file import EPISODES, number_in, read_resaved_rows
+from marl_wrappers.experiments.episodes_file import (
+    EPISODES,
+    decimal_mark,
+    number_in,
+    read_resaved_rows,
+)
+from marl_wrappers.experiments.opponent import SEAT
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
 _MAX_POINTS = 1000
+_MEANS = ("mean_raw_return", "mean_episode_return")
+_ROUNDING = 1e-6
 _STYLES = {"train": "-", "eval": "--"}
 Curve = tuple[np.ndarray, np.ndarray]
 
@@ -28,7 +39,8 @@ def plot_runs(
     """Draws learning curves: a metric against the number of steps.
 
     Each experiment gets a line for the mean of its runs, with a band of one standard deviation on
-    each side. Training, including the heatup, is a solid line. Evaluation is a dashed line.
+    each side. Training, including the heatup, is a solid line. Evaluation is a dashed line. If the
+    mean return is the same in every episode, as in a zero-sum game, each agent gets such lines.
 
     Args:
         runs: Folders of experiments or of single runs, or `episodes.csv` files.
@@ -45,20 +57,20 @@ def plot_runs(
     axes = figure.add_subplot()
     lines = []
     labels = []
-    for number, run in enumerate([runs] if isinstance(runs, str | os.PathLike) else runs):
-        read = [_curves(path, metric, smooth) for path in _files(Path(run))]
-        if not any(read):
-            raise ValueError(f"{run} has no episode with a number for {metric!r} yet.")
-        for phase, style in _STYLES.items():
-            if curves := [each[phase] for each in read if phase in each]:
-                steps, mean, spread = _across(curves)
-                marker = "o" if len(steps) == 1 else ""
-                color = f"C{number}"
-                lines += axes.plot(steps, mean, style, marker=marker, color=color)
-                labels.append(f"{run}, {phase}")
-                if len(curves) > 1:
-                    axes.fill_between(steps, mean - spread, mean + spread, color=color, alpha=0.2)
-                    labels[-1] += f", {len(curves)} runs"
+    colors = (f"C{number}" for number in itertools.count())
+    for run in [runs] if isinstance(runs, str | os.PathLike) else runs:
+        paths = _files(Path(run))
+        for column in _agents_of_a_constant_sum(paths, metric) or [metric]:
+            read = [_curves(path, column, smooth) for path in paths]
+            if not any(read):
+                raise ValueError(f"{run} has no episode with a number for {column!r} yet.")
+            color = next(colors)
+            name = str(run) if column == metric else f"{run}, {column}"
+            for phase, style in _STYLES.items():
+                if curves := [each[phase] for each in read if phase in each]:
+                    lines.append(_draw(axes, curves, style, color))
+                    several = f", {len(curves)} runs" if len(curves) > 1 else ""
+                    labels.append(f"{name}, {phase}{several}")
     axes.set_xlabel("steps")
     for text in (axes.set_ylabel(metric), *axes.legend(lines, labels).get_texts()):
         text.set_parse_math(False)  # a dollar sign in a name is no formula
@@ -66,6 +78,37 @@ def plot_runs(
         Path(output).parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(output, format=Path(output).suffix[1:] or "png")
     return figure
+
+
+def _draw(axes: "Axes", curves: list[Curve], style: str, color: str) -> "Line2D":
+    steps, mean, spread = _across(curves)
+    (line,) = axes.plot(steps, mean, style, marker="o" if len(steps) == 1 else "", color=color)
+    if len(curves) > 1:
+        axes.fill_between(steps, mean - spread, mean + spread, color=color, alpha=0.2)
+    return line
+
+
+def _agents_of_a_constant_sum(paths: list[Path], metric: str) -> list[str]:
+    """The agents' own columns, if their returns differ and their mean never changes."""
+    if metric not in _MEANS:
+        return []
+    first_mean = None
+    agents = []
+    for path in paths:
+        mark = decimal_mark(path)
+        for row in read_resaved_rows(path):
+            if row.get(SEAT, "").strip():  # against an opponent, the metric is one agent's
+                return []
+            own = [name for name in row if name.startswith("return/") and row[name].strip()]
+            if len(own) < 2 or not row.get(metric, "").strip():
+                continue
+            mean, *returns = (number_in(row, name, path, mark) for name in (metric, *own))
+            first_mean = mean if first_mean is None else first_mean
+            if abs(mean - first_mean) > _ROUNDING * max(map(abs, returns)):
+                return []
+            if len(set(returns)) > 1:
+                agents = own
+    return agents
 
 
 def _files(run: Path) -> list[Path]:
@@ -78,14 +121,15 @@ def _files(run: Path) -> list[Path]:
 
 def _curves(path: Path, metric: str, smooth: int) -> dict[str, Curve]:
     points: dict[str, list[tuple[float, float]]] = {}
+    mark = decimal_mark(path)
     for row in read_resaved_rows(path):
         column = metric if metric in row else f"'{metric}"  # as a spreadsheet gets it
         if column not in row:
             hint = suggest(metric, row) or f" It has {list(row)[:20]}."
             raise ValueError(f"{path} has no column {metric!r}.{hint}")
-        if row[column].strip() and np.isfinite(value := number_in(row, column, path)):
+        if row[column].strip() and np.isfinite(value := number_in(row, column, path, mark)):
             phase = "eval" if row["phase"] == "eval" else "train"
-            points.setdefault(phase, []).append((number_in(row, "steps", path), value))
+            points.setdefault(phase, []).append((number_in(row, "steps", path, mark), value))
     return {phase: _smoothed(np.array(each), smooth) for phase, each in points.items()}
 
 

@@ -64,6 +64,8 @@ class Progress(BaseModel):
     evaluation_returns: list[float] = []
     best_return: float | None = None
     lesson: Lesson = Lesson()
+    zero_sum_episodes: int | None = 0
+    """How many episodes had returns that cancelled out. None once those of one did not."""
     seats: int = Field(default=1, exclude=True)
     """How many the executor takes in turn against an opponent. It follows from the settings."""
 
@@ -115,7 +117,9 @@ class Progress(BaseModel):
             return "unfinished"
         returns = self.evaluation_returns
         goal = settings.stop_at
-        if goal is not None and len(returns) == self._window(settings) and fmean(returns) >= goal:
+        in_doubt = self.zero_sum_episodes and settings.eval_opponent is None
+        measured = len(returns) == self._window(settings) and not in_doubt
+        if goal is not None and measured and fmean(returns) >= goal:
             return "reached stop-at"
         return "finished" if self.share_done(settings) == 1 else "unfinished"
 

@@ -20,15 +20,18 @@ from marl_wrappers.experiments.episodes_file import EPISODES, cut_back, read_row
 from marl_wrappers.experiments.events import EventLog
 from marl_wrappers.experiments.folder import locked
 from marl_wrappers.experiments.no_effect import warn_of_no_effect
-from marl_wrappers.experiments.opponent import SEAT, Opponent
-from marl_wrappers.experiments.origin import origin_of, warn_of_differences
+from marl_wrappers.experiments.opponent import SEAT, Opponent, check_opponent_fits
+from marl_wrappers.experiments.origin import check_fit, origin_of, refuse_overruled_arguments
 from marl_wrappers.experiments.progress import Progress, RunSummary
 from marl_wrappers.experiments.scheduled_environment import ScheduledEnvironment, seed_globals
 from marl_wrappers.experiments.settings import Settings
-from marl_wrappers.experiments.videos import Recorder, remove_later_videos
+from marl_wrappers.experiments.trust import Trust
+from marl_wrappers.experiments.videos import Recorder, set_later_videos_aside
 from marl_wrappers.experiments.writing import writing
+from marl_wrappers.experiments.zero_sum import refuse_declared_constant_sum, watch_for_zero_sum
 from marl_wrappers.loops.loggers import CSVLogger, RowFormat
-from marl_wrappers.loops.loop import make_loop
+from marl_wrappers.loops.loop import make_loop, raw_returns_of
+from marl_wrappers.loops.specs import specs_as_text
 
 Reporter = Callable[[RunSummary], None]
 # Stored runs depend on these numbers.
@@ -39,8 +42,9 @@ _REPORT_SECONDS = 0.1
 class Run:
     """Builds the environment and the executor. Nothing is written before `play`."""
 
-    def __init__(self, settings: Settings, index: int, folder: Path) -> None:
+    def __init__(self, settings: Settings, index: int, folder: Path, trust: Trust) -> None:
         self._settings = settings
+        self._trust = trust
         self._folder = folder
         self._seed = derive_seed(settings.seed, index)
         self._scheduled = ScheduledEnvironment(settings, derive_seed(self._seed, _ENVIRONMENT))
@@ -63,19 +67,26 @@ class Run:
 
     def try_out(self, resuming: bool) -> None:
         """Raises and warns now, once for all runs and before anything is written."""
+        settings = self._settings
+        env = self._scheduled.env
+        refuse_declared_constant_sum(settings, env)
         self._scheduled.try_out()
-        warn_of_no_effect(self._settings, self._scheduled.env)
-        if self._settings.eval_opponent is not None and not resuming:
-            self._make_opponent(None).warn_of_misfit()
-        if self._settings.restore and not resuming:
-            path = Path(str(self._settings.restore))
+        warn_of_no_effect(settings)
+        if settings.eval_opponent is not None and not resuming:
+            check_opponent_fits(settings, env, self._trust)
+            self._opponent = self._make_opponent(None)
+        if settings.restore and not resuming:
+            path = Path(settings.restore)
             checkpoint = checkpoints.load(path)
-            warn_of_differences(self._settings, checkpoint, path)
-            self._restore(checkpoint)
+            check_fit(settings, env, checkpoint, path, self._trust)
+            refuse_overruled_arguments(settings, checkpoint, path)
+            self._restore(checkpoint, path)
+        if settings.keep_checkpoints:
+            self._checkpoint()  # refuses an executor that cannot be saved
 
     def as_saved(self, checkpoint: checkpoints.Checkpoint) -> tuple[Environment, Any]:
         """The environment and the executor as they were at a checkpoint of this run."""
-        self._load(checkpoint, keep_random=False)
+        self._load(checkpoint, self._folder, keep_random=False)
         self._scheduled.move_to(checkpoint.progress.lesson.number, checkpoint.progress.steps)
         return self._scheduled.env, self._executor.executor
 
@@ -139,7 +150,9 @@ class Run:
             if self._opponent and phase == "eval":
                 result = self._opponent.play(executor, progress.next_seat(), recorders)
             else:
-                result = make_loop(self._scheduled.env, executor, observers=recorders).run_episode()
+                loop = make_loop(self._scheduled.env, executor, observers=recorders)
+                result = loop.run_episode()
+                watch_for_zero_sum(settings, progress, raw_returns_of(loop).values())
                 result |= {SEAT: ""} if self._opponent else {}
             episode_return = result["mean_raw_return"]
             if recorders and progress.is_best(episode_return):
@@ -149,7 +162,9 @@ class Run:
         self._log({"phase": phase, **result})
         if settings.curriculum and phase == "train":
             share = progress.share_done(settings) or 0
-            progress.lesson = settings.curriculum.after_episode(lesson, episode_return, share)
+            following = settings.curriculum.after_episode(lesson, episode_return, share)
+            if not progress.zero_sum_episodes or settings.curriculum.measure == "progress":
+                progress.lesson = following
 
     def _log(self, row: dict[str, Any]) -> None:
         progress = self._progress
@@ -166,54 +181,60 @@ class Run:
             self._events.write(cells)
 
     def _save(self) -> None:
-        progress = self._progress
-        if self._saved_rows == progress.rows:
+        rows = self._progress.rows
+        keep = self._settings.keep_checkpoints
+        if self._saved_rows == rows or not keep:
             return
-        if (exported := self._executor.export()) is None:
-            return
-        if progress.rows:
+        if rows:
             sync(self._folder / EPISODES)  # a checkpoint must never be ahead of the rows
-        statistics = self._scheduled.env.state_dict()
+        checkpoints.save(self._checkpoint(), self._folder, keep)
+        self._saved_rows = rows
+
+    def _checkpoint(self) -> checkpoints.Checkpoint:
+        env = self._scheduled.env
+        form, arrays = self._executor.export()
         checkpoint = checkpoints.Checkpoint(
-            progress, self._executor.name, *exported, statistics, origin_of(self._settings)
+            progress=self._progress,
+            executor_name=self._executor.name,
+            executor_form=form,
+            executor=arrays,
+            statistics=env.state_dict(),
+            origin=origin_of(self._settings),
+            specs=specs_as_text(env),
         )
-        if self._opponent:
-            checkpoint = self._opponent.added_to(checkpoint)
-        checkpoints.save(checkpoint, self._folder, self._settings.keep_checkpoints)
-        self._saved_rows = progress.rows
+        return self._opponent.added_to(checkpoint) if self._opponent else checkpoint
 
     def _rewind(self) -> None:
         checkpoint = checkpoints.to_resume_from(self._folder)
         if self._settings.eval_opponent is not None:
             self._opponent = self._make_opponent(checkpoint)
         if checkpoint:
-            self._load(checkpoint, keep_random=False)
+            self._load(checkpoint, self._folder, keep_random=False)
             self._progress = checkpoint.progress
             self._saved_rows = checkpoint.progress.rows
         elif self._settings.restore:
-            self._restore(checkpoints.load(Path(self._settings.restore)))
+            path = Path(self._settings.restore)
+            self._restore(checkpoints.load(path), path)
             self._save()  # from here on the run does not need the other one's file
         elif self._opponent:
             self._save()  # likewise
-        else:
-            self._executor.export()  # says now, not at the end, if the executor cannot be saved
         if self._opponent:
             self._progress.seats = len(self._scheduled.env.possible_agents)
         cut_back(self._folder / EPISODES, self._progress)
-        remove_later_videos(self._folder, self._progress.rows)
+        set_later_videos_aside(self._folder, self._progress.rows)
 
     def _make_opponent(self, saved: checkpoints.Checkpoint | None) -> Opponent:
         seed_globals(derive_seed(self._seed, _OPPONENT, 0))
         seed = derive_seed(self._seed, _OPPONENT, 1)
-        return Opponent(self._settings, self._scheduled.env, seed, saved)
+        return Opponent(self._settings, self._scheduled.env, seed, saved, self._trust)
 
-    def _restore(self, checkpoint: checkpoints.Checkpoint) -> None:
+    def _restore(self, checkpoint: checkpoints.Checkpoint, path: Path) -> None:
         settings = self._settings
-        self._load(checkpoint, keep_random=True)
+        self._load(checkpoint, path, keep_random=True)
         if settings.curriculum and settings.lesson is None:
             last = settings.curriculum.num_lessons - 1
             self._progress.lesson = Lesson(number=min(checkpoint.progress.lesson.number, last))
 
-    def _load(self, checkpoint: checkpoints.Checkpoint, keep_random: bool) -> None:
-        self._executor.load(checkpoint, keep_random)
+    def _load(self, checkpoint: checkpoints.Checkpoint, source: Path, keep_random: bool) -> None:
+        self._executor.load(checkpoint, source, self._trust, keep_random)
         self._scheduled.env.load_state_dict(checkpoint.statistics)

@@ -86,7 +86,7 @@ class ScheduledEnvironment:
             self._make_alike(self._arguments_at(lesson, 0)).close()
         if self._filmed:
             with self._make(self.arguments) as env:
-                env.reset(seed=self._seed)
+                env.reset(seed=self._settings.seed)
                 picture_of(env)
 
     def move_to(self, lesson: int, steps: int) -> None:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Self, TypedDict
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from marl_wrappers.core.errors import is_import_name
 from marl_wrappers.core.seeding import SEED_LIMIT
 from marl_wrappers.experiments.config_files import read_config
 from marl_wrappers.experiments.curriculum import Curriculum
@@ -59,7 +60,7 @@ class Schedule(Config):
     num_workers: NonNegativeInt = 0
     save_freq: PositiveInt | None = None
     checkpoint_secs: PositiveFloat = 300.0
-    keep_checkpoints: PositiveInt = 5
+    keep_checkpoints: NonNegativeInt = 5
     tensorboard: bool = False
     dump_gifs: bool = False
     dump_mp4: bool = False
@@ -115,7 +116,7 @@ class Settings(Schedule):
         return cls.checked(defaults | _with_files_read(given), _SOURCE)
 
     def resumed(self, given: Mapping[str, Any]) -> Self:
-        """These settings with a new schedule. Anything else that is given must agree."""
+        """These settings with the given ones in their place. See `check_resumes`."""
         kept = self.model_dump()
         if given.keys() & {"episodes", "steps"}:
             kept.update(episodes=None, steps=None)
@@ -124,8 +125,12 @@ class Settings(Schedule):
         for name in ("restore", "eval_opponent"):
             if kept[name] and name in asked and Path(kept[name]).is_relative_to(str(asked[name])):
                 asked[name] = kept[name]
-        merged = self.checked(kept | asked, _SOURCE)
-        now = merged.model_dump()
+        return self.checked(kept | asked, _SOURCE)
+
+    def check_resumes(self, stored: Self) -> None:
+        """Only the schedule may differ from the stored settings."""
+        kept = stored.model_dump()
+        now = self.model_dump()
         for name in sorted(now.keys() - Schedule.model_fields.keys()):
             if now[name] != kept[name]:
                 raise ValueError(
@@ -133,7 +138,13 @@ class Settings(Schedule):
                     f"{reprlib.repr(now[name])}. Leave that out, or start another run from this "
                     "one's checkpoint with --restore."
                 )
-        return merged
+
+
+def names_a_run(opponent: object) -> bool:
+    """Whether `eval_opponent` is a path, and neither `random` nor `module:factory`."""
+    if isinstance(opponent, str):
+        return opponent != "random" and not is_import_name(opponent)
+    return isinstance(opponent, os.PathLike)
 
 
 def _with_files_read(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.errors import require
-from marl_wrappers.experiments.writing import replacing, writing
+from marl_wrappers.experiments.writing import place_aside, replacing, writing
 
 VIDEOS = "videos"
 _FRAMES_PER_SECOND = 10
@@ -57,10 +57,12 @@ def picture_of(env: Environment) -> Any:
     return Image.fromarray(pixels).convert("RGB")
 
 
-def remove_later_videos(folder: Path, rows: int) -> None:
+def set_later_videos_aside(folder: Path, rows: int) -> None:
+    aside = place_aside(folder / VIDEOS)
     for path in (folder / VIDEOS).glob(f"episode-{'[0-9]' * 9}.*"):
         if int(path.name.removeprefix("episode-")[:9]) > rows:
-            path.unlink()
+            aside.mkdir(exist_ok=True)
+            path.rename(aside / path.name)
 
 
 class Recorder:

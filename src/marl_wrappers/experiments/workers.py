@@ -13,6 +13,7 @@ from marl_wrappers.core.errors import WorkerError
 from marl_wrappers.experiments.interrupts import STOP_SIGNALS, handled_by
 from marl_wrappers.experiments.run import Reporter, Run
 from marl_wrappers.experiments.settings import Settings
+from marl_wrappers.experiments.trust import Trust
 from marl_wrappers.vector.channel import Channel
 from marl_wrappers.vector.shared_memory import SharedMemory
 from marl_wrappers.vector.spawning import Process
@@ -21,7 +22,11 @@ _CHECK_SECONDS = 0.05
 
 
 def play_in_workers(
-    settings: Settings, folders: list[Path], report: Reporter, should_stop: Callable[[], bool]
+    settings: Settings,
+    trust: Trust,
+    folders: list[Path],
+    report: Reporter,
+    should_stop: Callable[[], bool],
 ) -> None:
     """Plays every run. If one fails, the others save and stop, and then its error is raised."""
     count = min(settings.num_workers, len(folders))
@@ -32,7 +37,7 @@ def play_in_workers(
         for first in range(count):
             share = list(enumerate(folders))[first::count]
             # The workers ignore these signals, so only this process decides when to stop.
-            running.append(Process(_work, stop_flag, (settings, share), STOP_SIGNALS))
+            running.append(Process(_work, stop_flag, (settings, trust, share), STOP_SIGNALS))
         while running:
             stop_flag.buffer[0] = bool(failures) or should_stop()
             time.sleep(_CHECK_SECONDS)
@@ -66,7 +71,11 @@ def _pass_on(channel: Channel, report: Reporter, failures: list[Exception]) -> N
 
 
 def _work(
-    parent: Channel, stop_flag: mmap.mmap, settings: Settings, share: list[tuple[int, Path]]
+    parent: Channel,
+    stop_flag: mmap.mmap,
+    settings: Settings,
+    trust: Trust,
+    share: list[tuple[int, Path]],
 ) -> None:
     sending = threading.RLock()  # any thread may warn
 
@@ -80,7 +89,7 @@ def _work(
         try:
             for index, folder in share:
                 if not stop_flag[0]:
-                    with contextlib.closing(Run(settings, index, folder)) as run:
+                    with contextlib.closing(Run(settings, index, folder, trust)) as run:
                         run.play(send, lambda: bool(stop_flag[0]))
         except Exception as error:
             failure = WorkerError(f"{folder.name} failed with {type(error).__name__}: {error}")

@@ -1,10 +1,20 @@
 """Writes the files of a run, and says what to do if that fails."""
 
 import contextlib
+import itertools
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from marl_wrappers.core import files
+
+REPLACED = "-replaced-"
+
+
+def place_aside(path: Path) -> Path:
+    """An unused name, such as `episodes-replaced-1.csv`, for what a resumed run plays again."""
+    names = (path.with_stem(f"{path.stem}{REPLACED}{number}") for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
 
 
 @contextlib.contextmanager

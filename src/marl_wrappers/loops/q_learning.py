@@ -1,6 +1,7 @@
 """Tabular Q-learning, for small games."""
 
 import hashlib
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from marl_wrappers.core.nests import leaves
 from marl_wrappers.core.types import OLT, Agent, Array, Nest, TimeStep
 from marl_wrappers.loops.labels import labels_of
 from marl_wrappers.loops.random import SeededExecutor
+from marl_wrappers.loops.specs import misfit, specs_as_text
 
 _KEY_BYTES = 16
 _ENTRY = np.dtype([("row", f"V{_KEY_BYTES}"), ("action", "<i8"), ("value", "<f8")])
@@ -51,6 +53,7 @@ class QLearningExecutor(SeededExecutor):
             if not isinstance(space, spaces.Discrete):
                 raise ValueError(f"Q-learning needs Discrete actions, but {agent!r} has {space}.")
             self._starts[agent] = int(space.start)
+        self._specs = specs_as_text(env)
         self.learning_rate = learning_rate
         self.gamma = gamma
         self.epsilon = epsilon
@@ -106,8 +109,8 @@ class QLearningExecutor(SeededExecutor):
         }
 
     def state_dict(self) -> dict[str, Array]:
-        """The tables and the random state, as arrays that `np.savez` can store."""
-        state = super().state_dict()
+        """The tables, their specs and the random state, as arrays that `np.savez` can store."""
+        state = super().state_dict() | {"specs": np.array(json.dumps(self._specs))}
         labels = labels_of(list(self._tables))
         for agent, table in self._tables.items():
             entries = ((row, *tried) for row, known in table.items() for tried in known.items())
@@ -118,8 +121,17 @@ class QLearningExecutor(SeededExecutor):
         """Loads a `state_dict()`. Call it between episodes.
 
         `learning_rate`, `gamma` and `epsilon` stay as they are.
+
+        Raises:
+            ValueError: The state was learned with other agents, observations or actions.
         """
-        super().load_state_dict(state)
+        specs = state.get("specs", np.array(json.dumps(self._specs)))  # older states have none
+        if cause := misfit(json.loads(str(specs)), self._specs):
+            raise ValueError(
+                f"This state does not fit the environment: {cause}. Load it for the game and the "
+                "wrappers that it was learned with."
+            )
+        super().load_state_dict({**state, "specs": specs})
         self._outcomes.clear()
         labels = labels_of(list(self._tables))
         for agent, table in self._tables.items():
