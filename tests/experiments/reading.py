@@ -1,7 +1,10 @@
-"""Reads a run's files back, without the code under test."""
+"""Reads and edits a run's files, without the code under test."""
 
 import csv
+import json
 import struct
+
+import numpy as np
 
 GUESS = "tests.experiments.games:Guess"
 PERFECT = "tests.experiments.games:Perfect"
@@ -27,6 +30,13 @@ def checkpoints(folder):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def rewrite(path, header=(), **entries):
+    with np.load(path) as stored:
+        arrays = dict(stored)
+    changed = json.loads(arrays.pop("header").item()) | dict(header)
+    np.savez(path, header=np.bytes_(json.dumps(changed)), **arrays | entries)
 
 
 def scalars(folder, tag):

@@ -10,7 +10,7 @@ import pytest
 
 import marl_wrappers as mw
 from marl_wrappers.experiments import load_run, plot_runs, run_experiment
-from tests.experiments.reading import checkpoints, contents, rows
+from tests.experiments.reading import checkpoints, contents, rewrite, rows
 
 KUHN = "openspiel:kuhn_poker"
 NIM = {"env": "openspiel:nim", "env_args": {"pile_sizes": "1;3"}}
@@ -190,6 +190,22 @@ def test_an_opponent_observes_through_its_own_frozen_statistics(run, form, per_a
         folder = run(episodes=episodes, eval_opponent=other, resume=episodes > 5, **game)
         assert abs(check_scaled("mine", folder) - check_scaled("theirs", kept)) > 0.1
         shutil.rmtree(other, ignore_errors=True)
+
+
+def test_a_checkpoint_of_version_2_takes_the_statistics_from_its_opponents_file(run):
+    game = {"wrappers": [("StandardizeObservation", None)], "env_args": {"digits": 5}}
+    other = run("other", executor="tests.experiments.games:Threshold", episodes=1, **game)
+    game |= {"eval_opponent": other, "eval_every": 2, "trust": True}
+    whole = rows(run("whole", episodes=8, **game))
+    path = checkpoints(run(episodes=2, **game))[-1]
+    with np.load(path) as stored:
+        entries = [name for name in stored if not name.startswith(("header", "opponent_stat"))]
+    rewrite(path, {"version": 2, "entries": entries})
+    moved = other.rename(other.with_name("moved"))
+    with pytest.raises(ValueError, match="Put that file back"):
+        run(episodes=8, resume=True, **game)
+    moved.rename(other)
+    assert rows(run(episodes=8, resume=True, **game)) == whole
 
 
 def test_an_opponent_with_statistics_of_the_shared_state_is_refused(run):

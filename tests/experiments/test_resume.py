@@ -1,5 +1,4 @@
 import io
-import json
 import pickle
 import shutil
 import threading
@@ -10,7 +9,7 @@ import pytest
 
 import marl_wrappers as mw
 from marl_wrappers.experiments import load_run
-from tests.experiments.reading import GUESS, PERFECT, checkpoints, column, contents, rows
+from tests.experiments.reading import GUESS, PERFECT, checkpoints, column, contents, rewrite, rows
 from tests.experiments.test_opponents import Bets
 
 GAMES = "tests.experiments.games"
@@ -33,13 +32,6 @@ EVERYTHING = {
         "parameters": {"length": [3, 4, 5]},
     },
 }
-
-
-def rewrite(path, header=(), **entries):
-    with np.load(path) as stored:
-        arrays = dict(stored)
-    changed = json.loads(arrays.pop("header").item()) | dict(header)
-    np.savez(path, header=np.bytes_(json.dumps(changed)), **arrays | entries)
 
 
 @pytest.mark.parametrize(

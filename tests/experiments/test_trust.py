@@ -10,8 +10,8 @@ import pytest
 
 import marl_wrappers as mw
 from marl_wrappers.experiments import load_run
-from tests.experiments.reading import GUESS, PERFECT, checkpoints, contents, rows
-from tests.experiments.test_resume import STORED, Touch, rewrite
+from tests.experiments.reading import GUESS, PERFECT, checkpoints, contents, rewrite, rows
+from tests.experiments.test_resume import STORED, Touch
 
 KUHN = "openspiel:kuhn_poker"
 GAMES = "tests.experiments.games"
