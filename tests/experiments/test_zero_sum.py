@@ -58,3 +58,11 @@ def test_the_plot_of_any_other_game_has_the_mean(run):
     folder = run(episodes=12)
     (line,) = plot_runs(folder, smooth=1).axes[0].lines
     assert line.get_ydata().tolist() == column(folder, "mean_raw_return")
+
+
+def test_a_return_that_is_no_number_does_not_make_the_mean_constant(tmp_path):
+    lines = ["phase,episodes,steps,mean_raw_return,return/a,return/b", "train,1,1,nan,nan,0"]
+    lines += ["train,2,2,1,2,0", "train,3,3,2,4,0"]
+    (tmp_path / "episodes.csv").write_text("\n".join(lines))
+    (line,) = plot_runs(tmp_path, smooth=1).axes[0].lines
+    assert line.get_xydata().tolist() == [[2, 1], [3, 2]]

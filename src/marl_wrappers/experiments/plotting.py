@@ -1,6 +1,7 @@
 """Learning curves, with the spread across an experiment's runs."""
 
 import itertools
+import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -103,8 +104,10 @@ def _agents_of_a_constant_sum(paths: list[Path], metric: str) -> list[str]:
             if len(own) < 2 or not row.get(metric, "").strip():
                 continue
             mean, *returns = (number_in(row, name, path, mark) for name in (metric, *own))
+            if not math.isfinite(mean):
+                continue
             first_mean = mean if first_mean is None else first_mean
-            if abs(mean - first_mean) > _ROUNDING * max(map(abs, returns)):
+            if not math.isclose(mean, first_mean, abs_tol=_ROUNDING * max(map(abs, returns))):
                 return []
             if len(set(returns)) > 1:
                 agents = own
