@@ -63,8 +63,10 @@ def _of_openspiel_game(name: str) -> dict[str, Accepted]:
 
 def _registered_makers(scheme: str, factory: functools.partial[Any]) -> Iterator[Any]:
     """The functions that get the arguments of a Gymnasium or PettingZoo id, the innermost first."""
-    for spec in factory.args:
-        entry = getattr(spec, "entry_point", None)
+    entries = [getattr(spec, "entry_point", None) for spec in factory.args]
+    if scheme == "pettingzoo" and not any(entries):  # before 1.27, a module and its function
+        entries = [":".join(factory.args[:2])]
+    for entry in entries:
         if isinstance(entry, str):
             with contextlib.suppress(Exception):  # making the environment will report it
                 # PettingZoo's `env(**kwargs)` hides the signature of the module's `raw_env`.
