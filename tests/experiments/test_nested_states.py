@@ -109,6 +109,21 @@ def test_any_other_state_is_pickled(run, save, state):
         run(executor=f"{__name__}:Holder", resume=True)
 
 
+class Table(dict):
+    def select_action(self, agent, observation):
+        self[len(self)] = agent
+        return 0
+
+
+def table():
+    return Table()
+
+
+def test_an_executor_that_is_more_than_its_attributes_is_pickled(run):
+    folder = run(executor=f"{__name__}:table", episodes=1)
+    assert len(load_run(folder, trust=True)[1]) == 2 * 3
+
+
 def test_the_module_of_a_named_tuple_is_not_imported_for_it(run, save, monkeypatch):
     folder = save(Moment(1, 2))
     settings = {"env": "gymnasium:CartPole-v1", "executor": f"{__name__}:Holder", "episodes": 1}

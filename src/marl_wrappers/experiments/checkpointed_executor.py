@@ -138,11 +138,11 @@ def _is_only_attributes(executor: Any) -> bool:
     importable = kind.__module__ != "__main__" and kind is getattr(
         sys.modules.get(kind.__module__), kind.__qualname__, None
     )
-    hooks = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__")
+    # A dict or a list, which has items too, has its own `__new__`.
+    hooks = ("__new__", "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
     return (
         importable
         and hasattr(executor, "__dict__")
         and all(getattr(kind, name, None) is getattr(object, name, None) for name in hooks)
         and not any(vars(base).get("__slots__") for base in kind.__mro__)
-        and kind.__new__ is object.__new__  # a dict or a list has items too
     )

@@ -117,8 +117,10 @@ def _taken_apart(value: Any) -> tuple[Any, ...]:
         return "Generator", value.bit_generator.state, getattr(seeds, "state", {})
     if kind is getattr(sys.modules.get("torch"), "Tensor", None) and not value.requires_grad:
         return "torch", value.numpy(force=True), str(value.device)
-    if isinstance(value, getattr(sys.modules.get("jax"), "Array", ())) and not value.weak_type:
-        return "jax", np.asarray(value)
+    if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
+        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            return "jax key", jax.random.key_data(value), str(jax.random.key_impl(value))
+        return "jax", np.asarray(value), value.weak_type
     raise NotANestError
 
 
@@ -193,6 +195,13 @@ def _numpy_generator(state: dict[str, Any], seeds: dict[str, Any]) -> np.random.
     return np.random.Generator(bits)
 
 
+def _jax_array(array: np.ndarray, weak_type: bool) -> Any:
+    jnp = require("jax.numpy", "jax")
+    if weak_type:  # which only an array that is filled with a Python number has
+        return jnp.full(array.shape, array.dtype.type().item()).at[...].set(array)
+    return jnp.asarray(array)
+
+
 _BUILDERS: dict[str, Callable[..., Any]] = {
     "OLT": OLT,
     "scalar": lambda array: array[()],
@@ -206,5 +215,6 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "RandomState": _legacy_generator,
     "Generator": _numpy_generator,
     "torch": lambda array, device: require("torch", "torch").from_numpy(array).to(device),
-    "jax": lambda array: require("jax.numpy", "jax").asarray(array),
+    "jax": _jax_array,
+    "jax key": lambda data, impl: require("jax.random", "jax").wrap_key_data(data, impl=impl),
 }
