@@ -1,11 +1,14 @@
 import json
 import random
 import sys
+from typing import ClassVar
 
 import numpy as np
 import pytest
 
+import marl_wrappers as mw
 from marl_wrappers.experiments import run_experiment
+from tests.experiments.games import Guess
 from tests.experiments.reading import GUESS, PERFECT, checkpoints, column, contents, rows
 
 STANDARDIZED = [("StandardizeObservation", None)]
@@ -39,6 +42,22 @@ def test_evaluations_leave_training_as_it_would_be(run, executor):
     evaluated = rows(run("evaluated", eval_every=3, **settings))
     assert len(evaluated) == 20 + 6 * 5
     assert [row for row in evaluated if row["phase"] == "train"] == rows(run(**settings))
+
+
+class Explorer(mw.RandomExecutor):
+    def observe_first(self, timestep, extras):
+        self.start = next(iter(timestep.observation.values())).observation.tobytes().hex()
+
+    def get_metrics(self):
+        return {"start": self.start}
+
+
+@pytest.mark.parametrize("game", ["gymnasium:CartPole-v1", "openspiel:hearts"])
+def test_no_episode_is_played_again_after_an_evaluation_or_a_resume(run, game):
+    settings = {"env": game, "executor": f"{__name__}:Explorer", "eval_every": 2}
+    run(episodes=4, eval_episodes=2, **settings)
+    starts = column(run(episodes=8, resume=True, **settings), "start", str)
+    assert len(set(starts)) == len(starts) == 16
 
 
 def test_stop_at_ends_a_run_once_it_has_learned(tmp_path):
@@ -100,7 +119,7 @@ def test_checkpoints_follow_steps_and_seconds_and_the_oldest_go(run):
 
 def test_names_and_notes_stay_text(run):
     folder = run(episodes=1, executor=PERFECT, executor_args={"note": "=1+1"})
-    run(episodes=2, resume=True)
+    run(episodes=2, executor=PERFECT, resume=True)
     assert column(folder, "note", str) == ["'=1+1"] * 2
 
 
@@ -210,3 +229,20 @@ def test_what_a_wrapper_has_worked_out_does_not_reach_the_next_lesson(run):
         wrappers=[("tests.experiments.games:PaidByLength", None)],
     )
     assert [float(row["mean_episode_return"]) for row in rows(folder)] == [1, 4, 9]
+
+
+class FewSeeds(Guess):
+    given: ClassVar = []
+
+    def reset(self, seed=None, options=None):
+        if seed not in (None, *range(10)):
+            raise ValueError("The seeds are 0 to 9.")
+        self.given.append(seed)
+        return super().reset(seed)
+
+
+def test_without_reseed_the_backend_gets_only_the_seed_of_each_run(run):
+    settings = {"env": f"{__name__}:FewSeeds", "env_args": {"reseed": "no"}, "num_runs": 2}
+    run(seed=3, episodes=2, **settings)
+    run(seed=3, episodes=3, resume=True, **settings)
+    assert FewSeeds.given == [3, None, 4, None, None, None]
