@@ -46,4 +46,5 @@ nav:
       - benchmarks.md
       - limits.md
       - formats.md
+      - CHANGELOG.md
       - architecture.md

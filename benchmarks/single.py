@@ -4,6 +4,7 @@ import random
 import statistics
 from collections.abc import Iterator
 
+import gymnasium
 import numpy as np
 import psutil
 import supersuit
@@ -20,6 +21,7 @@ GAMES = {
     "hanabi": "OBSERVATION",
 }
 SPREAD = "pettingzoo:mpe/simple_spread-v4"
+FORAGING = "lbforaging:Foraging-8x8-2p-2f-v3"
 
 
 def episodes(env, length: int) -> Work:
@@ -123,6 +125,31 @@ def spread_rows() -> Iterator[Row]:
     yield Row(work, times.ratio("ours", "bare"), 1.15, 1.05, times.microseconds(), True)
 
 
+def time_limit_rows() -> Iterator[Row]:
+    """Nobody moves, so every episode reaches the limit of 50 steps."""
+
+    def standing_still(truncates: bool, **options) -> Work:
+        raw = gymnasium.make(FORAGING, disable_env_checker=True)
+        env = mw.wrap(gymnasium.wrappers.TimeLimit(raw, 50) if truncates else raw, **options)
+        actions = dict.fromkeys(env.possible_agents, 0)
+
+        def work():
+            env.reset()
+            for _ in range(50):
+                env.step(actions)
+            return 50
+
+        return work
+
+    for truncates, work, most in (
+        (False, "lbforaging with the time-limit test, against without", 1.25),
+        (True, "the same, once the backend has reported a truncation itself", 1.02),
+    ):
+        without = standing_still(truncates, backend_time_limit=False)
+        times = race({"with": standing_still(truncates), "without": without}, 101, 0.02)
+        yield Row(work, times.ratio("with", "without"), most, None, times.microseconds(), True)
+
+
 def memory_rows() -> Iterator[Row]:
     env = mw.FrameStack(mw.StandardizeObservation(mw.wrap(NullEnv())), 4)
     work, sizes = episodes(mw.RewardLambda(env, abs), 100), []
@@ -141,4 +168,4 @@ def memory_rows() -> Iterator[Row]:
     )
 
 
-PARTS = stack_rows, game_rows, standardisation_rows, spread_rows, memory_rows
+PARTS = stack_rows, game_rows, standardisation_rows, spread_rows, time_limit_rows, memory_rows

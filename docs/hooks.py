@@ -1,4 +1,4 @@
-"""MkDocs hooks: the README becomes the home page, and the docstrings the API reference."""
+"""MkDocs hooks: the README and the changelog become pages, and docstrings the API reference."""
 
 import importlib
 import inspect
@@ -53,8 +53,9 @@ def undocumented(name, value):
 
 
 def on_files(files, config):
-    readme = (Path(config.docs_dir).parent / "README.md").read_text(encoding="utf-8")
-    files.append(File.generated(config, "index.md", content=readme.replace("](docs/", "](")))
+    for name, page in [("README.md", "index.md"), ("CHANGELOG.md", "CHANGELOG.md")]:
+        text = (Path(config.docs_dir).parent / name).read_text(encoding="utf-8")
+        files.append(File.generated(config, page, content=text.replace("](docs/", "](")))
     return files
 
 
