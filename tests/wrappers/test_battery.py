@@ -80,7 +80,7 @@ WRAPPERS = {
     "FrameSkip-limited": lambda env: mw.TimeLimit(mw.FrameSkip(env, 3), 2),
     "StickyActions": lambda env: mw.StickyActions(env, 0.5),
     "DelayObservation": lambda env: mw.DelayObservation(env, 2),
-    "ResizeObservation": lambda env: mw.ResizeObservation(env, 3, 2),
+    "ResizeObservation": lambda env: mw.ResizeObservation(env, 3, 2, channels="last"),
     "GrayscaleObservation": mw.GrayscaleObservation,
     "ActionLambda": lambda env: mw.ActionLambda(env, lambda action: action),
     "FrameStack-concatenated": lambda env: mw.FrameStack(env, 3, concatenate=True),
