@@ -34,6 +34,7 @@ def test_replay(name):
             observation, reward, terminated, truncated, info = raw.step(plain if many else plain[0])
         assert_fits_specs(env, timestep)
         assert timestep.last() == (terminated or truncated)
+        terminated = terminated and not many  # both games for several agents run out of time here
         assert (np.float32(reward) == list(timestep.reward.values())).all()
         for index, (agent, seen) in enumerate(timestep.observation.items()):
             assert_same(seen.observation, observation[index] if many else observation)
@@ -71,9 +72,8 @@ class Pairs(gymnasium.Env):
 
 
 def test_tuples_with_a_reward_each_are_agents():
-    env = mw.wrap(Pairs([1, 10]))
-    with pytest.warns(UserWarning, match="not in play"):
-        assert returns(env) == {"agent_0": 1, "agent_1": 20}
+    assert returns(mw.wrap(Pairs([1, 10]))) == {"agent_0": 2, "agent_1": 20}
+    assert returns(mw.wrap(Pairs([1, 10]), keep_all_agents=False)) == {"agent_0": 1, "agent_1": 20}
 
 
 def test_tuples_with_one_reward_need_the_option():

@@ -162,12 +162,15 @@ def test_with_state_needs_a_state(name):
         mw.make(f"pettingzoo:{name}", with_state=True)
 
 
-def test_a_state_that_fails_after_a_fall_is_zeros_with_a_warning():
-    env = mw.make("pettingzoo:sisl/multiwalker-v10", terminate_on_fall=False, with_state=True)
-    with pytest.warns(UserWarning, match="all zeros"):
-        states = [env.extras["state"] for _ in episode(env)]
-    assert states[0].any()
-    assert not states[-1].any()
+def test_a_state_that_fails_after_a_fall_is_refused_if_a_learner_needs_it():
+    def states(**options):
+        env = mw.make("pettingzoo:sisl/multiwalker-v10", **options)
+        return [env.extras["state"].any() for _ in episode(env)]
+
+    with pytest.raises(mw.BackendError, match="with_state='observations'"):
+        states(terminate_on_fall=False, with_state=True)
+    assert all(states(terminate_on_fall=False, with_state="observations"))
+    assert all(states(with_state=True)[:-1])  # a fall ends it for all
 
 
 def test_the_largest_seeds_work_in_hanabi():

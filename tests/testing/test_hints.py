@@ -25,7 +25,7 @@ class DrawsAfterTwelveMoves(Sticks):
 
     def step(self, action):
         super().step(action)
-        if action is not None and self.moves == 12:
+        if action is not None and self.moves == getattr(self, "max_steps", 12):
             self.terminations = dict.fromkeys(self.agents, True)
 
 

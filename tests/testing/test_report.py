@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -107,6 +108,14 @@ def test_lines_carry_partials_wrappers_and_the_backends_own_seed():
         reproduce(Race, "mask_sise")
 
 
+class TerminatesOnTimeWithLock(broken.TerminatesOnTime):
+    """No copy can tell its time limit from an end."""
+
+    def __init__(self):
+        super().__init__()
+        self.lock = threading.Lock()
+
+
 def legal_moves(game, agent):
     return Race.mask(game, agent) if isinstance(game, Race) else Sticks.mask(game, agent)
 
@@ -114,7 +123,7 @@ def legal_moves(game, agent):
 @pytest.mark.parametrize(
     ("factory", "check", "option", "value"),
     [
-        (broken.TerminatesOnTime, "time_limit_is_truncation", "backend_time_limit", 12),
+        (TerminatesOnTimeWithLock, "time_limit_is_truncation", "backend_time_limit", 12),
         (broken.PaysWholeTeam, "gone_agents_not_paid", "keep_all_agents", True),
         (broken.MaskIgnoresWind, "plays_without_error", "legal_actions_fn", legal_moves),
         (broken.MaskOffByOne, "plays_without_error", "legal_actions_fn", legal_moves),

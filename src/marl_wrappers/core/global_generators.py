@@ -41,7 +41,7 @@ class _Stream(abc.ABC):
         """Whether the backend has ever drawn from it or seeded it."""
 
     @abc.abstractmethod
-    def call(self, function: Callable[[], Result]) -> Result:
+    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Calls a function while this is the global state, and then puts the caller's back."""
 
     @abc.abstractmethod
@@ -66,14 +66,14 @@ class _PythonStream(_Stream):
     def used(self) -> bool:
         return self._state is not None
 
-    def call(self, function: Callable[[], Result]) -> Result:
+    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
         callers = random.getstate()
         try:
             if self._state is None:
                 random.seed(self._seed)
             else:
                 random.setstate(self._state)
-            result = function()
+            result = function(*arguments)
             state = random.getstate()
         finally:
             random.setstate(callers)
@@ -110,12 +110,12 @@ class _NumPyStream(_Stream):
             self._unchecked = False
         return self._used
 
-    def call(self, function: Callable[[], Result]) -> Result:
+    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
         callers = np.random.get_bit_generator(), _spare_normal()  # type: ignore[attr-defined]
         self._unchecked = True
         try:
             _install(self._generator, self._spare_normal)
-            result = function()
+            result = function(*arguments)
             self._spare_normal = _spare_normal()
         finally:
             _install(*callers)
@@ -196,7 +196,9 @@ class GlobalGenerators:
             _IN_USE.acquire()
         try:
             self.must_swap = False
-            return _call_with(self._streams, lambda: function(*arguments))
+            for stream in self._streams:
+                function, arguments = stream.call, (function, *arguments)
+            return function(*arguments)
         finally:
             self.must_swap = True
             _IN_USE.release()
@@ -237,12 +239,6 @@ class GlobalGenerators:
         if seed is not None:
             for stream in self._streams:
                 stream.seed(seed)
-
-
-def _call_with(streams: list[_Stream], function: Callable[[], Result]) -> Result:
-    if not streams:
-        return function()
-    return streams[0].call(lambda: _call_with(streams[1:], function))
 
 
 def _call_under(python_state: Any, numpy_state: Any, function: Callable[[], Result]) -> Result:

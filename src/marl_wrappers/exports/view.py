@@ -115,18 +115,18 @@ class AgentView:
             timestep = self._step_others()
         if finished and not timestep.last() and self._driver.layout.refuses_late_reward:
             self._final_info = self.info()
-            self._play_on()
+            self._play_on(timestep)
         paired = self._pairing.observe(self.agent, own.reward)
         return own._replace(reward=paired.reward) if paired else own
 
-    def _play_on(self) -> None:
+    def _play_on(self, timestep: TimeStep) -> None:
         """Lets the game go on without the agent, so that a later reward for it raises its error."""
         for _ in range(_MOST_STEPS_AFTER):
-            timestep = self._step_others()
-            self._show_others(timestep)
             own = self._own_part(timestep)
             if timestep.last() or (own is not None and not own.seen.terminal):
                 return
+            timestep = self._step_others()
+            self._show_others(timestep)
 
     def _own_part(self, timestep: TimeStep) -> _OwnPart | None:
         _, reward, discount, seen = timestep

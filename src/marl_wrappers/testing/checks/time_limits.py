@@ -66,12 +66,11 @@ def _test_on_copies(subject: Subject, episodes: list[RecordedEpisode]) -> None:
     for episode in episodes:
         test = TimeLimitTest(probe.adapter, books.generators, needed=True)
         if limit := books.generators.call(_limit_that_ends, subject, probe, test, episode):
-            raise Fault(
-                "truncation at a time limit",
-                f"termination, although a copy plays on if {limit.name} is above {limit.value}",
-                place=episode[-1].place,
-                fix=f"{_TRUNCATE} This library tells the two apart, but other code cannot.",
+            found = (
+                f"termination when {limit.name} is {limit.value}, but a copy with more plays on"
             )
+            fix = f"{_TRUNCATE} This library tells the two apart, but other code cannot."
+            raise Fault("truncation at a time limit", found, place=episode[-1].place, fix=fix)
 
 
 def _limit_that_ends(
@@ -90,9 +89,13 @@ def _limit_that_ends(
         raise _UntestableError
     paid = {agent: total - before.earned.get(agent, 0.0) for agent, total in last.earned.items()}
     try:
-        return trial.limits[0] if trial.cut_short(paid) else None
+        if trial.cut_short(paid):
+            return trial.limits[0]
     except BackendError:
         raise _UntestableError from None
+    if trial.limits[0].value not in (step, _rounds(episode)):
+        raise _UntestableError  # the limit may have struck a step before the copy was made
+    return None
 
 
 def _attribute_with_limit(backend: object, limit: int) -> str | None:
