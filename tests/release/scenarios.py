@@ -1,4 +1,4 @@
-"""Seeded play through the first release's public names. Any later release must give the same.
+"""Seeded play through public names. Any later release must give the same.
 
 `python -m tests.release.scenarios FILE` stores the result of each scenario in a file.
 """
@@ -48,7 +48,7 @@ BACKENDS = {
     "Pendulum": ("gymnasium:Pendulum-v1", {"max_episode_steps": 7}),
     "Taxi": ("gymnasium:Taxi-v4", {"max_episode_steps": 9}),
     "Blackjack": ("gymnasium:Blackjack-v1", {}),
-    "rware": ("gymnasium:rware:rware-tiny-2ag-v2", {"max_steps": 8}),
+    "rware": ("gymnasium:rware:rware-tiny-2ag-v2", {"max_steps": 8, "backend_time_limit": 8}),
     "gym": ("gym:CartPole-v1", {}),
     "unity": (lambda: mw.wrap(respawning(), max_steps=7), {}),
     "parallel adapter": (lambda: Clock(lives={0: (2, 5), 1: (0, 3)}, truncate=True), {}),
@@ -127,11 +127,11 @@ WRAPPERS = {
 }
 
 
-def scripted(form, wrapper="", unequal=False):
+def scripted(form, wrapper="", unequal=False, **options):
     backend = FORMS[form]
     if wrapper == "continuous":
         backend = functools.partial(type("Scripted", (Continuous, backend), {}), masks=None)
-    return mw.wrap(backend(nested=True, unequal=unequal), with_state=True)
+    return mw.wrap(backend(nested=True, unequal=unequal), with_state=True, **options)
 
 
 def timesteps(env, steps=40):
@@ -275,7 +275,8 @@ def consumer_scenarios():
         yield f"loop, {form}", loop(WRAPPERS["reward lambda"](scripted(form)))
         yield f"to_pettingzoo, {form}", timesteps(mw.wrap(mw.to_pettingzoo(scripted(form))))
         for agent in AGENTS[:3]:
-            yield f"to_gymnasium, {form}, {agent}", one_agents_side(scripted(form), agent)
+            abandoned = scripted(form, keep_all_agents=False)
+            yield f"to_gymnasium, {form}, {agent}", one_agents_side(abandoned, agent)
         yield f"to_behaviors, {form}", behaviors(scripted(form))
         rows = functools.partial(scripted, form)
         yield f"to_behaviors, {form}, vector", behaviors(mw.make_vector(rows, 3))

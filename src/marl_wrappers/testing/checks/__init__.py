@@ -2,6 +2,7 @@
 
 from marl_wrappers.testing.check import Check
 from marl_wrappers.testing.checks import (
+    actions,
     agents,
     batches,
     hints,
@@ -14,7 +15,8 @@ from marl_wrappers.testing.checks import (
     values,
 )
 
-_MODULES = values, masks, agents, rewards, seeds, batches, snapshots, lifecycle, hints, time_limits
+_RAW = values, masks, agents, rewards, seeds, batches, snapshots
+_MODULES = *_RAW, lifecycle, hints, time_limits, actions
 _DEFINED = [
     each for module in _MODULES for each in vars(module).values() if isinstance(each, Check)
 ]

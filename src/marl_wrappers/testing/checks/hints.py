@@ -1,15 +1,11 @@
 """Warnings: what is often a mistake, but may be meant."""
 
-import contextlib
 from collections import defaultdict
-from itertools import islice
-
-import numpy as np
 
 from marl_wrappers.testing.check import Fault, Skip, check
 from marl_wrappers.testing.differences import first_difference
 from marl_wrappers.testing.steps import fingerprint
-from marl_wrappers.testing.subject import Subject, choose
+from marl_wrappers.testing.subject import Subject
 
 _FEWEST_SIGHTS = 5
 _FEWEST_MOVES = 100
@@ -84,32 +80,3 @@ def episode_ends(subject: Subject) -> None:
     if last.number < subject.max_steps:
         raise subject.stopped_by_crash() or Skip("a fault stopped play before the budget did")
     raise Fault(f"an end within {subject.max_steps} moves", "play going on", place=last)
-
-
-@check("Copy an action before changing it: `action = np.clip(action, ...)`.", warning=True)
-def actions_stay_unchanged(subject: Subject) -> None:
-    first = subject.episodes[0]
-    if not first[0].probe.used_directly:
-        raise Skip("only this library calls an adapter, and it passes copies")
-    if len(first) == 1:
-        raise Skip("no action could be taken")
-    _watch_actions(subject, ints_as_arrays=False)
-    # Indexing a batch can give 0-d arrays. A backend is free to refuse them.
-    with contextlib.suppress(TypeError, ValueError, LookupError, AssertionError):
-        _watch_actions(subject, ints_as_arrays=True)
-
-
-def _watch_actions(subject: Subject, ints_as_arrays: bool) -> None:
-    policy = subject.random_policy()
-    step = subject.reset(subject.probe(), next(subject.seeds()))
-    for _ in islice(subject.episodes[0], 1, subject.short_run):
-        actions = choose(step, policy)
-        if not actions:
-            return
-        if ints_as_arrays:
-            actions = {a: np.array(x) if isinstance(x, int) else x for a, x in actions.items()}
-        step = subject.step(step, actions)
-        for agent, given in step.place.actions[-1].items():
-            if fingerprint(given) != fingerprint(actions.get(agent)):
-                expected = f"the caller's action {given!r} to stay as it is"
-                raise Fault(expected, repr(actions.get(agent)), agent)

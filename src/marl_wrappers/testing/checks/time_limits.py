@@ -66,9 +66,7 @@ def _test_on_copies(subject: Subject, episodes: list[RecordedEpisode]) -> None:
     for episode in episodes:
         test = TimeLimitTest(probe.adapter, books.generators, needed=True)
         if limit := books.generators.call(_limit_that_ends, subject, probe, test, episode):
-            found = (
-                f"termination when {limit.name} is {limit.value}, but a copy with more plays on"
-            )
+            found = f"termination when {limit.name} is {limit.value}, but a copy with more plays on"
             fix = f"{_TRUNCATE} This library tells the two apart, but other code cannot."
             raise Fault("truncation at a time limit", found, place=episode[-1].place, fix=fix)
 
