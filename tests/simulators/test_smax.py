@@ -11,11 +11,12 @@ from jaxmarl.environments.smax import map_name_to_scenario
 from tests.simulators.raw_jax import key_of
 from tests.support.targets import PATHS
 
-LIMIT = 17  # about the length of a random battle, so that both kinds of end occur
+LIMITS = {"3m": 17, "2s3z": 28}  # about the length of a random battle, so that both kinds of end occur
 
 
 def battle(name):
-    return jaxmarl.make("HeuristicEnemySMAX", scenario=map_name_to_scenario(name), max_steps=LIMIT)
+    scenario = map_name_to_scenario(name)
+    return jaxmarl.make("HeuristicEnemySMAX", scenario=scenario, max_steps=LIMITS[name])
 
 
 @functools.cache
@@ -24,8 +25,8 @@ def raw_battle(name):
     return raw, jax.jit(raw.reset), jax.jit(raw.step_env)
 
 
-@pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize("name", ["3m", "2s3z"])
+# Each case compiles for 20 seconds or more.
+@pytest.mark.parametrize(("name", "path"), list(zip(["3m", "2s3z", "3m"], PATHS, strict=True)))
 def test_returns_and_discounts_are_those_of_the_raw_backend(name, path):
     raw, reset, step = raw_battle(name)
     discounts, paid_while_dead = set(), 0
