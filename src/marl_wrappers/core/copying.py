@@ -14,6 +14,7 @@ import numpy as np
 
 from marl_wrappers.core.types import Raw
 
+_ATOMS = {str, int, float, bool, bytes, tuple, type(None)}
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -105,6 +106,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.packages: set[str] = set()
 
     def persistent_id(self, value: Raw) -> int | None:
+        if type(value) in _ATOMS:  # most values are, so this halves the time
+            return None
         if id(value) not in self._places and _is_code(value):
             self._places[id(value)] = self._live_count + len(self.code)
             self.code.append(value)

@@ -167,17 +167,20 @@ class GlobalGenerators:
 
     Attributes:
         must_swap: Whether calls of the backend must go through `call`. It is False inside `call`.
+        has_streams: Whether it still watches the backend, or has found it to use any.
     """
 
     def __init__(self) -> None:
-        self.must_swap = True
+        self.must_swap = self.has_streams = True
         self._streams: list[_Stream] = [_PythonStream(), _NumPyStream()]
         self._calls = 0
         self._seed: int | None = None
+        self._saved: SavedGenerators | None = None
+        """A snapshot that still holds."""
 
     def seed(self, seed: int | None) -> None:
         """For a new episode. With None, the streams go on."""
-        self.must_swap = bool(self._streams)  # an interrupted `call` may have left it False
+        self.must_swap = self.has_streams  # an interrupted `call` may have left it False
         if seed is not None:
             # Never the user's own number, or a policy under np.random.seed(0) would draw the same.
             self._restart(SEED_LIMIT + seed % SEED_LIMIT)
@@ -196,6 +199,7 @@ class GlobalGenerators:
             _IN_USE.acquire()
         try:
             self.must_swap = False
+            self._saved = None
             for stream in self._streams:
                 function, arguments = stream.call, (function, *arguments)
             return function(*arguments)
@@ -209,7 +213,7 @@ class GlobalGenerators:
     def end_watch(self) -> None:
         """Drops the streams that have not been used. Call it when an episode has ended."""
         self._streams = [stream for stream in self._streams if stream.used()]
-        self.must_swap = bool(self._streams)
+        self.must_swap = self.has_streams = bool(self._streams)
 
     def as_they_are(self) -> Callable[[Callable[[], Result]], Result]:
         """Inside `call`: something that later calls a function under the states of this moment."""
@@ -218,15 +222,18 @@ class GlobalGenerators:
         return functools.partial(_call_under, random.getstate(), np.random.get_state(legacy=False))
 
     def snapshot(self) -> SavedGenerators:
-        used = (stream for stream in self._streams if stream.used())
-        return SavedGenerators(self._seed, {type(stream): stream.get_state() for stream in used})
+        if self._saved is None:
+            states = {type(each): each.get_state() for each in self._streams if each.used()}
+            self._saved = SavedGenerators(self._seed, states)
+        return self._saved
 
     def restore(self, saved: SavedGenerators, seed: int | None) -> None:
-        if not (self._streams or saved.states):
+        if (saved is self._saved and seed is None) or not (self._streams or saved.states):
             return
+        self._saved = None
         missing = saved.states.keys() - map(type, self._streams)
         self._streams += [kind() for kind in missing]
-        self.must_swap = True
+        self.must_swap = self.has_streams = True
         if missing or saved.seed != self._seed or any(each.used() for each in self._streams):
             self._restart(saved.seed)
         for stream in self._streams:
@@ -236,6 +243,7 @@ class GlobalGenerators:
 
     def _restart(self, seed: int | None) -> None:
         self._seed = seed
+        self._saved = None
         if seed is not None:
             for stream in self._streams:
                 stream.seed(seed)
