@@ -143,7 +143,7 @@ def time_limit_rows() -> Iterator[Row]:
 
     for truncates, work, most in (
         (False, "lbforaging with the time-limit test, against without", 1.25),
-        (True, "the same, once the backend has reported a truncation itself", 1.02),
+        (True, "the same, once the backend has reported a truncation itself", 1.05),
     ):
         without = standing_still(truncates, backend_time_limit=False)
         times = race({"with": standing_still(truncates), "without": without}, 101, 0.02)

@@ -11,10 +11,8 @@ from jaxmarl.environments.smax import map_name_to_scenario
 from tests.simulators.raw_jax import key_of
 from tests.support.targets import PATHS
 
-LIMITS = {
-    "3m": 17,
-    "2s3z": 28,
-}  # about the length of a random battle, so that both kinds of end occur
+# About the length of a random battle, so that both kinds of end occur.
+LIMITS = {"3m": 17, "2s3z": 52}
 
 
 def battle(name):
