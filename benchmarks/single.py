@@ -130,14 +130,14 @@ def time_limit_rows() -> Iterator[Row]:
 
     def standing_still(truncates: bool, **options) -> Work:
         raw = gymnasium.make(FORAGING, disable_env_checker=True)
-        env = mw.wrap(gymnasium.wrappers.TimeLimit(raw, 50) if truncates else raw, **options)
+        env = mw.wrap(gymnasium.wrappers.TimeLimit(raw, 49) if truncates else raw, **options)
         actions = dict.fromkeys(env.possible_agents, 0)
 
         def work():
             env.reset()
-            for _ in range(50):
+            for _ in range(50 - truncates):
                 env.step(actions)
-            return 50
+            return 50 - truncates
 
         return work
 

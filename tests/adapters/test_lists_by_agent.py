@@ -211,6 +211,19 @@ def test_smac_tells_the_time_limit_from_the_end_of_a_battle(length, info, discou
     assert last.discount == {"agent_0": discount, "agent_1": discount}
 
 
+@pytest.mark.parametrize("by_limit", [False, True])
+def test_a_game_of_pymarl_that_is_no_battle_may_really_end_on_its_limit(by_limit):
+    class Game(Battle):
+        episode_limit = 3
+
+        def step(self, actions):
+            reward, done, info = super().step(actions)
+            return reward, self.time == self.episode_limit if by_limit else done, info
+
+    assert set(finish(mw.wrap(Game())).discount.values()) == {by_limit}
+    assert set(finish(mw.wrap(Game(), backend_time_limit=False)).discount.values()) == {0}
+
+
 class LaterBattle(Battle):
     """As EPyMARL wraps it: five values, of which `truncated` is always False."""
 

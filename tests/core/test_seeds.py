@@ -98,6 +98,21 @@ def test_a_snapshot_gives_the_same_future(draw, steps):
     assert future(env)[0] != expected[0]
 
 
+def test_a_backend_that_holds_the_global_generators_keeps_them_through_a_restore():
+    class Holding(Drift):
+        def __init__(self):
+            super().__init__()
+            self.sources = np.random.random, random.random
+
+        def step(self, action):
+            return sum(source() for source in self.sources), *super().step(action)[1:]
+
+    env = mw.make(Holding)
+    expected = history(env, 2)
+    env.restore(env.snapshot())
+    assert_same(history(env, 2), expected)
+
+
 def test_without_a_seed_rows_differ_and_a_policy_draws_other_numbers():
     np.random.seed(0)
     rows = seen([mw.make_vector(Drift, 8, draw="uniform").reset()])

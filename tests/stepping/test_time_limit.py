@@ -4,6 +4,7 @@ import functools
 import random
 import socket
 import threading
+import types
 
 import gymnasium
 import numpy as np
@@ -187,6 +188,97 @@ def test_a_limit_that_cannot_be_raised_is_no_real_end():
         last_discounts(mw.make(lambda: Fixed(name="other")))
 
 
+class Configured(Race):
+    def __init__(self):
+        super().__init__()
+        self.settings = {"task": types.SimpleNamespace(time_limit=4)}
+
+    def out_of_time(self):
+        return self.clock == self.settings["task"].time_limit
+
+
+class Forwarding:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+FALLEN = object()
+
+
+class Falls(Race):
+    def reset(self, seed=None, options=None):
+        self.fate = FALLEN
+        return super().reset()
+
+    def out_of_time(self):
+        return super().out_of_time() or (self.clock == 4 and self.fate is FALLEN)
+
+
+@pytest.mark.parametrize(
+    ("factory", "discount"),
+    [
+        (Configured, 1),
+        (lambda: Race(holds=Forwarding(Race())), 1),
+        (lambda: gymnasium.wrappers.TimeLimit(Race(), 4), 1),
+        (lambda: gymnasium.wrappers.TimeLimit(Race(goal=4), 4), 0),
+        (lambda: gymnasium.wrappers.TimeLimit(Race(goal=4, holds=Owner()), 4), 0),
+        (lambda: Race(name="max_steps_without_food"), 0),
+        (lambda: Race(name="max_step_size", holds=Owner()), 0),
+        (Falls, 0),
+    ],
+)
+def test_limits_in_other_places_and_what_is_no_limit(factory, discount):
+    assert last_discounts(mw.make(factory)) == {discount}
+
+
+class Alternating:
+    """In RLlib's style, two agents take turns for `max_steps` rounds."""
+
+    possible_agents = agents = ("a", "b")
+    max_steps = 3
+
+    def get_observation_space(self, agent):
+        return spaces.Discrete(9)
+
+    get_action_space = get_observation_space
+
+    def reset(self, seed=None, options=None):
+        self.clock = 0
+        return {"a": 0}, {}
+
+    def step(self, actions):
+        self.clock += 1
+        over = {"__all__": self.clock == 2 * self.max_steps}
+        return {"ab"[self.clock % 2]: self.clock}, {}, over, {}, {}
+
+
+def test_a_limit_in_rounds_is_found_or_refused_whatever_its_name():
+    def locked():
+        game = Relay("max_steps", 6)
+        game.lock = threading.Lock()
+        return game
+
+    assert last_discounts(mw.make(Alternating)) == {1}
+    with pytest.raises(mw.BackendError, match="backend_time_limit=6"):
+        last_discounts(mw.make(locked))
+    assert last_discounts(mw.make(locked, backend_time_limit=6)) == {1}
+
+
+def test_a_copy_that_is_not_true_to_the_original_tells_nothing():
+    class Noisy(Race):
+        def step(self, action):
+            seen, _, *rest = super().step(action)
+            return seen, np.random.default_rng().random(), *rest
+
+    with pytest.raises(mw.BackendError, match="does not repeat its rewards"):
+        last_discounts(mw.make(Noisy))
+    with pytest.raises(mw.BackendError, match="may own something"):
+        last_discounts(mw.make(Race, holds=types.ModuleType("simulator")))
+
+
 def test_a_truncated_agent_of_a_finished_game_has_something_to_bootstrap_from():
     env = mw.make("openspiel:laser_tag(horizon=3)", backend_time_limit=3)
     *_, (last, _) = play(env, 3)
@@ -194,18 +286,31 @@ def test_a_truncated_agent_of_a_finished_game_has_something_to_bootstrap_from():
     assert all(seen.legal_actions.all() for seen in last.observation.values())
 
 
+class RarelyLasts(Race):
+    def reset(self, seed=None, options=None):
+        self.goal = [2, 2, 3, 3, 4][seed % 5]
+        return super().reset()
+
+
+class Countdown(Race):
+    """It reads its limit only at the reset, so no copy plays on."""
+
+    def reset(self, seed=None, options=None):
+        self.goal = self.max_steps
+        return super().reset()
+
+
 @pytest.mark.parametrize(
     ("factory", "status"),
     [
         (Race, "warning"),
         (functools.partial(Race, late=1), "warning"),
-        (functools.partial(Race, goal=4), "passed"),
-        (functools.partial(Race, bonus=1), "passed"),
+        (RarelyLasts, "passed"),
+        (Countdown, "warning"),
         (functools.partial(Race, holds=Owner()), "warning"),
         (functools.partial(Relay, "max_cycles", 6), "warning"),
-        (functools.partial(Relay, "max_cycles", 6, goal=6), "passed"),
     ],
 )
 def test_the_conformance_check_uses_the_same_test(factory, status):
-    results = check_environment(factory, max_steps=30).results
+    results = check_environment(factory, max_steps=60).results
     assert {each.check: each.status for each in results}["time_limit_is_truncation"] == status

@@ -68,9 +68,10 @@ class SMACAdapter(CopiedAdapter, ParallelAdapter):
         if self._steps != self._sizes.get("episode_limit"):
             return False
         info = self.infos()["agent_0"]
-        # EPyMARL's wrappers of SMAC have a flag for truncation, but never set it.
-        if "episode_limit" in info or (can_truncate and "battle_won" not in info):
+        if "episode_limit" in info:
             return False
+        if "battle_won" not in info:  # if an attribute has the limit, a copy will tell
+            return not (can_truncate or hasattr(self.environment, "episode_limit"))
         return not (info.get("battle_won") or info.get("dead_allies") == len(self._lists.agents))
 
     def _observe(self) -> JointStep:

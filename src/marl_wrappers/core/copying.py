@@ -15,6 +15,7 @@ import numpy as np
 from marl_wrappers.core.types import Raw
 
 _ATOMS = {str, int, float, bool, bytes, tuple, type(None)}
+_STATELESS_PACKAGES = {*sys.stdlib_module_names, "numpy", "scipy", "torch", "jax", "pygame"}
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -116,12 +117,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Raw) -> Any:
         package = getattr(type(value), "__module__", "").partition(".")[0]
         self.packages.add(package)
+        if value is _global_numpy() or value is _global_python():  # as SciPy's distributions hold
+            return _global_numpy if package == "numpy" else _global_python, ()
         if isinstance(value, _GENERATORS):
             self.generators.append(value)
         elif type(value) is np.ndarray and _is_view(value):
             offset = value.ctypes.data - value.base.ctypes.data  # type: ignore[union-attr]
             return np.ndarray, (value.shape, value.dtype, value.base, offset, value.strides)
-        elif "_ezpickle_args" in getattr(value, "__dict__", ()):  # it would become a new game
+        elif _needs_own_recipe(value):
             return object.__new__, (type(value),), vars(value), None, None, _set_attributes
         elif package == "pygame":
             return _pygame_recipe(value)
@@ -131,7 +134,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 class _HarmlessPickler(_Pickler):
     def reducer_override(self, value: Raw) -> Any:
         # Sockets and locks refuse by themselves.
-        if hasattr(type(value), "__del__") or isinstance(value, BaseProcess):
+        if (
+            hasattr(type(value), "__del__")
+            or isinstance(value, BaseProcess)
+            or _drives_a_module(value)
+        ):
             raise TypeError(f"its {type(value).__name__} may own something outside itself")
         return super().reducer_override(value)
 
@@ -149,7 +156,32 @@ def _is_code(value: Raw) -> bool:
     """A closure or a default argument may hold a part of the game, so it is not just code."""
     if isinstance(value, types.FunctionType):
         return not (value.__closure__ or value.__defaults__ or value.__kwdefaults__)
-    return isinstance(value, (type, types.ModuleType))
+    return isinstance(value, (type, types.ModuleType)) or type(value) is object  # a marker
+
+
+def _needs_own_recipe(value: Raw) -> bool:
+    kind = type(value)
+    if hasattr(kind, "__getattr__") and kind.__basicsize__ <= _Plain.__basicsize__:
+        # Unpickling asks the empty object for `__setstate__`, which a forwarding one asks itself.
+        hooks = "__new__", "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__"
+        if all(getattr(kind, name, None) is getattr(object, name, None) for name in hooks):
+            return hasattr(value, "__dict__")
+    return "_ezpickle_args" in getattr(value, "__dict__", ())  # it would become a new game
+
+
+def _global_numpy() -> Raw:
+    return np.random.random.__self__  # type: ignore[attr-defined]
+
+
+def _global_python() -> Raw:
+    return random.random.__self__  # type: ignore[attr-defined]
+
+
+def _drives_a_module(value: Raw) -> bool:
+    """Whether it holds a module such as pybullet or libsumo, which has the simulation itself."""
+    held = getattr(value, "__dict__", {}).values()
+    packages = (each.__name__.partition(".")[0] for each in held if type(each) is types.ModuleType)
+    return any(name not in _STATELESS_PACKAGES for name in packages)
 
 
 def _is_view(array: np.ndarray) -> bool:

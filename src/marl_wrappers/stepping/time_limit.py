@@ -5,8 +5,10 @@ episode, the copy plays it again with a higher limit.
 """
 
 import contextlib
+import functools
 import math
 import re
+import types
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -22,9 +24,12 @@ from marl_wrappers.core.types import Agent, EnvType, Raw
 
 _LIMIT_NAME = re.compile(
     r"(max|limit).*(step|cycle|frame|time)|(step|time|episode).*(max|limit)|horizon"
-    r"|max.*(episode|ep_|path).*len|episode_?len",
+    r"|max.*(episode|ep_|path).*len|episode_?len|^_?max_?(turn|move|round|iter|iteration)s$",
     re.IGNORECASE,
 )
+_OTHER_LIMIT = re.compile(r"without|since|(^|_)(no|idle|last|prev|avg|mean)_|size", re.IGNORECASE)
+"""As in `max_steps_without_food`, which is a rule of the game, and in `max_step_size`."""
+_DEEPEST_SETTING = 3
 _NUMBERS = int, float, np.integer
 
 
@@ -36,10 +41,16 @@ class Limit(NamedTuple):
     value: int
 
 
+def _names_a_limit(name: object) -> bool:
+    return (
+        isinstance(name, str) and bool(_LIMIT_NAME.search(name)) and not _OTHER_LIMIT.search(name)
+    )
+
+
 def named_limits(backend: Raw) -> Iterator[tuple[int, str]]:
     """The level and the name of each such attribute. One that is None may be set later."""
     for level, owner in enumerate(levels_of(backend)):
-        for name in filter(_LIMIT_NAME.search, dir(owner)):
+        for name in filter(_names_a_limit, dir(owner)):
             with contextlib.suppress(Exception):  # a property may raise
                 value = getattr(owner, name)
                 # One that starts at 0 counts steps, and does not limit them.
@@ -47,6 +58,18 @@ def named_limits(backend: Raw) -> Iterator[tuple[int, str]]:
                     isinstance(value, _NUMBERS) and value is not True and value != 0
                 ):
                     yield level, name
+
+
+class Round(NamedTuple):
+    """Counts an episode's rounds. A new one begins when an agent moves again."""
+
+    number: int = 0
+    moved: frozenset[Agent] = frozenset()
+
+    def after(self, movers: Collection[Agent]) -> "Round":
+        if self.number and self.moved.isdisjoint(movers):
+            return Round(self.number, self.moved.union(movers))
+        return Round(self.number + 1, frozenset(movers))
 
 
 class TimeLimitTest:
@@ -88,7 +111,7 @@ class TimeLimitTest:
             by_rounds = round_number - value in (0, 1)
             if by_steps or by_rounds:
                 due.append(Limit(owner, name, int(value)))
-                expected |= by_steps or (counts_rounds and ends_round)
+                expected |= by_steps or ends_round
             elif round_number > value:
                 self._passed[name] = value
         if not due:
@@ -107,11 +130,9 @@ class TimeLimitTest:
 class Trial:
     """A copy of a backend from before a step, with that step's action.
 
-    Args:
-        expected: Whether the limit most likely falls on this step. On another step, the end of a
-            backend that cannot be copied is taken as it is reported.
-
     Attributes:
+        expected: Whether the limit most likely falls on this step. If not, the end of a backend
+            that cannot be copied is taken as it is reported.
         limits: The attributes that name this step.
     """
 
@@ -126,13 +147,16 @@ class Trial:
     ) -> None:
         self.limits = limits
         self._step = step
-        self._expected = expected
+        self.expected = expected
         self._with_same_chance = generators.as_they_are()
         self._copy: SeparateCopy | TypeError
         try:
             self._copy = SeparateCopy((adapter, action, limits))
         except TypeError as refusal:
             self._copy = refusal
+
+    def is_on_two_levels(self) -> bool:
+        return len({id(limit.owner) for limit in self.limits}) > 1
 
     def cut_short(self, rewards: Mapping[Agent, float]) -> Collection[Agent]:
         """Those whom only the limit has stopped, if the step has ended the episode.
@@ -146,28 +170,32 @@ class Trial:
         """
         try:
             survivors, paid = self._with_same_chance(self._play)
+            if not survivors or _equal(paid, rewards):
+                return survivors
+            _, paid = self._with_same_chance(functools.partial(self._play, raised=False))
+            if not _equal(paid, rewards):
+                raise TypeError("its copy does not repeat its rewards")
         except Exception as error:
-            if not self._expected:
-                return ()
-            _, name, value = self.limits[0]
-            raise BackendError(
-                f"The episode ended on step {self._step} with termination, and the environment's "
-                f"{name} is {value}. That may be its time limit or a real end, and no copy of it "
-                f"could be played on to tell ({error}). Pass backend_time_limit={self._step} if "
-                "an end on this step is a truncation, or backend_time_limit=False to take its "
-                "flags as they are."
-            ) from error
-        equal = all(
-            math.isclose(paid.get(agent, 0), rewards.get(agent, 0), rel_tol=1e-6, abs_tol=1e-9)
-            for agent in {*paid, *rewards}
-        )
-        return survivors if equal else ()
+            if self.expected:
+                raise self._unknown(error) from error
+        return ()
 
-    def _play(self) -> tuple[Collection[Agent], Mapping[Agent, float]]:
+    def _unknown(self, cause: Exception) -> BackendError:
+        _, name, value = self.limits[0]
+        return BackendError(
+            f"The episode ended on step {self._step} with termination, and the environment's "
+            f"{name} is {value}. That may be its time limit or a real end, and no copy of it "
+            f"could be played on to tell ({cause}). Pass backend_time_limit={self._step} if "
+            "an end on this step is a truncation, or backend_time_limit=False to take its "
+            "flags as they are."
+        )
+
+    def _play(self, raised: bool = True) -> tuple[Collection[Agent], Mapping[Agent, float]]:
         if isinstance(self._copy, TypeError):
             raise self._copy
         adapter, action, limits = self._copy.build()
-        _raise_by_one(limits)
+        if raised:
+            _raise_by_one(limits)
         report = adapter.step(action)
         if adapter.env_type is EnvType.PARALLEL:
             joint = JointStep(*report)
@@ -187,6 +215,27 @@ def _raise_by_one(limits: list[Limit]) -> None:
     for owner, name, value in limits:
         if getattr(owner, name) == value:
             raise TypeError(f"its {name} cannot be raised")
+        _raise_inside(owner, value, _DEEPEST_SETTING)
+
+
+def _raise_inside(holder: Raw, value: int, depth: int) -> None:
+    """The attribute may only mirror the limit of a configuration, or of a game inside."""
+    entries = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
+    if isinstance(holder, (type, types.ModuleType, types.FunctionType)):  # shared with the original
+        return
+    for name, part in list(entries.items()):
+        if isinstance(part, _NUMBERS):
+            if part == value and _names_a_limit(name):
+                entries[name] = value + 1
+        elif depth:
+            _raise_inside(part, value, depth - 1)
+
+
+def _equal(first: Mapping[Agent, float], second: Mapping[Agent, float]) -> bool:
+    return all(
+        math.isclose(first.get(agent, 0), second.get(agent, 0), rel_tol=1e-6, abs_tol=1e-9)
+        for agent in {*first, *second}
+    )
 
 
 def _not_terminated(step: JointStep) -> list[Agent]:

@@ -41,11 +41,13 @@ def time_limit_is_truncation(subject: Subject) -> None:
         longest = [episode for episode in finished if length_of(episode) == limit]
         if _truncated(longest):
             return
+        most = len(longest) > max(1, len(finished) / 2)
         with contextlib.suppress(_UntestableError):
             _test_on_copies(subject, longest)
-            return
+            if not most:  # otherwise, raising the limit may have come too late to have an effect
+                return
         name = _attribute_with_limit(probe.backend, limit)
-        usual = len(longest) > max(1, len(finished) / 2) and limit >= _SHORTEST_UNNAMED_LIMIT
+        usual = most and limit >= _SHORTEST_UNNAMED_LIMIT
         # A game that ends with a full board or an empty deck has a usual length too.
         by_rule = sum(_decided_at_end(each) or _is_draw(each) for each in longest)
         if name or (usual and by_rule <= len(longest) / 2):
