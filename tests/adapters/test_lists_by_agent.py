@@ -1,5 +1,7 @@
 """Lists by agent in the styles of Gym, SMAC and dm_env."""
 
+import threading
+
 import dm_env
 import gym
 import gymnasium
@@ -222,6 +224,12 @@ def test_a_game_of_pymarl_that_is_no_battle_may_really_end_on_its_limit(by_limit
 
     assert set(finish(mw.wrap(Game())).discount.values()) == {by_limit}
     assert set(finish(mw.wrap(Game(), backend_time_limit=False)).discount.values()) == {0}
+
+
+def test_a_battle_that_is_won_on_its_limit_needs_no_copy():
+    raw = Battle(info={"battle_won": True})
+    raw.episode_limit, raw.process = 3, threading.Lock()
+    assert set(finish(mw.wrap(raw)).discount.values()) == {0}
 
 
 class LaterBattle(Battle):

@@ -19,7 +19,7 @@ def wrapped(env):
 @pytest.mark.parametrize(("wrap", "repeats"), [(lambda env: env, 1), (wrapped, 2)])
 def test_the_state_is_the_backends_without_any_option(wrap, repeats):
     export = mw.to_pettingzoo(wrap(mw.make(SPREAD, max_cycles=6)))
-    raw = pettingzoo.make("parallel", "mpe/simple_spread-v4", max_cycles=6)
+    raw = mw.make(SPREAD, max_cycles=6).environment
     assert export.state_space == raw.state_space
     with pytest.raises(RuntimeError, match="reset"):
         export.state()

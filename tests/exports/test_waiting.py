@@ -1,7 +1,6 @@
 """What an `AECEnv` shows of the agents that wait for their turn."""
 
 import numpy as np
-import pettingzoo
 import pyspiel
 import pytest
 
@@ -92,8 +91,8 @@ def test_an_observation_that_nobody_knows_is_an_error():
 @pytest.mark.parametrize("game", ["classic/hanabi-v5", "mpe/simple_spread-v4"])
 def test_the_reward_of_a_move_shows_right_after_it(game):
     """Tianshou credits a move with the mover's entry in `rewards`, and with nothing else."""
-    env = mw.to_pettingzoo(mw.wrap(pettingzoo.make("aec", game)), mask_in="observation")
-    raw = pettingzoo.make("aec", game)
+    env = mw.to_pettingzoo(f"pettingzoo:{game}", env_type="sequential", mask_in="observation")
+    raw = mw.make(f"pettingzoo:{game}", env_type="sequential").environment
     paid = 0
     for seed in range(5):
         env.reset(seed=seed)

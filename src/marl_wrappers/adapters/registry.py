@@ -130,7 +130,6 @@ _SMAC = Backend(
     recognises=_later("adapters.smac:recognises"),
     adapt=_later("adapters.smac:SMACAdapter"),
     probe=_later("testing.probes:SMACProbe"),
-    tells_time_limits=True,
 )
 _DM_ENV = Backend(
     recognises=_later("adapters.dm_env:recognises"),

@@ -63,6 +63,10 @@ class SMACAdapter(CopiedAdapter, ParallelAdapter):
             rewards=self._lists.rewards(reward), terminations=terminations, truncations=truncations
         )
 
+    @property
+    def has_told_its_end(self) -> bool:
+        return not {"episode_limit", "battle_won"}.isdisjoint(self.infos()["agent_0"])
+
     def _at_unmarked_limit(self, can_truncate: bool) -> bool:
         """SMAC marks its limit only if asked to. A battle that is decided on that step is over."""
         if self._steps != self._sizes.get("episode_limit"):
