@@ -11,11 +11,14 @@ from gymnasium import spaces
 from marl_wrappers.adapters.calling import refuse_options
 from marl_wrappers.core.adapter import Exit, SequentialAdapter, Turn
 from marl_wrappers.core.errors import BackendError, WarnOnce, suggest, whole_number
+from marl_wrappers.core.sizes import check_size
 from marl_wrappers.core.spaces import Space
 from marl_wrappers.core.types import Agent, Nest
 
 _PATIENCE = 1000
 """How many Unity steps to wait for a behaviour to appear, or for any agent to want a decision."""
+_SLOT_BYTES = 2048
+"""About what a slot's name, seat and books take, in Python objects."""
 
 
 class _BehaviorSlots:
@@ -108,9 +111,11 @@ class UnityAdapter(SequentialAdapter):
     ) -> None:
         self._env = env
         self._max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
+        sizes = _count_slots(env, max_agents)
+        check_size(f"max_agents={max_agents}", sum(sizes.values()) * _SLOT_BYTES, "Lower it.")
         self._behaviors = {
             name: _BehaviorSlots(name, env.behavior_specs[name], size)
-            for name, size in _count_slots(env, max_agents).items()
+            for name, size in sizes.items()
         }
         seats = [(agent, each) for each in self._behaviors.values() for agent in each.agents]
         super().__init__(

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from marl_wrappers.core.sizes import check_size
 from marl_wrappers.core.types import MaybeNone
 
 
@@ -81,6 +82,7 @@ class ActionSpec(NamedTuple):
 
     def empty_action(self, n_agents: int) -> ActionTuple:
         """Returns actions of all zeros for `n_agents` agents."""
+        self._check_size(n_agents)
         return ActionTuple(
             np.zeros((n_agents, self.continuous_size), np.float32),
             np.zeros((n_agents, self.discrete_size), np.int32),
@@ -91,11 +93,17 @@ class ActionSpec(NamedTuple):
 
         The continuous actions lie in [-1, 1]. As in ML-Agents, `np.random.seed` seeds them.
         """
+        self._check_size(n_agents)
         shape = (n_agents, self.discrete_size)
         return ActionTuple(
             np.random.uniform(-1, 1, (n_agents, self.continuous_size)),  # noqa: NPY002
             np.random.randint(0, np.array(self.discrete_branches, int), shape),  # noqa: NPY002
         )
+
+    def _check_size(self, n_agents: int) -> None:
+        numbers = int(n_agents) * int(self.continuous_size + self.discrete_size)
+        size = 8 * numbers  # NumPy draws them in 64 bits
+        check_size(f"The actions of n_agents={n_agents}", size, "Ask for fewer.")
 
 
 class ObservationSpec(NamedTuple):

@@ -9,6 +9,7 @@ import numpy as np
 from marl_wrappers.core.environment import Environment, array_env, frozen, refuse_overrides
 from marl_wrappers.core.errors import whole_number
 from marl_wrappers.core.layout import Layout
+from marl_wrappers.core.sizes import check_size
 from marl_wrappers.core.types import Agent
 from marl_wrappers.loops.executor import AnyExecutor, Executor, for_evaluation, is_executor
 from marl_wrappers.loops.loop import make_loop, raw_returns_of
@@ -89,6 +90,7 @@ def evaluate(
             )
         line_ups = [{agent: name for name, agents in members.items() for agent in agents}]
     play = _play_in_vector if env.num_envs else _play_one_by_one
+    check_size(f"The returns of episodes={episodes}", 8 * episodes * len(named), "Play fewer.")
     returns = np.zeros((episodes, len(named)))
     with frozen(env), _seeded(env, seed):
         for episode, by_agent in play(env, named, line_ups, episodes, seed):

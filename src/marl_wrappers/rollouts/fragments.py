@@ -9,6 +9,7 @@ import numpy as np
 from marl_wrappers.core.errors import WorkerError, suggest, whole_number
 from marl_wrappers.core.nests import take_rows
 from marl_wrappers.core.rows import places_by_value
+from marl_wrappers.core.sizes import bytes_of, check_size
 from marl_wrappers.rollouts.ledger import Ledger
 from marl_wrappers.rollouts.pairing import (
     AgentTimesteps,
@@ -16,6 +17,7 @@ from marl_wrappers.rollouts.pairing import (
     RowPairing,
     joined_timesteps,
     narrowed,
+    timesteps_spec,
 )
 from marl_wrappers.rollouts.roster import Roster
 from marl_wrappers.rollouts.sample_batch import SampleBatch, batch_from
@@ -40,6 +42,25 @@ class FragmentSize(NamedTuple):
             whole_number("rollout_fragment_length", length),
             _is_second("batch_mode", batch_mode, get_args(BatchMode)),
             _is_second("count_steps_by", count_steps_by, get_args(StepUnit)),
+        )
+
+    def check(self, roster: Roster) -> None:
+        """Refuses too large a batch. It counts on every agent that may give rows being in play."""
+        layout = roster.layout
+        row_bytes = {}
+        for name, group in layout.groups.items():
+            timestep = timesteps_spec(group, layout.state_space)
+            row_bytes[name] = 2 * bytes_of(timestep) + bytes_of(group.action_spec)
+        rows = [
+            row_bytes[seat.group]
+            for seat in layout.seats.values()
+            if roster.fixed is None or roster.recorded[roster.fixed[seat.number]]
+        ]
+        one_row_each = self.by_agent_steps or layout.sequential
+        check_size(
+            f"A batch with rollout_fragment_length={self.length}",
+            self.length * (max(rows) if one_row_each else sum(rows)),
+            "Take several shorter batches.",
         )
 
 

@@ -1,10 +1,13 @@
 """Arranges a policy's rows by sequence or by episode, with zeros where there is no row."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from dm_env import specs
 
 from marl_wrappers.core.nests import map_leaves
+from marl_wrappers.core.sizes import bytes_of, check_size
 from marl_wrappers.core.types import Nest, Shape
 from marl_wrappers.rollouts.returns import Lives
 
@@ -14,11 +17,17 @@ STATES = ("state", "next_state")
 
 def sequences(columns: Mapping[str, Nest], length: int) -> dict[str, Nest]:
     order, ages = Lives(columns).ages()
+    pieces = int(np.sum(ages % min(length, len(ages) + 1) == 0))  # `length` may not fit an int64
+    check_size(
+        f"sequences() with length={length}",
+        max(pieces, 1) * length * _row_bytes(columns),
+        "Use a shorter length, or trajectories(), which does not pad.",
+    )
     time = np.empty_like(order)
     time[order] = ages % length
     sequence = np.empty_like(order)
     sequence[order] = np.cumsum(ages % length == 0) - 1
-    return _table(columns, (sequence, time), (int(np.sum(time == 0)), length))
+    return _table(columns, (sequence, time), (pieces, length))
 
 
 def episodes(
@@ -34,11 +43,19 @@ def episodes(
     time = columns["t"] - starts[episode]
     index = episode, time, np.searchsorted(agents, np.asarray(columns["agent_index"]))
     shape = len(ids), int(time.max(initial=-1)) + 1, len(agents)
-    table = _table({name: columns[name] for name in columns if name not in STATES}, index, shape)
-    for name in STATES:
-        if name in columns:
-            table[name] = _placed(columns[name], index[:2], shape[:2])
-    return table
+    states = {name: columns[name] for name in STATES if name in columns}
+    others = {name: columns[name] for name in columns if name not in STATES}
+    check_size(
+        f"episodes() of the shape {shape}",
+        math.prod(shape) * _row_bytes(others) + math.prod(shape[:2]) * _row_bytes(states),
+        "Use a smaller batch, or trajectories(), which does not pad.",
+    )
+    table = _table(others, index, shape)
+    return table | {name: _placed(state, index[:2], shape[:2]) for name, state in states.items()}
+
+
+def _row_bytes(columns: Mapping[str, Nest]) -> int:
+    return bytes_of(map_leaves(lambda leaf: specs.Array(leaf.shape[1:], leaf.dtype), dict(columns)))
 
 
 def _table(
@@ -52,7 +69,6 @@ def _table(
 
 def _placed(column: Nest, index: tuple[np.ndarray, ...], shape: Shape) -> Nest:
     def place(leaf: np.ndarray) -> np.ndarray:
-        leaf = np.asarray(leaf)
         padded = np.zeros(shape + leaf.shape[1:], leaf.dtype)
         if leaf.dtype == object:
             padded[...] = ""

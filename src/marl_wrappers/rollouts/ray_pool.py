@@ -26,6 +26,7 @@ from marl_wrappers.rollouts.worker import RolloutWorker
 
 Value = TypeVar("Value")
 
+_MOST_ACTORS = 16_384
 _MOST_DEATHS = 3
 _CLOSE_SECONDS = 2
 _HELD_GENERATORS = 6
@@ -203,6 +204,11 @@ class RayRolloutPool:
         **worker_options: Any,
     ) -> None:
         num_actors = whole_number("num_actors", num_actors)
+        if num_actors > _MOST_ACTORS:
+            raise ValueError(
+                f"A pool has at most {_MOST_ACTORS} actors, not num_actors={num_actors}. Use "
+                "fewer, and give each more environments with num_envs."
+            )
         check_timeout("wait_timeout", wait_timeout)
         options = {"num_cpus": 1, **(actor_options or {})}
         if options.get("max_restarts") or "worker_index" in worker_options:

@@ -127,6 +127,7 @@ class RolloutWorker:
                     reseeds = array_env(env).layout.reseeds
                     env.seed(seed if reseeds else given_seed + index * num_envs)
                 self._sampler = VectorSampler(array_env(env), roster, fragments, first_episode)
+            size.check(roster)
             on_failure.pop_all()
         self._closed = False
 

@@ -1,5 +1,6 @@
 """The classes that wrappers derive from. Each adds a layer that calls its hooks."""
 
+import math
 import reprlib
 from collections.abc import Iterator
 from typing import Any, Self, cast
@@ -8,14 +9,18 @@ import numpy as np
 
 from marl_wrappers.core.array_env import Layer
 from marl_wrappers.core.environment import Environment, add_layer, array_env, refuse_overrides
+from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.lifecycle import Lifecycle
 from marl_wrappers.core.nests import map_leaves, zeros
+from marl_wrappers.core.sizes import bytes_of, check_size, step_bytes
 from marl_wrappers.core.snapshots import WrapperSettings
 from marl_wrappers.core.spaces import KnownSpace, Space, supported_space
 from marl_wrappers.core.step import Block
 from marl_wrappers.core.types import Nest
 from marl_wrappers.wrappers.layers import ActionLayer, ObservationLayer, RewardLayer
 from marl_wrappers.wrappers.splitting import Hook
+
+_SMALLER = "Use fewer environments, or smaller spaces."
 
 
 class NotAdaptedError(TypeError):
@@ -135,8 +140,16 @@ def _hook(wrapper: Wrapper, name: str) -> Hook:
 def declare_memory(wrapper: Wrapper, group: str, spec: Nest) -> Nest:
     """Arrays of `[envs, agents, ...]` that a wrapper keeps between steps, for `block.index`."""
     layer = top_layer(wrapper)
-    layer.memory[group] = zeros(spec, layer.layout.members_shape(group))
+    members = layer.layout.members_shape(group)
+    check_size(
+        f"The memory of {type(wrapper).__name__}", math.prod(members) * bytes_of(spec), _SMALLER
+    )
+    layer.memory[group] = zeros(spec, members)
     return layer.memory[group]
+
+
+def _check_step(wrapper_name: str, layout: Layout) -> None:
+    check_size(f"One step under {wrapper_name}", step_bytes(layout), _SMALLER)
 
 
 class ObservationWrapper(Wrapper):
@@ -177,6 +190,7 @@ class ObservationWrapper(Wrapper):
                 ) from error
             spaces[key] = supported_space(space, f"The space from {name}")
         layout = inner.layout.with_spaces("observation_space", spaces)
+        _check_step(name, layout)
         add_layer(self, ObservationLayer(inner, layout, name, _hook(self, "transform")))
 
     def transform_space(self, space: KnownSpace, group: str) -> Space:
@@ -260,6 +274,7 @@ class ActionWrapper(Wrapper):
             for key, group in inner.layout.groups.items()
         }
         layout = inner.layout.with_spaces("action_space", spaces)
+        _check_step(name, layout)
         self._new_masks = {
             key: group.legal_spec
             for key, group in layout.groups.items()

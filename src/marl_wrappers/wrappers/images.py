@@ -11,6 +11,7 @@ from gymnasium import spaces
 from marl_wrappers.core.environment import Environment, array_env
 from marl_wrappers.core.errors import require, whole_number
 from marl_wrappers.core.nests import leafwise, leaves, map_leaves
+from marl_wrappers.core.sizes import SPACE_COPIES, check_size
 from marl_wrappers.core.spaces import Space, box, map_space, space_parts
 from marl_wrappers.core.step import Block
 from marl_wrappers.core.types import Nest, Shape
@@ -200,6 +201,25 @@ class ResizeObservation(_ImageWrapper):
         self._height = whole_number("ResizeObservation's height", height)
         self._width = whole_number("ResizeObservation's width", width)
         super().__init__(env, channels)
+
+    def transform_space(self, space: Space, group: str) -> Space:
+        images = math.prod(array_env(self).layout.leading_shape(group)) + SPACE_COPIES
+        check_size(
+            f"Images of height={self._height} and width={self._width}",
+            images * sum(map(self._largest_bytes, leaves(space_parts(space)))),
+            "Use a smaller size, or fewer environments.",
+        )
+        return super().transform_space(space, group)
+
+    def _largest_bytes(self, part: spaces.Box) -> int:
+        """`_convert` enlarges one side before it shrinks the other."""
+        shape = self._frame_shape(part)
+        if not self._is_image(shape):
+            return 0
+        last = len(shape) == 3 and self._channels_of(shape) == "last"
+        height, width = shape[:2] if last else shape[-2:]
+        pixel = part.low.nbytes // (height * width)
+        return pixel * max(height, self._height) * max(width, self._width)
 
     def _is_image(self, shape: Shape) -> bool:
         return len(shape) >= 2

@@ -19,7 +19,7 @@ from marl_wrappers.core.spaces import batched_spec
 from marl_wrappers.core.step import FIRST, Actions, ArrayStep, Block, first_flags
 from marl_wrappers.core.types import Array, Nest, Rows, Saved
 from marl_wrappers.wrappers.base import ObservationWrapper, Wrapper, declare_memory
-from marl_wrappers.wrappers.context import pushed_frames
+from marl_wrappers.wrappers.context import check_frames, pushed_frames
 from marl_wrappers.wrappers.layers import trusted
 
 
@@ -174,6 +174,7 @@ class DelayObservation(ObservationWrapper):
     def __init__(self, env: Environment, n: int) -> None:
         n = whole_number("DelayObservation's n", n, 0)
         super().__init__(env)
+        check_frames(f"DelayObservation's n={n}", env, n + 1)
         self._frames = {
             name: declare_memory(self, name, batched_spec(group.observation_spec, (n + 1,)))
             for name, group in array_env(env).layout.groups.items()
