@@ -30,6 +30,7 @@ class Status:
         listener: Gets every step.
         seeds: The latest that were given, one for each row.
         generators: The `rng` of each wrapper that has asked for one, by the wrapper's depth.
+        sampled: The latest step to which a worker or `evaluate` has moved the episodes.
     """
 
     name: str
@@ -41,6 +42,7 @@ class Status:
     closed: bool = False
     seeds: Sequence[int] | None = None
     generators: dict[int, np.random.Generator] = dataclasses.field(default_factory=dict)
+    sampled: ArrayStep | None = None
 
     def generator(self, depth: int) -> np.random.Generator:
         if depth not in self.generators:

@@ -49,6 +49,10 @@ class Memories:
         """The episode from which each slot has its memory."""
         return self._episodes.take(slots)
 
+    def forget(self, slots: np.ndarray) -> None:
+        """Whoever acts next in these slots starts from its initial memory."""
+        self._episodes[slots] = -1
+
     def recall(self, caller: PolicyCaller, slots: np.ndarray) -> Recalled:
         """What these slots hold, in the form of a policy's memory."""
         if caller.memory_form not in self._tables:

@@ -220,5 +220,9 @@ class RowPairing(BatchedPairing):
         count = len(leaves(decided.action)[0])
         rows = np.flatnonzero(needed[~self.timesteps[0].terminal][:count])
         kept: Decisions = take_rows(decided, rows)
-        # Where no row has columns, the policy is free to attach others from now on.
-        return kept if len(rows) and self._form is not None else Decisions(kept.action, None)
+        # Where no row has columns of its own, the policy is free to attach others from now on.
+        attached = np.repeat(
+            [chunk.columns is not None for chunk in self.decisions],
+            [len(leaves(chunk.action)[0]) for chunk in self.decisions],
+        )
+        return kept if attached[rows].any() else Decisions(kept.action, None)

@@ -13,6 +13,7 @@ from marl_wrappers.core.nests import map_leaves
 from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.core.types import OLT, Agent, Nest, Raw, Shape
 from marl_wrappers.loops.random import random_actions
+from marl_wrappers.rollouts.columns import plain_array
 from marl_wrappers.rollouts.policy import Decision, Policy, PolicyContext
 
 AnyPolicy: TypeAlias = Policy | Callable[[OLT], Any] | None
@@ -69,14 +70,14 @@ class PolicyCaller:
         vars(self).update(state)
 
     def set_policy(self, policy: AnyPolicy) -> None:
-        self.memory_model = model = _initial_memory(policy)
+        self.memory_model = model = initial_memory_of(policy)
         self.memory_form = None if model is None else _form(model)
         self.takes_context = isinstance(policy, Policy)
         self.policy: Any = policy
 
     def check_successor(self, policy: AnyPolicy) -> None:
         """Refuses a policy that could not go on from this one's memory."""
-        model = _initial_memory(policy)
+        model = initial_memory_of(policy)
         if model is not None and self.memory_form not in (None, _form(model)):
             raise ValueError(
                 f"Policy {self.name!r} keeps its memory of {self.memory_form} when it is replaced, "
@@ -164,7 +165,7 @@ class PolicyCaller:
             raise TypeError(f"Policy {self.name!r} must give a dict of columns: {columns!r:.100}.")
 
         def copy(value: Raw) -> np.ndarray:
-            array = np.asarray(value).copy()
+            array = plain_array(value).copy()
             if array.shape[:1] != (count,):
                 raise ValueError(
                     f"Policy {self.name!r} was given {count} rows, but one of its columns "
@@ -175,7 +176,7 @@ class PolicyCaller:
         return {name: map_leaves(copy, column) for name, column in columns.items()}
 
 
-def _initial_memory(policy: AnyPolicy) -> Nest:
+def initial_memory_of(policy: AnyPolicy) -> Nest:
     memory = policy.initial_memory() if isinstance(policy, Policy) else None
     return None if memory is None else map_leaves(lambda leaf: np.asarray(leaf).copy(), memory)
 

@@ -1,5 +1,6 @@
 """Rollout workers as Ray actors."""
 
+import collections
 import dataclasses
 import inspect
 import itertools
@@ -19,7 +20,13 @@ from marl_wrappers.core.types import Array
 from marl_wrappers.factory import Recipe, WrapperEntry
 from marl_wrappers.rollouts.fragments import BatchMode, StepUnit
 from marl_wrappers.rollouts.held_generators import reseed_held_generators
-from marl_wrappers.rollouts.policies import Policies, PolicyMapping, by_name, check_known
+from marl_wrappers.rollouts.policies import (
+    Policies,
+    PolicyMapping,
+    by_name,
+    check_known,
+    initial_memory_of,
+)
 from marl_wrappers.rollouts.roster import Matchmaker
 from marl_wrappers.rollouts.sample_batch import SampleBatch
 from marl_wrappers.rollouts.worker import RolloutWorker
@@ -46,6 +53,7 @@ class _RolloutActor:
         self._arguments = arguments
         self._index = index
         self._references = policies
+        self._forgettings: dict[str, int] = {}
         self._built: RolloutWorker | None = None
         self._latest_answer: dict[int, tuple[SampleBatch, State]] = {}
 
@@ -76,12 +84,27 @@ class _RolloutActor:
         return None if roster.fixed is None else roster.names, self._statistics()
 
     def sample(
-        self, number: int, policies: dict[str, Any], statistics: State | None
+        self,
+        number: int,
+        policies: dict[str, Any],
+        forgettings: dict[str, int],
+        statistics: State | None,
     ) -> tuple[SampleBatch, State]:
         """A request that Ctrl-C made the pool send twice gets the same answer twice."""
         if number not in self._latest_answer:
+            self._forget_memories(forgettings)
             self._latest_answer = {number: self._play(policies, statistics)}
         return self._latest_answer[number]
+
+    def _forget_memories(self, forgettings: dict[str, int]) -> None:
+        """The actor may have missed a policy without memory, since it gets only the latest."""
+        roster = self._worker._roster
+        for name, count in forgettings.items():
+            has_memory = any(each.name == name and each.memory_form for each in roster.callers)
+            if has_memory and count != self._forgettings.get(name):
+                self._worker.set_policies({name: None})
+                self._references = {**(self._references or {}), name: None}
+        self._forgettings = forgettings
 
     def _play(
         self, policies: dict[str, Any], statistics: State | None
@@ -228,6 +251,8 @@ class RayRolloutPool:
         self._arguments = self._ray.cloudpickle.dumps(arguments)
         self._named = policies is not None
         self._references = self._put(policies) if self._named else {}
+        self._forgettings: collections.Counter[str] = collections.Counter()
+        """By name, how often a policy without memory has been set."""
         self._actor_class = self._ray.remote(**options)(_RolloutActor)
         self._indices = itertools.count()
         self._request_numbers = itertools.count()
@@ -303,6 +328,8 @@ class RayRolloutPool:
         if self._names is not None:
             check_known(by_name(policies), self._names)
         self._references = self._references | self._put(policies)
+        named = by_name(policies)
+        self._forgettings.update(name for name in named if initial_memory_of(named[name]) is None)
 
     def state_dict(self) -> dict[str, Array]:
         """Returns a copy of the running statistics, merged from all batches received so far."""
@@ -363,8 +390,9 @@ class RayRolloutPool:
                 books.requests[slot] = _Request(next(self._request_numbers), books.statistics)
             request = books.requests[slot]
             if request.answer is None:
-                sample = slot.actor.sample
-                request.answer = sample.remote(request.number, self._references, request.loaded)
+                request.answer = slot.actor.sample.remote(
+                    request.number, self._references, dict(self._forgettings), request.loaded
+                )
 
     def _receive(self, slots: list[_ActorSlot]) -> Exception | None:
         """Waits until one of these has delivered, and replaces those that die meanwhile.

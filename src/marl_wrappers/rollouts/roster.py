@@ -111,8 +111,12 @@ class Roster:
             {self.callers[number].name: self._seats_of(number) for number in recorded},
         )
 
-    def set_policies(self, policies: Policies) -> None:
-        """Replaces or adds all that are named, or raises and changes nothing."""
+    def set_policies(self, policies: Policies) -> list[int]:
+        """Replaces or adds all that are named, or raises and changes nothing.
+
+        Returns:
+            The numbers of the policies that had memory and now have none.
+        """
         named = by_name(policies)
         if self._matchmaker is None:
             check_known(named, self._numbers)
@@ -123,9 +127,11 @@ class Roster:
             else:
                 seed = random_play_seed(self._seed, len(self.callers) + len(added))
                 added.append(PolicyCaller(name, self.layout, self.layout.agents[:1], seed, policy))
+        had_memory = [number for number, each in enumerate(self.callers) if each.memory_form]
         for name in named.keys() & self._numbers.keys():
             self.callers[self._numbers[name]].set_policy(named[name])
         self._add(added)
+        return [number for number in had_memory if not self.callers[number].memory_form]
 
     def line_up(self, episode_id: int) -> np.ndarray:
         """Asks the matchmaker, with a generator that follows from the seed and the id alone."""

@@ -15,6 +15,7 @@ from marl_wrappers.core.nests import concatenate, leaves, map_leaves, take
 from marl_wrappers.core.spaces import KnownSpace
 from marl_wrappers.core.types import Agent, EnvType, MaybeNone, Nest
 from marl_wrappers.rollouts import padded, storage
+from marl_wrappers.rollouts.columns import plain_columns, without_lists
 from marl_wrappers.rollouts.description import Description
 from marl_wrappers.rollouts.episode_ids import Workers, check_seams, joined_workers, renumbered
 from marl_wrappers.rollouts.ledger import EpisodeSummary
@@ -55,7 +56,8 @@ def _row_shape(leaf: ArrayLike) -> tuple[int, ...]:
 
 def _count(policy: str, columns: Columns) -> int:
     shapes = {
-        name: {np.shape(leaf)[:1] for leaf in leaves(column)} for name, column in columns.items()
+        name: {np.shape(leaf)[:1] for leaf in leaves(column)}
+        for name, column in without_lists(columns).items()
     }
     lengths = set().union(*shapes.values())
     if len(lengths) != 1 or () in lengths:
@@ -90,10 +92,7 @@ class SampleBatch(Mapping[str, Columns]):
     """None if the batch was loaded, or built by a user."""
 
     def __init__(self, columns: Mapping[str, Mapping[str, Nest]], env_steps: int) -> None:
-        self._columns = {
-            policy: {name: map_leaves(np.asarray, column) for name, column in own.items()}
-            for policy, own in columns.items()
-        }
+        self._columns = {policy: plain_columns(own) for policy, own in columns.items()}
         self.env_steps = whole_number("env_steps", env_steps, 0)
         self._counts()
 
@@ -172,7 +171,8 @@ class SampleBatch(Mapping[str, Columns]):
         forms = [{name: form_of(own) for name, own in batch.items()} for batch in (self, other)]
         if self.env_steps != other.env_steps or forms[0] != forms[1]:
             return False
-        return all(map(_equal_arrays, leaves(self._columns), leaves(other._columns)))
+        ours, theirs = ({name: without_lists(b[name]) for name in b} for b in (self, other))
+        return all(map(_equal_arrays, leaves(ours), leaves(theirs)))
 
     __hash__ = None  # type: ignore[assignment]
 
@@ -200,7 +200,7 @@ class SampleBatch(Mapping[str, Columns]):
         parts: dict[str, list[Columns]] = {}
         for batch in batches:
             for policy, own in batch.items():
-                parts.setdefault(policy, []).append(own)
+                parts.setdefault(policy, []).append(plain_columns(own))
         joined = {}
         for policy, tables in parts.items():
             # A policy that has not acted yet has not shown which columns it attaches.
@@ -249,7 +249,7 @@ class SampleBatch(Mapping[str, Columns]):
         A trajectory holds consecutive actions of one agent. It ends where the agent finishes, or
         where its next action is not in this batch.
         """
-        columns = self[self._named(policy)]
+        columns = without_lists(self[self._named(policy)])
         return [_rows(columns, rows) for rows in Lives(columns).rows()]
 
     def sequences(self, length: int, policy: str | None = None) -> Columns:
@@ -259,7 +259,8 @@ class SampleBatch(Mapping[str, Columns]):
             Columns of `[sequences, length, ...]`. A short piece ends in zeros, where the column
             `"filled"` is False. `["memory"][:, 0]` is the memory with which each piece begins.
         """
-        return padded.sequences(self[self._named(policy)], whole_number("length", length))
+        columns = plain_columns(self[self._named(policy)])
+        return padded.sequences(columns, whole_number("length", length))
 
     def episodes(self, policy: str | None = None) -> Columns:
         """Arranges the rows of a parallel game by episode, time and agent.
@@ -273,7 +274,7 @@ class SampleBatch(Mapping[str, Columns]):
             False. `state` and `next_state` are `[episodes, time, ...]`.
         """
         name = self._named(policy)
-        columns = self[name]
+        columns = plain_columns(self[name])
         known = self._description
         waited = (columns["next_t"] > columns["t"] + 1).any()
         if known.env_type is EnvType.SEQUENTIAL if known else waited:
@@ -295,7 +296,10 @@ class SampleBatch(Mapping[str, Columns]):
         size = whole_number("size", size)
         name = self._named(policy)
         order = np.random.default_rng(seed).permutation(_count(name, self[name]))
-        return (_rows(self[name], order[n : n + size]) for n in range(0, len(order), size))
+        return (
+            _rows(without_lists(self[name]), order[n : n + size])
+            for n in range(0, len(order), size)
+        )
 
     def returns(
         self, gamma: float, next_values: ArrayLike | None = None, policy: str | None = None
@@ -390,12 +394,19 @@ def _same(first: Nest, second: Nest) -> bool:
     first_values, first_structure = optree.tree_flatten(first)
     second_values, second_structure = optree.tree_flatten(second)
     return first_structure == second_structure and all(
-        map(_equal_arrays, map(np.asarray, first_values), map(np.asarray, second_values))
+        map(_equal_arrays, first_values, second_values)
     )
 
 
-def _equal_arrays(first: np.ndarray, second: np.ndarray) -> bool:
-    return np.array_equal(first, second, equal_nan=first.dtype.kind == second.dtype.kind == "f")
+def _equal_arrays(first: ArrayLike, second: ArrayLike) -> bool:
+    """NaN equals NaN, and NaT equals NaT. Masked arrays must have equal masks too."""
+    ours, theirs = np.asarray(first), np.asarray(second)
+    has_nan = ours.dtype.kind == theirs.dtype.kind and ours.dtype.kind in "fcmM"
+    if not np.array_equal(ours, theirs, equal_nan=has_nan):
+        return False
+    if isinstance(first, np.ma.MaskedArray) or isinstance(second, np.ma.MaskedArray):
+        return np.array_equal(np.ma.getmaskarray(first), np.ma.getmaskarray(second))
+    return True
 
 
 def _rows(columns: Columns, rows: np.ndarray) -> Columns:

@@ -17,6 +17,7 @@ import numpy as np
 from marl_wrappers.core.archives import json_bytes, read_array, write_arrays
 from marl_wrappers.core.files import replacing
 from marl_wrappers.core.types import Nest
+from marl_wrappers.rollouts.columns import plain_array
 from marl_wrappers.rollouts.description import Description
 from marl_wrappers.rollouts.ledger import EpisodeSummary, EpisodeTable
 from marl_wrappers.rollouts.padded import STATES
@@ -57,7 +58,7 @@ class _Writer:
             if not all(isinstance(key, (str, int)) for key in nest):
                 raise ValueError(f"Cannot save {place}: the keys {list(nest)} must be str or int.")
             return {"dict": [[key, self.columns(part, (*path, key))] for key, part in nest.items()]}
-        array = np.asarray(nest)
+        array = plain_array(nest)
         if path[1] in STATES and array.nbytes and not array.dtype.hasobject:
             return self._shared(array)
         return self._array(array, place)
@@ -65,12 +66,22 @@ class _Writer:
     def data(self, value: Any, place: str) -> dict[str, Any]:
         """A node for plain data, in which lists and single values stay what they are."""
         if isinstance(value, np.generic):
+            if value.dtype.kind in "mMV":  # as a Python value, it would lose its unit or its fields
+                raise ValueError(
+                    f"Cannot save {place}: {value!r:.100} would load as something else. Make it an "
+                    "array with np.asarray()."
+                )
             value = value.item()
         if value is None or isinstance(value, str | int | float):
             return {"value": value}
         if isinstance(value, bytes):
             return {"bytes": value.hex()}
         if isinstance(value, np.ndarray):
+            if type(value) not in (np.ndarray, np.memmap):
+                raise ValueError(
+                    f"Cannot save {place}: a {type(value).__name__} would load as a plain array. "
+                    "Store np.asarray() of it, and any mask under a key of its own."
+                )
             return self._array(value, place)
         if isinstance(value, list | tuple):
             parts = [self.data(part, f"{place}[{n}]") for n, part in enumerate(value)]

@@ -22,6 +22,7 @@ from marl_wrappers.rollouts.pairing import AgentTimesteps, RowPairing, narrowed
 from marl_wrappers.rollouts.policies import Decisions
 from marl_wrappers.rollouts.roster import Roster, kinds_of
 from marl_wrappers.rollouts.sheet import Sheet
+from marl_wrappers.rollouts.takeover import Takeover
 
 _ToRecord = list[tuple[RowPairing, Decisions]]
 
@@ -113,6 +114,7 @@ class VectorSampler:
         self._coming_line_ups: dict[int, np.ndarray] = {}
         self._latest: ArrayStep | None = None
         self._questions: list[_Question] = []
+        self._takeover: Takeover | None = None
 
     def advance(self) -> bool:
         """Takes one step. Returns whether more can follow, as they always can here."""
@@ -122,6 +124,9 @@ class VectorSampler:
             self._interrupted = self._latest is None and self._next_step > 0
             raise
         return True
+
+    def forget_memories(self, policies: list[int]) -> None:
+        self._memories.forget(np.flatnonzero(np.isin(self._line_ups, policies)))
 
     def _step(self) -> None:
         step = self._env.awaiting()
@@ -133,12 +138,16 @@ class VectorSampler:
         sheets = list(map(self._sheet, self._questions))
         decided, to_record = self._decide(sheets)
         actions = self._spread(sheets, decided)
-        self._latest = None  # if anything raises from here on, the episodes cannot go on
-        for pairing, decisions in to_record:
-            pairing.decisions.append(decisions)
-        for sheet in sheets:
-            sheet.keep_memories()
-        self._record(self._env.step(actions))
+        status = self._env.status
+        try:
+            self._latest = None  # if anything raises from here on, the episodes cannot go on
+            for pairing, decisions in to_record:
+                pairing.decisions.append(decisions)
+            for sheet in sheets:
+                sheet.keep_memories()
+            self._record(self._env.step(actions))
+        finally:
+            status.sampled = status.latest
 
     def _begin(self, step: ArrayStep | None) -> None:
         """Starts episodes: at first, after a failure, or after the user moved the environment."""
@@ -154,8 +163,13 @@ class VectorSampler:
         self._end(self._envs)
         if self._roster.fixed is None:
             self._draw_line_ups(len(self._envs))
+        self._takeover = None
+        status = self._env.status
         if step is None or not all_equal(step.step_type, FIRST):
-            step = self._env.reset(self._env.status.options)
+            if step is None or step is status.sampled:  # left by a failure or an evaluation
+                step = self._env.reset(status.options)
+            else:
+                self._takeover = Takeover(self._env.layout, step)
         self._record(step)
 
     def _draw_line_ups(self, count: int) -> None:
@@ -225,7 +239,12 @@ class VectorSampler:
                     _divide(kind, _idle(kind), actions)
         return actions
 
-    def _record(self, step: ArrayStep) -> None:
+    def _record(self, played: ArrayStep) -> None:
+        step = played
+        if self._takeover is not None:
+            step = self._takeover.as_new(played)
+            if self._takeover.over:
+                self._takeover = None
         eventful = not all_equal(step.step_type, MID)
         if eventful and len(started := step.has_type(FIRST).nonzero()[0]):
             self._start(started)
@@ -240,9 +259,9 @@ class VectorSampler:
             total = np.count_nonzero(gained)
         self._lengths += gained
         self._fragments.count(int(total))
-        if eventful and len(ended := step.has_type(LAST).nonzero()[0]):
+        if eventful and len(ended := played.has_type(LAST).nonzero()[0]):
             self._end(ended)
-        self._latest = step
+        self._latest = played
 
     def _record_kind(self, kind: _Kind, step: ArrayStep) -> Nest:
         """Returns the rows that each environment has added, if the fragment counts those."""

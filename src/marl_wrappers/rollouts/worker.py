@@ -146,9 +146,11 @@ class RolloutWorker:
     def set_policies(self, policies: Policies) -> None:
         """Replaces the policies with these names, from the next action on.
 
-        The agents keep their memory. With a matchmaker, a new name adds a policy.
+        The agents keep their memory, unless the new policy has none. With a matchmaker, a new name
+        adds a policy.
         """
-        self._roster.set_policies(policies)
+        if forgetful := self._roster.set_policies(policies):
+            self._sampler.forget_memories(forgetful)
 
     def close(self) -> None:
         """Releases the environments or the simulator's thread. Closing again does nothing."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from marl_wrappers.core.array_env import ArrayEnv, Layer
 from marl_wrappers.core.environment import Environment, add_layer, array_env
@@ -15,7 +16,7 @@ from marl_wrappers.core.legality import allowed
 from marl_wrappers.core.nests import map_leaves, put, select, take, zeros
 from marl_wrappers.core.rows import block_index, row_numbers
 from marl_wrappers.core.seeding import RowStreams
-from marl_wrappers.core.spaces import batched_spec
+from marl_wrappers.core.spaces import Space, batched_spec, space_parts
 from marl_wrappers.core.step import FIRST, Actions, ArrayStep, Block, first_flags
 from marl_wrappers.core.types import Array, Nest, Rows, Saved
 from marl_wrappers.wrappers.base import ObservationWrapper, Wrapper, declare_memory
@@ -72,6 +73,8 @@ class _StickyLayer(Layer):
             put(self.memory["previous"][name], ..., group.checker.filler)
             self.memory["possible"][name] = np.zeros(members, bool)
             self.memory["sticks"][name] = np.zeros(members, bool)
+            if group.padded_bits:
+                self.memory.setdefault("masks", {})[name] = zeros(group.legal_spec, members)
 
     def seed(self, seeds: Sequence[int]) -> None:
         self._streams.restart(seeds)
@@ -128,12 +131,25 @@ class _StickyLayer(Layer):
                 counters = counters * len(layout.agents) + layout.numbers[block.group]
             draws = self._streams.uniform(rows, counters).reshape(block.terminal.shape)
             previous = take(self.memory["previous"][block.group], block.index)
-            space = layout.group_named(block.group).action_space
-            possible = allowed(space, previous, block.legal_actions)
+            group = layout.group_named(block.group)
+            legal = self._with_padding(block) if group.padded_bits else block.legal_actions
+            possible = allowed(group.action_space, previous, legal)
             possible = possible & ~(block.terminal | first_flags(block))
             self.memory["possible"][block.group][block.index] = possible
             self.memory["sticks"][block.group][block.index] = possible & (draws < self._probability)
         return step
+
+    def _with_padding(self, block: Block) -> Nest:
+        """The masks for the previous action. A masked bit that it was allowed to set is padding."""
+
+        def widened(part: Space, now: Nest, before: Nest) -> Nest:
+            return now | ~before if isinstance(part, spaces.MultiBinary) else now
+
+        masks = self.memory["masks"][block.group]
+        parts = space_parts(self.layout.group_named(block.group).action_space)
+        legal = map_leaves(widened, parts, block.legal_actions, take(masks, block.index))
+        put(masks, block.index, block.legal_actions)
+        return legal
 
     def _places(self, rows: Rows) -> list[tuple[str, Any]]:
         """The group and the index of each block that the actions answer."""

@@ -43,6 +43,8 @@ class SimulatorServer:
         self._readers = {group: reader_for(timesteps_spec(group)[:-1]) for group in groups}
         self._action_readers = {group: reader_for(group.action_spec) for group in groups}
         self._memories = Memories(len(roster.layout.agents), 1)
+        self._line_ups: dict[int, np.ndarray] = {}
+        """By `env_index`, that of the latest episode in which a policy took a context."""
         self._answered: list[Sheet] = []
         self._thread = threading.Thread(target=self._run, name="simulator", daemon=True)
         self._inbox: list[Call | BaseException | None] = []
@@ -76,6 +78,12 @@ class SimulatorServer:
         self._completely(self._read_inbox)
         self._send()
         return True
+
+    def forget_memories(self, policies: list[int]) -> None:
+        self._send()  # or memories that an interrupt has held up would come back
+        for env, line_up in self._line_ups.items():
+            agents = np.flatnonzero(np.isin(line_up, policies))
+            self._memories.forget(self._memories.slots(np.array(env), agents))
 
     def _completely(self, change: Callable[[], None]) -> None:
         """After an interrupt nothing has changed, so the next `advance` can do it all again."""
@@ -191,6 +199,9 @@ class SimulatorServer:
         if caller.takes_context:
             envs = np.array([call.episode.env_index for call, _ in rows], np.int64)
             self._memories.reserve(int(envs.max()) + 1)
+            for call, _ in rows:
+                assert call.episode.line_up is not None
+                self._line_ups[call.episode.env_index] = call.episode.line_up
             context = seen.context(envs, np.arange(len(rows)))
         observation = map_leaves(np.array, seen.observation)
         sheet = Sheet(observation, seen.legal_actions, seen.agent_index, context, self._memories)
