@@ -80,6 +80,18 @@ def test_a_league_with_memory_is_what_a_local_worker_gives(cluster):
     assert {each.policies["agent_1"] for each in remote.finished_episodes} - {"learner"}
 
 
+def test_an_actor_forgets_even_if_it_never_plays_the_policy_without_memory(cluster):
+    options = {"num_actors": 1, "rollout_fragment_length": 2, "agents": 1}
+    with mw.RayRolloutPool(Clock, Counting(), **options) as pool:
+        batches = [pool.sample()]
+        pool.set_policies(None)
+        for _ in range(2):
+            pool.set_policies(Counting())
+            batches.append(pool.sample())
+    counts = mw.SampleBatch.concatenate(batches)["default"]["memory"]["count"]
+    assert counts.tolist() == [5, 6, 5, 6, 7, 8]
+
+
 def test_policies_statistics_and_streams(cluster, tmp_path):
     class Counted:
         """Leaves a mark whenever it is pickled or unpickled."""

@@ -255,3 +255,40 @@ def test_memory_goes_on_when_a_policy_restores_a_snapshot(in_loop, one_by_one, l
             timestep = env.step(executor.select_actions(timestep.observation))
     expected = [([episode], [5 + t]) for episode in range(2) for t in range(length)]
     assert [policy.calls for policy in policies.values()] == [expected, expected]
+
+
+class Keeping(mw.Policy):
+    """Plays the first legal action, and never changes its memory."""
+
+    def __init__(self, memory):
+        self.memory = memory
+
+    def initial_memory(self):
+        return self.memory
+
+    def act(self, seen, context):
+        return mw.Decision(first_legal(seen), context.memory)
+
+
+@pytest.mark.parametrize("game", [Clock, "openspiel:go", lambda: Simulator(play_clock)])
+@pytest.mark.parametrize("memory", [np.full(2, 7.0), np.full(3, 7), np.float32(7)])
+def test_after_a_policy_without_memory_the_next_starts_from_its_own(game, memory):
+    with mw.RolloutWorker(game, Keeping(np.ones(2)), None, 2) as worker:
+        worker.sample()
+        worker.set_policies(None)
+        worker.sample()
+        worker.set_policies(Keeping(memory))
+        worker.sample()  # which may hold rows of random play
+        rows = worker.sample()["default"]
+    assert (rows["episode_id"] == 0).all()
+    np.testing.assert_array_equal(rows["memory"], [memory] * len(rows["t"]))
+
+
+def test_only_the_agents_of_the_replaced_policy_forget():
+    policies = {"agent_0": Counting(), "agent_1": Counting()}
+    with mw.RolloutWorker(Clock, policies, None, 2, num_envs=2, agents=2) as worker:
+        worker.sample()
+        worker.set_policies({"agent_1": None})
+        worker.set_policies({"agent_1": Counting()})
+        batch = worker.sample()
+    assert [batch[name]["memory"]["count"].tolist() for name in policies] == [[6, 6], [5, 5]]

@@ -106,6 +106,32 @@ def test_nested_actions_stick_as_a_whole(space):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("in_vector", [False, True])
+def test_a_padded_bit_sticks_and_a_bit_that_has_been_forbidden_does_not(form, in_vector):
+    class Bits(Fixed):
+        def _report(self):
+            observations, _ = super()._report()
+            first_bit = self.time < 3
+            masks = {"agent_0": [first_bit, 1], "agent_1": [first_bit, 1, 1]}
+            return observations, {a: {"action_mask": np.int8(masks[a])} for a in masks}
+
+    def make():
+        env = mw.wrap(raw, env_type=form)
+        return mw.PadActions(env, groups={"all": env.possible_agents})
+
+    raw = Bits(action_space=[spaces.MultiBinary(2), spaces.MultiBinary(3)])
+    env = mw.StickyActions(mw.make_vector(make, 1) if in_vector else make(), 1)
+    env.reset()
+    for bits in ([1, 0, 1], [0, 0, 0], [0, 0, 0], [0, 1, 1], [0, 0, 0]):
+        if form == "sequential":
+            for _ in range(2):
+                env.step([bits] if in_vector else bits)
+        else:
+            env.step({"all": [[bits] * 2]} if in_vector else dict.fromkeys(env.agents, bits))
+    assert [each["agent_0"].tolist() for each in raw.received] == [[1, 0]] * 3 + [[0, 1]] * 2
+
+
+@pytest.mark.parametrize("form", FORMS)
 def test_sticky_rows_are_as_if_alone_wherever_the_wrappers_are(form):
     def make():
         return mw.StickyActions(mw.ClipReward(mw.wrap(FORMS[form]())), 0.3)

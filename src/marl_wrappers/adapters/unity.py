@@ -17,7 +17,7 @@ from marl_wrappers.core.types import Agent, Nest
 
 _PATIENCE = 1000
 """How many Unity steps to wait for a behaviour to appear, or for any agent to want a decision."""
-_SLOT_BYTES = 2048
+_SLOT_BYTES = 1200
 """About what a slot's name, seat and books take, in Python objects."""
 
 

@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from marl_wrappers.core.errors import is_import_name
 from marl_wrappers.core.seeding import SEED_LIMIT
+from marl_wrappers.core.sizes import check_size
 from marl_wrappers.experiments.config_files import read_config
 from marl_wrappers.experiments.curriculum import Curriculum
 from marl_wrappers.experiments.sampler import Sampler
@@ -113,7 +114,10 @@ class Settings(Schedule):
         defaults = {"seed": secrets.randbelow(SEED_LIMIT)}
         if not given.keys() & {"episodes", "steps", "stop_at"}:
             defaults["episodes"] = _DEFAULT_EPISODES
-        return cls.checked(defaults | _with_files_read(given), _SOURCE)
+        settings = cls.checked(defaults | _with_files_read(given), _SOURCE)
+        count = settings.eval_episodes
+        check_size(f"The returns of eval_episodes={count}", 8 * count, "Play fewer.")
+        return settings
 
     def resumed(self, given: Mapping[str, Any]) -> Self:
         """These settings with the given ones in their place. See `check_resumes`."""

@@ -60,7 +60,7 @@ class FragmentSize(NamedTuple):
         check_size(
             f"A batch with rollout_fragment_length={self.length}",
             self.length * (max(rows) if one_row_each else sum(rows)),
-            "Take several shorter batches.",
+            "Take several shorter batches. In collect, lower steps.",
         )
 
 

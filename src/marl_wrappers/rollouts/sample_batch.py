@@ -296,10 +296,8 @@ class SampleBatch(Mapping[str, Columns]):
         size = whole_number("size", size)
         name = self._named(policy)
         order = np.random.default_rng(seed).permutation(_count(name, self[name]))
-        return (
-            _rows(without_lists(self[name]), order[n : n + size])
-            for n in range(0, len(order), size)
-        )
+        columns = without_lists(self[name])
+        return (_rows(columns, order[n : n + size]) for n in range(0, len(order), size))
 
     def returns(
         self, gamma: float, next_values: ArrayLike | None = None, policy: str | None = None

@@ -37,12 +37,10 @@ class Takeover:
             self._under_way &= ~step.has_type(FIRST)
         shown.moves = step.moves - np.where(self._under_way, self._opening.moves, 0)
         for block in shown.blocks:
-            first = first_flags(block)
-            if step is self._opening:  # these rewards are for actions of the earlier episode
-                block.reward = np.where(first, block.reward, 0)
-                block.raw_reward = np.where(first, block.raw_reward, 0)
+            if step is self._opening:  # these rewards were paid before the new episodes began
+                block.reward = block.raw_reward = np.zeros_like(block.reward)
             unseen = self._unseen[block.group]
             present = present_flags(block)
-            block.first = first | (unseen[block.index] & present)
+            block.first = first_flags(block) | (unseen[block.index] & present)
             unseen[block.index] &= ~present
         return shown

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from marl_wrappers.core.errors import check_timeout, whole_number
+from marl_wrappers.core.sizes import check_size
 from marl_wrappers.factory import Recipe
 from marl_wrappers.testing.check import Check, Fault
 from marl_wrappers.testing.checks import BY_NAME, CHECKS, EXPLAINED_BY
@@ -19,6 +20,8 @@ from marl_wrappers.testing.reproduction import reproduction
 from marl_wrappers.testing.subject import Subject
 
 Factory = str | Callable[..., Any]
+_MOVE_BYTES = 3000
+"""About what the recording keeps of a move, besides its observations."""
 _FRAME = re.compile(r'File ".*", line \d+')
 
 
@@ -38,6 +41,7 @@ class Session:
     def __init__(self, factory: Factory, settings: Settings) -> None:
         self.factory = factory
         self.max_steps = whole_number("max_steps", settings.max_steps)
+        check_size(f"max_steps={self.max_steps}", self.max_steps * _MOVE_BYTES, "Lower it.")
         self.seed = whole_number("seed", settings.seed, 0)
         check_timeout("hang_timeout", settings.hang_timeout)
         recipe = Recipe.of(factory, settings.make_options)
