@@ -15,7 +15,7 @@ import marl_wrappers as mw
 from marl_wrappers.core import sizes
 from marl_wrappers.core.environment import array_env
 from marl_wrappers.core.nests import leaves
-from tests.rollouts.games import SPREAD, TIC_TAC_TOE
+from tests.rollouts.games import SPREAD, TIC_TAC_TOE, Clock
 from tests.support.scripted import Fixed
 
 ATARI = spaces.Box(0, 255, (210, 160, 3), np.uint8)
@@ -107,3 +107,9 @@ def test_the_ways_out_that_need_no_padding_or_one_hot_form():
         mw.FlattenObservation(env)
     flat = mw.FlattenObservation(mw.CastObservation(env, np.float64))
     assert flat.reset().observation["agent_0"].observation.shape == (1,)
+
+
+def test_the_table_of_agent_ids_is_counted_before_it_is_made(monkeypatch):
+    monkeypatch.setattr(sizes, "MAX_BYTES", 100 * 100 * 4 - 1)
+    with pytest.raises(ValueError, match="ids of 100 agents"):
+        mw.AppendAgentId(mw.make(Clock, agents=100))

@@ -87,7 +87,6 @@ REFUSED = {
     "under ObservationLambda": [
         lambda: mw.ObservationLambda(mw.make_vector(Fixed, 64), abs, spaces.Box(0, 1, (10**7,)))
     ],
-    "ids of 40000 agents": [lambda: mw.AppendAgentId(mw.wrap(respawning(), max_agents=40_000))],
     f"max_agents={N // 10}": [lambda: mw.wrap(respawning(), max_agents=N // 10)],
     f"max_agents={{'ball': {N}}}": [lambda: mw.wrap(respawning(), max_agents={"ball": N})],
     "One step with num_envs=16000": [

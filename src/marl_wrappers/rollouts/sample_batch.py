@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from marl_wrappers.core.errors import suggest, whole_number
 from marl_wrappers.core.nests import concatenate, leaves, map_leaves, take
 from marl_wrappers.core.spaces import KnownSpace
-from marl_wrappers.core.types import Agent, EnvType, MaybeNone, Nest
+from marl_wrappers.core.types import Agent, Array, EnvType, MaybeNone, Nest
 from marl_wrappers.rollouts import padded, storage
 from marl_wrappers.rollouts.columns import plain_columns, without_lists
 from marl_wrappers.rollouts.description import Description
@@ -396,7 +396,7 @@ def _same(first: Nest, second: Nest) -> bool:
     )
 
 
-def _equal_arrays(first: ArrayLike, second: ArrayLike) -> bool:
+def _equal_arrays(first: Array, second: Array) -> bool:
     """NaN equals NaN, and NaT equals NaT. Masked arrays must have equal masks too."""
     ours, theirs = np.asarray(first), np.asarray(second)
     has_nan = ours.dtype.kind == theirs.dtype.kind and ours.dtype.kind in "fcmM"
