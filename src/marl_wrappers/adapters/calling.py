@@ -1,7 +1,8 @@
 """Calls `reset` and `step` in their old forms too, and finds a method beneath Gym's wrappers."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from marl_wrappers.core.errors import BackendError, UnknownOptionsError, WarnOnce
@@ -58,6 +59,15 @@ def refuse_options(options: Options, reason: str) -> None:
 def _refuses(error: TypeError, keyword: str) -> bool:
     text = str(error)
     return f"unexpected keyword argument '{keyword}'" in text or "no keyword arguments" in text
+
+
+def instance_of(module: str, *names: str) -> Callable[[Raw], bool]:
+    """`isinstance` without an import: a module that was never imported has no instances."""
+    return lambda env: any(isinstance(env, getattr(sys.modules.get(module), n, ())) for n in names)
+
+
+def has(env: Raw, *names: str) -> bool:
+    return all(hasattr(env, name) for name in names)
 
 
 def can_call(owner: Raw, name: str, *arguments: Any) -> bool:

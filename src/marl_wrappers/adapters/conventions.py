@@ -14,7 +14,7 @@ from marl_wrappers.core.types import Agent, Raw
 MASK = "action_mask"
 EVERYONE = "__all__"
 NO_MASKS: Mapping[Agent, Any] = {}
-_COMMON_INFO = "__common__"  # RLlib's info for all agents
+COMMON_INFO = "__common__"  # RLlib's info for all agents
 _TIME_LIMIT_MARKS = ("TimeLimit.truncated", "episode_limit", "bad_transition")
 """The entries of `info` by which old gym, SMAC and MAPPO's environments mark a time limit."""
 
@@ -58,7 +58,7 @@ def truncate_marked(
     """
     if not (any(terminations.values()) and isinstance(infos, Mapping)):
         return terminations, truncations
-    for_all = any(map(marks_time_limit, (infos, infos.get(_COMMON_INFO), infos.get(EVERYONE))))
+    for_all = any(map(marks_time_limit, (infos, infos.get(COMMON_INFO), infos.get(EVERYONE))))
     marked = [
         agent
         for agent, ended in terminations.items()

@@ -11,6 +11,7 @@ from marl_wrappers.adapters.calling import Resetter, call_if_present
 from marl_wrappers.adapters.conventions import MaskSplitter
 from marl_wrappers.adapters.copied import CopiedAdapter
 from marl_wrappers.adapters.lists import AgentLists
+from marl_wrappers.adapters.refusals import NO_OPTION_SPLITS, refuse_stacked_agents
 from marl_wrappers.core.adapter import JointStep, ParallelAdapter
 from marl_wrappers.core.errors import BackendError
 from marl_wrappers.core.spaces import AnyText, Space, box, unbounded_box
@@ -30,6 +31,9 @@ class DmEnvAdapter(CopiedAdapter, ParallelAdapter):
         seen = self._lists.by_agent(env.observation_spec())
         declared = {agent: _space(spec, False) for agent, spec in seen.items()}
         action_spaces = {agent: _space(spec, True) for agent, spec in self._action_specs.items()}
+        if multi_agent is None and not self._lists.listed:
+            refuse_stacked_agents(env, self._action_specs["agent_0"])
+        self._observation_specs = seen
         self._masks = MaskSplitter(declared, action_spaces)
         super().__init__(self._masks.spaces, action_spaces, env)
         self._reset = Resetter(env)
@@ -56,7 +60,9 @@ class DmEnvAdapter(CopiedAdapter, ParallelAdapter):
         )
 
     def _observe(self, timestep: Raw) -> JointStep:
-        observations, masks = self._masks.split_all(self._lists.by_agent(timestep.observation), {})
+        seen = self._lists.by_agent(timestep.observation)
+        seen = {agent: _with_dicts(seen[agent], self._observation_specs[agent]) for agent in seen}
+        observations, masks = self._masks.split_all(seen, {})
         return JointStep(observations, legal_actions=masks)
 
 
@@ -66,7 +72,7 @@ def _players(env: Raw, multi_agent: bool | None) -> AgentLists:
     if multi_agent and not paired:
         raise ValueError(
             "multi_agent=True needs lists of specs with an entry for each player, but they are "
-            f"{env.observation_spec()!r:.200} and {env.action_spec()!r:.200}."
+            f"{env.observation_spec()!r:.200} and {env.action_spec()!r:.200}. {NO_OPTION_SPLITS}"
         )
     if not paired or multi_agent is False:
         return AgentLists(None)
@@ -97,6 +103,13 @@ def _space(spec: Raw, of_actions: bool) -> Space:
     if spec.shape:
         return spaces.MultiDiscrete(sizes, start=start)
     return spaces.Discrete(int(sizes), start=int(start))
+
+
+def _with_dicts(observation: Raw, spec: Raw) -> Raw:
+    """Jumanji's wrapper declares a dict, and observes a named tuple."""
+    if not (hasattr(observation, "_asdict") and isinstance(spec, Mapping)):
+        return observation
+    return {key: _with_dicts(part, spec.get(key)) for key, part in observation._asdict().items()}
 
 
 def _typed(action: Raw, spec: Raw) -> Raw:

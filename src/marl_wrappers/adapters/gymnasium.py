@@ -21,6 +21,7 @@ from marl_wrappers.adapters.conventions import MASK, GlobalState, MaskSplitter, 
 from marl_wrappers.adapters.copied import CopiedAdapter
 from marl_wrappers.adapters.lists import AgentLists, has_entries
 from marl_wrappers.adapters.mask_forms import FlatMasks
+from marl_wrappers.adapters.refusals import NO_OPTION_SPLITS, refuse_stacked_agents
 from marl_wrappers.core.adapter import JointStep, ParallelAdapter
 from marl_wrappers.core.errors import CONVERSION_ERRORS, BackendError, require, suggest
 from marl_wrappers.core.reading import reader_for
@@ -28,6 +29,7 @@ from marl_wrappers.core.spaces import Space, spec_of, supported_space
 from marl_wrappers.core.types import Agent, EnvType, Options, Raw
 
 _FINAL_OBSERVATIONS = ("final_observation", "final_obs", "terminal_observation")
+_NAME_THEM = "multi_agent=True and possible_agents=[...] with the names of all"
 
 
 def known_ids() -> list[str]:
@@ -70,7 +72,7 @@ class GymAdapter(CopiedAdapter, ParallelAdapter):
         self._reset = Resetter(env)
         self._lists = self._agent_lists(multi_agent)
         self._tuple_action = self._lists.listed and hasattr(env.action_space, "spaces")
-        self._undecided = multi_agent is None and not self._lists.listed
+        self._undecided = multi_agent is None or self._lists.listed
         action_spaces = self.by_agent(env.action_space)
         self.masks = MaskSplitter(self.by_agent(env.observation_space), action_spaces)
         super().__init__(self.masks.spaces, action_spaces, env)
@@ -95,7 +97,8 @@ class GymAdapter(CopiedAdapter, ParallelAdapter):
                 raise ValueError(
                     "multi_agent=True needs Tuple spaces with an entry for each agent, or a list "
                     f"of observations, but the spaces are {env.observation_space} and "
-                    f"{env.action_space}, and it observes {observation!r:.200}."
+                    f"{env.action_space}, and it observes {observation!r:.200}. For dicts by agent, "
+                    f"pass {_NAME_THEM}. {NO_OPTION_SPLITS}"
                 )
             return AgentLists(len(observation))
         if not paired or multi_agent is False:
@@ -114,9 +117,13 @@ class GymAdapter(CopiedAdapter, ParallelAdapter):
 
     def reset(self, seed: int | None, options: Options) -> JointStep:
         self._has_reset_itself = False
-        observation, info = _observation_and_info(self._reset(seed, options), self._lists.listed)
+        result = self._reset(seed, options)
+        observation, info = _observation_and_info(result, self._lists.listed)
         if self._undecided:
-            self._refuse_several_agents(observation)
+            self._refuse_dicts_by_agent(_observation_and_info(result, listed=False)[0])
+            if not self._lists.listed:
+                self._refuse_several_agents(observation)
+                refuse_stacked_agents(self._env, self._env.action_space)
             self._undecided = False
         observations, masks = self._observe(observation, info)
         return JointStep(observations, legal_actions=masks)
@@ -130,8 +137,17 @@ class GymAdapter(CopiedAdapter, ParallelAdapter):
         if isinstance(observation, Mapping) and MASK not in observation:
             parts = getattr(self._env.action_space, "spaces", ())
             some_of_the_keys = isinstance(parts, Mapping) and observation.keys() < parts.keys()
-            if some_of_the_keys or _lists_values_of(space, list(observation.values())):
-                raise _suspected("a dict of observations that may be by agent, as in RLlib")
+            # The space may be that of only one of them, as in sumo-rl.
+            if some_of_the_keys or any(_fits(space, each) for each in observation.values()):
+                raise _suspected_dicts("observations")
+
+    def _refuse_dicts_by_agent(self, observation: Any) -> None:
+        """The whole space may be each agent's, even if it is a `Tuple` or holds a mask."""
+        space = self._env.observation_space
+        if not isinstance(observation, Mapping) or _fits(space, observation):
+            return
+        if _lists_values_of(space, list(observation.values())):
+            raise _suspected_dicts("observations")
 
     def step(self, actions: dict[Agent, Any]) -> JointStep:
         lists = self._lists
@@ -139,7 +155,7 @@ class GymAdapter(CopiedAdapter, ParallelAdapter):
         result = self._env.step(tuple(action) if self._tuple_action else action)
         observation, reward, terminated, truncated, info = five_values(result)
         if isinstance(reward, dict):
-            raise _suspected("a dict of rewards, as in RLlib")
+            raise _suspected_dicts("rewards")
         rewards = lists.rewards(reward)
         terminations: Mapping[Agent, Any] = lists.shared(terminated)
         truncations: Mapping[Agent, Any] = lists.shared(truncated)
@@ -234,6 +250,13 @@ def _suspected(found: str) -> BackendError:
     return BackendError(
         f"This environment was taken for one agent, but it gives {found}. If it has several "
         "agents, pass multi_agent=True."
+    )
+
+
+def _suspected_dicts(what: str) -> BackendError:
+    return BackendError(
+        f"This environment was taken for one in Gym's style, but it gives a dict of {what} that "
+        f"may be by agent, as in RLlib. If it has several agents, pass {_NAME_THEM}."
     )
 
 

@@ -185,7 +185,8 @@ class OpenSpielAdapter(Adapter):
     def _too_many_actions(self, player: int) -> BackendError:
         return BackendError(
             f"{self.game.get_type().short_name} declares {self.num_actions} actions but offers "
-            f"action {max(self.position.legal_actions(player))}, so no spec can describe it."
+            f"action {max(self.position.legal_actions(player))}, so no spec can describe it. "
+            "No option makes it playable here."
         )
 
     def observe(self, agent: Agent) -> tuple[Any, Any]:

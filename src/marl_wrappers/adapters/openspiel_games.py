@@ -61,7 +61,10 @@ def refusal(kind: Any) -> str | None:
             "distribution, not on other agents' actions. Use open_spiel.python.mfg for it."
         )
     if kind.action_structs_only:
-        return f"{kind.short_name} takes structured actions only, and has no numbered ones."
+        return (
+            f"{kind.short_name} takes structured actions only, and has no numbered ones. No option "
+            "makes it playable here."
+        )
     return None
 
 

@@ -93,10 +93,10 @@ def _make(registry: Any, spec: Any, /, **options: Any) -> Raw:
 
 
 def _missing(name: str, cause: BaseException | None) -> ImportError:
-    return ImportError(
-        f"{name} needs more packages ({cause}). "
-        f"Install them with: pip install 'pettingzoo[{name.partition('/')[0]}]'"
-    )
+    family = name.partition("/")[0]
+    has_extra = _PACKAGES.get(family, "").startswith("pettingzoo.")
+    command = f" with: pip install 'pettingzoo[{family}]'" if has_extra else "."
+    return ImportError(f"{name} needs more packages ({cause}). Install them{command}")
 
 
 def _modules() -> dict[str, str]:

@@ -41,7 +41,7 @@ def _make(name: str, /, **options: Any) -> Any:
     if options:
         raise TypeError(
             f"A Pgx id takes no arguments, but got {sorted(options)}. Give a factory that calls "
-            "the game's class, such as lambda: pgx.go.Go(size=13)."
+            "the game's class, such as lambda: Go(size=13), after `from pgx.go import Go`."
         )
     return pgx.make(name)
 

@@ -7,11 +7,12 @@ import importlib.metadata
 import importlib.util
 import inspect
 import os
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from marl_wrappers.adapters.calling import has, instance_of
+from marl_wrappers.adapters.refusals import refuse_lookalike, unknown_kind
 from marl_wrappers.adapters.silence import silenced
 from marl_wrappers.core.adapter import Adapter
 from marl_wrappers.core.backend import Backend
@@ -37,24 +38,15 @@ def _later(
     return call
 
 
-def _instance_of(module: str, *names: str) -> Callable[[Raw], bool]:
-    """`isinstance` without an import: a module that was never imported has no instances."""
-    return lambda env: any(isinstance(env, getattr(sys.modules.get(module), n, ())) for n in names)
-
-
-def _has(env: Raw, *names: str) -> bool:
-    return all(hasattr(env, name) for name in names)
-
-
 def _has_spaces(env: Raw, as_methods: bool) -> bool:
     spaces = (getattr(env, name, None) for name in ("observation_space", "action_space"))
     declared = all(space is not None and callable(space) == as_methods for space in spaces)
-    return declared and _has(env, "reset", "step")
+    return declared and has(env, "reset", "step")
 
 
-_is_pettingzoo = _instance_of("pettingzoo", "ParallelEnv", "AECEnv")
-_is_game = _instance_of("pyspiel", "Game")
-_is_rl_environment = _instance_of("open_spiel.python.rl_environment", "Environment")
+_is_pettingzoo = instance_of("pettingzoo", "ParallelEnv", "AECEnv")
+_is_game = instance_of("pyspiel", "Game")
+_is_rl_environment = instance_of("open_spiel.python.rl_environment", "Environment")
 
 # An adapter answers for its own episodes, so several may name one backend.
 _ADAPTER = Backend(
@@ -94,7 +86,7 @@ _GYMNASIUM = Backend(
     scheme="gymnasium",
     resolve=functools.partial(_later("adapters.gymnasium:resolve"), "gymnasium"),
     ids=_later("adapters.gymnasium:known_ids"),
-    recognises=_instance_of("gymnasium", "Env"),
+    recognises=instance_of("gymnasium", "Env"),
     adapt=_later("adapters.gymnasium:GymAdapter"),
     options=["multi_agent"],
     probe=_later("testing.probes:GymProbe"),
@@ -105,10 +97,10 @@ _GYM = dataclasses.replace(
     scheme="gym",
     resolve=functools.partial(_later("adapters.gymnasium:resolve"), "gym"),
     ids=tuple,
-    recognises=_instance_of("gym", "Env"),
+    recognises=instance_of("gym", "Env"),
 )
 _UNITY = Backend(
-    recognises=lambda env: _has(env, *_UNITY_METHODS),
+    recognises=lambda env: has(env, *_UNITY_METHODS),
     adapt=_later("adapters.unity:UnityAdapter"),
     options=["max_agents", "max_steps"],
     revives_agents=True,
@@ -147,7 +139,7 @@ def _simulator(package: str, base_module: str, base: str, **traits: Any) -> Back
         scheme=package,
         resolve=_later(f"adapters.{package}:resolve", package, package),
         ids=lambda: ids() if importlib.util.find_spec(package) else (),
-        recognises=_instance_of(base_module, base),
+        recognises=instance_of(base_module, base),
         adapt=_later(f"adapters.{package}:adapt"),
         **traits,
     )
@@ -169,9 +161,9 @@ _BY_CLASS = (
     _simulator("pgx", "pgx.core", "Env", stateless=True),
     _simulator("vmas", "vmas.simulator.environment.environment", "Environment"),
 )
-# The first three often have Gym's base class too.
-_BY_METHODS = (_LIKE_PETTINGZOO, _RLLIB, _SMAC, _GYMNASIUM, _GYM, _UNITY, _DM_ENV, _LIKE_GYM)
-_BUILT_IN = (*_BY_CLASS, *_BY_METHODS)
+_BEFORE_GYM = (_LIKE_PETTINGZOO, _RLLIB, _SMAC)  # they often have Gym's base class too
+_FROM_GYM_ON = (_GYMNASIUM, _GYM, _UNITY, _DM_ENV, _LIKE_GYM)
+_BUILT_IN = (*_BY_CLASS, *_BEFORE_GYM, *_FROM_GYM_ON)
 
 
 @functools.cache
@@ -226,7 +218,9 @@ def resolve(target: Raw, env_type: EnvType | None) -> Resolved:
         if backend not in (None, *_FIRST_RELEASE) and _is_factory(f"{scheme}:{name}"):
             backend = None  # such an id meant module:factory before the scheme existed
         if backend is not None and backend.resolve is not None and name:
-            return Resolved(backend.resolve(name, env_type), set(backend.options))
+            # Gym's registries hold games with dicts by agent too.
+            options = {*backend.options, *(_RLLIB.options if backend in (_GYMNASIUM, _GYM) else ())}
+            return Resolved(backend.resolve(name, env_type), options)
         target = _import_factory(scheme, name)
     if not callable(target):
         raise TypeError(
@@ -291,7 +285,7 @@ def _import_factory(module: str, name: str) -> Raw:
         ) from None
 
 
-def _candidates(env: Raw, name: str | None, multi_agent: bool | None) -> Iterator[Backend]:
+def _candidates(env: Raw, name: str | None, options: Mapping[str, Any]) -> Iterator[Backend]:
     """A plug-in adapts what its own ids make, and any object that is of no class that we know."""
     named = _backend_named(name.strip().partition(":")[0]) if name else None
     if named not in (None, *_BUILT_IN):
@@ -299,37 +293,24 @@ def _candidates(env: Raw, name: str | None, multi_agent: bool | None) -> Iterato
     yield from _BY_CLASS
     if not (_GYMNASIUM.recognises(env) or _GYM.recognises(env)):
         yield from _working_plug_ins()
-    _refuse_batch(env)
+    refuse_lookalike(env)
+    multi_agent, agents = options.get("multi_agent"), options.get("possible_agents")
     if multi_agent and _LIKE_GYM.recognises(env):
         yield dataclasses.replace(_RLLIB, recognises=_later("adapters.rllib_agents:could_be"))
-    yield from (each for each in _BY_METHODS if each is not _RLLIB or multi_agent is not False)
-
-
-def _refuse_batch(env: Raw) -> None:
-    vector_classes = (_instance_of(f"{each}.vector", "VectorEnv") for each in ("gymnasium", "gym"))
-    counts_rows = getattr(env, "num_envs", 1) != 1 and _has(env, "single_action_space")
-    if counts_rows or _has(env, "num_envs", "step_wait") or any(of(env) for of in vector_classes):
-        raise TypeError(
-            f"Cannot wrap {env!r:.100}: it is a batch of environments. Give make_vector() the id "
-            "or a factory of one of them, or subclass BatchedParallelAdapter to keep the batch."
-        )
+    yield from (each for each in _BEFORE_GYM if each is not _RLLIB or multi_agent is not False)
+    if (multi_agent or (multi_agent is None and agents)) and _LIKE_GYM.recognises(env):
+        observes = _later("adapters.rllib_agents:observes_unlisted_agents")
+        yield dataclasses.replace(_RLLIB, recognises=lambda env: observes(env, agents))
+    yield from _FROM_GYM_ON
 
 
 def backend_of(env: Raw, name: str | None, options: Mapping[str, Any]) -> Backend:
     """`name` is the id that made it, and `options` are those for its adapter."""
     if not isinstance(env, (str, type)):
-        for backend in _candidates(env, name, options.get("multi_agent")):
+        for backend in _candidates(env, name, options):
             if backend.recognises(env):
                 return backend
-    way_out = (
-        "For an id or a factory, use make()."
-        if isinstance(env, str) or callable(env)
-        else "For another kind, subclass ParallelAdapter or SequentialAdapter."
-    )
-    raise TypeError(
-        f"Cannot wrap {env!r:.100}: it is no PettingZoo, OpenSpiel, Gym, RLlib, SMAC, dm_env or "
-        f"Unity environment, nor one of JaxMARL, Pgx or VMAS. {way_out}"
-    )
+    raise unknown_kind(env)
 
 
 def settings_of(env: Raw) -> str:

@@ -1,8 +1,9 @@
 """The ways in which an environment with dicts by agent declares its agents and their spaces."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from marl_wrappers.adapters.calling import Resetter, can_call, wrapper_chain
+from marl_wrappers.adapters.conventions import MASK
 from marl_wrappers.core.spaces import Space
 from marl_wrappers.core.types import Agent, Raw
 
@@ -27,6 +28,18 @@ def could_be(env: Raw) -> bool:
         for level in _alike_levels(env)
     )
     return not _listed_spaces(env) and any(named)
+
+
+def observes_unlisted_agents(env: Raw, possible_agents: Sequence[Agent] | None) -> bool:
+    """For one that is said to have several agents, but names none, as in older RLlib."""
+    if possible_agents is None and _listed_spaces(env) and _listed_spaces(env, "observation_space"):
+        return False
+    observations, _ = observations_and_infos(Resetter(env)(None, None))
+    if not isinstance(observations, Mapping):
+        return False
+    if possible_agents is not None:
+        return not observations.keys().isdisjoint(possible_agents)
+    return observations.keys().isdisjoint([*_parts(env.observation_space), MASK])
 
 
 def _alike_levels(env: Raw, space: str = "action_space") -> list[Raw]:
@@ -65,8 +78,8 @@ def _observes_by_agent(env: Raw, alike: list[Raw]) -> bool:
     return isinstance(observations, Mapping) and not observations.keys().isdisjoint(agents)
 
 
-def _listed_spaces(env: Raw) -> bool:
-    space = getattr(env, "action_space", None)
+def _listed_spaces(env: Raw, name: str = "action_space") -> bool:
+    space = getattr(env, name, None)
     return isinstance(getattr(space, "spaces", space), (list, tuple))
 
 
@@ -114,8 +127,9 @@ def find_possible_agents(env: Raw, observed: Mapping[Agent, Raw]) -> list[Agent]
 def space_of(env: Raw, kind: str, agent: Agent) -> Space:
     """From the outermost level that says, since a wrapper may change the observations."""
     for level in _alike_levels(env, f"{kind}_space"):
-        if can_call(level, f"get_{kind}_space", agent):
-            return _declared(getattr(level, f"get_{kind}_space")(agent), kind, agent)
+        for method in (f"get_{kind}_space", f"{kind}_spaces"):  # RLlib's, and sumo-rl's
+            if can_call(level, method, agent):
+                return _declared(getattr(level, method)(agent), kind, agent)
         if by_agent := _parts(getattr(level, f"{kind}_spaces", None)):
             return _declared(by_agent.get(agent), kind, agent)
     space = getattr(env, f"{kind}_space", None)
@@ -124,5 +138,8 @@ def space_of(env: Raw, kind: str, agent: Agent) -> Space:
 
 def _declared(space: Space | None, kind: str, agent: Agent) -> Space:
     if space is None:
-        raise ValueError(f"The environment has no {kind} space for agent {agent!r}.")
+        raise ValueError(
+            f"The environment has no {kind} space for agent {agent!r}. Set its `{kind}_spaces` to "
+            "a dict with a space for each agent."
+        )
     return space

@@ -30,7 +30,7 @@ def _make(name: str, /, **options: Any) -> Any:
     if options.get("wrapper") is not None:
         raise ValueError(
             "VMAS's wrappers hide the simulator that is to be adapted. Leave `wrapper` out, and "
-            "use an export such as to_gymnasium."
+            "use an export such as to_pettingzoo."
         )
     refuse_seed(options)
     build = functools.partial(vmas.make_env, name, **options)

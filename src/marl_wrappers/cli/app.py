@@ -27,6 +27,7 @@ from marl_wrappers.cli.options import (
     option,
 )
 from marl_wrappers.cli.run import run
+from marl_wrappers.core.errors import WorkerError, with_notes
 
 app = typer.Typer(
     help="Look at, check, record and run multi-agent environments.",
@@ -57,7 +58,10 @@ def main() -> None:
         if debug:
             raise
         explained = isinstance(error, ValueError | OSError | ImportError)
-        text = str(error) if explained else f"{type(error).__name__}: {error} (--debug shows where)"
+        # A worker's note is its traceback.
+        text = str(error) if isinstance(error, WorkerError) else with_notes(error)
+        if not explained:
+            text = f"{type(error).__name__}: {text} (--debug shows where)"
         sys.exit(f"Error: {text}")
 
 

@@ -58,6 +58,11 @@ def suggest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     return f" Did you mean {' or '.join(map(repr, matches))}?" if matches else ""
 
 
+def with_notes(error: BaseException) -> str:
+    """An exception's message and its notes, which `str` leaves out."""
+    return " ".join([str(error), *getattr(error, "__notes__", ())])
+
+
 def require(module: str, package: str, extra: str | None = None) -> ModuleType:
     """Imports an optional module, or says which package provides it."""
     try:

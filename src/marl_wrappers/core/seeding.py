@@ -5,13 +5,26 @@ from typing import Any
 
 import numpy as np
 
-from marl_wrappers.core.errors import whole_number
+from marl_wrappers.core.errors import BackendError, UnknownOptionsError, whole_number
 from marl_wrappers.core.types import Saved
 
 SEED_LIMIT = 2**31
 """Backends refuse larger seeds, some of them because they keep a seed in a C int."""
 _MIXING_ROUNDS = ((30, np.uint64(0xBF58476D1CE4E5B9)), (27, np.uint64(0x94D049BB133111EB)))
 _GOLDEN_STEP = np.uint64(0x9E3779B97F4A7C15)
+
+
+class DerivedSeed(int):
+    """Marks a seed that the user did not choose, on its way to a `SeedStream`."""
+
+
+def note_derived_seed(error: Exception, seed: int | None) -> None:
+    """Names the way out in an error of a backend's reset. Our own errors name theirs."""
+    if not isinstance(error, (BackendError, UnknownOptionsError)):
+        error.add_note(
+            f"This reset had the derived seed {seed}. If the environment takes only certain seeds, "
+            "give it one of those and make it with reseed=False."
+        )
 
 
 def derive_seed(seed: int, *path: int) -> int:
@@ -22,14 +35,14 @@ def derive_seed(seed: int, *path: int) -> int:
 def row_seeds(seed: Any, num_envs: int | None, derived: bool = True) -> list[int]:
     """Checks a user's seed, and gives one for each environment."""
     if num_envs is None:
-        return [whole_number("seed", seed, 0)]
+        return [seed if isinstance(seed, DerivedSeed) else whole_number("seed", seed, 0)]
     if not isinstance(seed, (Sequence, np.ndarray)) or np.ndim(seed) == 0:
         first = whole_number("seed", seed, 0)
         if not derived:
             return list(range(first, first + num_envs))
         # Consecutive, so that no two rows can draw the same one.
         base = derive_seed(first, 0)
-        return [(base + row) % SEED_LIMIT for row in range(num_envs)]
+        return [DerivedSeed((base + row) % SEED_LIMIT) for row in range(num_envs)]
     if len(seed) != num_envs:
         raise ValueError(f"Got {len(seed)} seeds for {num_envs} rows. Give one, or one per row.")
     return [whole_number("seed", each, 0) for each in seed]
@@ -58,10 +71,14 @@ class SeedStream:
     Many environments draw fresh entropy when they are reset without a seed, so each episode is
     given one, unless the backend is known to continue its own stream. Without `reseed`, it gets
     only the user's own, unchanged.
+
+    Attributes:
+        derived: Whether the latest seed of `next` is one that the user did not choose.
     """
 
     def __init__(self, backend_continues: bool, reseed: bool = True) -> None:
         self.seeds_later_episodes = reseed and not backend_continues
+        self.derived = False
         self._reseed = reseed
         self._given: int | None = None
         self._later: np.random.Generator | None = None
@@ -75,10 +92,11 @@ class SeedStream:
     def ensure_next(self) -> None:
         """With no seed to come, a backend would go on from one that it got in the meantime."""
         if self._reseed and self._given is None and self._later is None:
-            self.restart(int(np.random.default_rng().integers(SEED_LIMIT)))
+            self.restart(DerivedSeed(np.random.default_rng().integers(SEED_LIMIT)))
 
     def restart(self, seed: int) -> None:
-        self._given = derive_seed(seed) if self._reseed and seed >= SEED_LIMIT else seed
+        too_large = self._reseed and seed >= SEED_LIMIT
+        self._given = DerivedSeed(derive_seed(seed)) if too_large else seed
         if self.seeds_later_episodes:
             self._later = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(1,)))
 
@@ -96,8 +114,10 @@ class SeedStream:
         self._given = None
         self._started = True
         if seed is None and self._later is not None:
+            self.derived = True
             return int(self._later.integers(SEED_LIMIT))
-        return seed
+        self.derived = isinstance(seed, DerivedSeed)
+        return None if seed is None else int(seed)
 
 
 class RowSeeds:

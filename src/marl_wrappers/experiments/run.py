@@ -12,7 +12,7 @@ from typing import Any
 
 from marl_wrappers.core.environment import Environment, array_env, frozen
 from marl_wrappers.core.files import sync
-from marl_wrappers.core.seeding import derive_seed
+from marl_wrappers.core.seeding import DerivedSeed, derive_seed
 from marl_wrappers.experiments import checkpoints
 from marl_wrappers.experiments.checkpointed_executor import CheckpointedExecutor
 from marl_wrappers.experiments.curriculum import Lesson
@@ -140,7 +140,7 @@ class Run:
         )
         for_env, for_globals, for_heatup = (derive_seed(self._seed, *episode, n) for n in range(3))
         if array_env(self._scheduled.env).layout.reseeds:
-            self._scheduled.env.seed(for_env)
+            self._scheduled.env.seed(DerivedSeed(for_env))
         elif not progress.rows:  # given again, it would repeat the first episodes
             self._scheduled.env.seed(settings.seed + self._index)
         seed_globals(for_globals)

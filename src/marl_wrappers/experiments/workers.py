@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from marl_wrappers.core.errors import WorkerError
+from marl_wrappers.core.errors import WorkerError, with_notes
 from marl_wrappers.experiments.interrupts import STOP_SIGNALS, handled_by
 from marl_wrappers.experiments.run import Reporter, Run
 from marl_wrappers.experiments.settings import Settings
@@ -92,6 +92,7 @@ def _work(
                     with contextlib.closing(Run(settings, index, folder, trust)) as run:
                         run.play(send, lambda: bool(stop_flag[0]))
         except Exception as error:
-            failure = WorkerError(f"{folder.name} failed with {type(error).__name__}: {error}")
+            cause = f"{type(error).__name__}: {with_notes(error)}"
+            failure = WorkerError(f"{folder.name} failed with {cause}")
             failure.add_note(traceback.format_exc())
             send(failure)

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from marl_wrappers.core.errors import with_notes
 from marl_wrappers.core.types import Agent
 from marl_wrappers.testing.steps import Place
 
@@ -37,7 +38,7 @@ class Fault(Exception):
         movers = list(place.actions[place.number - 1]) if place and place.number else []
         return cls(
             "no exception",
-            f"{type(error).__name__}: {error}",
+            f"{type(error).__name__}: {with_notes(error)}",
             movers[0] if len(movers) == 1 else None,
             place,
             "".join(traceback.format_exception(error)),

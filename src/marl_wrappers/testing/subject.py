@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -13,7 +14,7 @@ from gymnasium import spaces
 from marl_wrappers.core.environment import Environment, array_env
 from marl_wrappers.core.errors import CONVERSION_ERRORS
 from marl_wrappers.core.nests import leaves, map_leaves
-from marl_wrappers.core.seeding import SeedStream, derive_seed
+from marl_wrappers.core.seeding import SeedStream, derive_seed, note_derived_seed
 from marl_wrappers.core.spaces import Space, space_parts
 from marl_wrappers.core.types import Agent, Nest
 from marl_wrappers.factory import Recipe
@@ -79,6 +80,7 @@ class Subject:
 
     Attributes:
         short_run: The budget of checks that gain little from long play.
+        reseeds: False if the instances may get no seed but `seed` itself.
     """
 
     def __init__(
@@ -92,6 +94,7 @@ class Subject:
         self.seed = seed
         self.max_steps = max_steps
         self.short_run = min(max_steps, _SHORT_RUN)
+        self.reseeds = True
         self._place: Place | None = None
         self._announce = announce
         self._recipe = recipe
@@ -114,6 +117,7 @@ class Subject:
         self._open.append(env := self._recipe())
         if env.num_envs is not None:
             raise ValueError(f"{env} is a vector. Check the factory of one of its rows.")
+        self.reseeds = array_env(env).layout.reseeds
         return env
 
     def make_rows(self, num_envs: int) -> Environment:
@@ -133,7 +137,9 @@ class Subject:
                 self._open.pop().close()
 
     def seeds(self, variant: int = 0) -> Iterator[int]:
-        """A seed for each episode. Each variant gives others."""
+        """A seed for each episode. Each variant gives others, if the environment allows any."""
+        if not self.reseeds:
+            return itertools.repeat(self.seed)
         stream = SeedStream(backend_continues=False)
         stream.restart(derive_seed(self.seed, 2, variant) if variant else self.seed)
         return iter(stream.next, None)
@@ -147,7 +153,12 @@ class Subject:
 
     def reset(self, probe: Probe, seed: int) -> RawStep:
         self.place = Place(seed, [])
-        return probe.reset(self.place)
+        try:
+            return probe.reset(self.place)
+        except Exception as error:
+            if seed != self.seed and not probe.layout.batched:
+                note_derived_seed(error, seed)
+            raise
 
     def step(self, previous: RawStep, actions: JointAction) -> RawStep:
         """Gives the backend these very objects, and keeps a copy of them."""

@@ -19,7 +19,7 @@ from marl_wrappers.core.kernels import joined
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.nests import leaves
 from marl_wrappers.core.rows import row_numbers
-from marl_wrappers.core.seeding import derive_seed
+from marl_wrappers.core.seeding import DerivedSeed, derive_seed
 from marl_wrappers.core.statistics import StatisticsTree
 from marl_wrappers.core.step import Actions, ArrayStep
 from marl_wrappers.core.types import Agent, Infos, Nest, Options, Origin, Raw, Rows, Saved
@@ -363,7 +363,7 @@ class WorkerPool(ArrayEnv):
                 self._insist([new], Share.visit, assignment.pickled, rows)
         if self._seeds is not None and self.layout.reseeds:
             restart = next(self._restarts)
-            seeds = [derive_seed(self._seeds[row], 2, restart) for row in new.rows]
+            seeds = [DerivedSeed(derive_seed(self._seeds[row], 2, restart)) for row in new.rows]
             self._insist([new], Share.call, methodcaller("seed", seeds))
         self._insist([new], Share.call, methodcaller("set_statistics", self._statistics[position]))
         self._insist([new], Share.reset, self._pickled_options, None)

@@ -60,6 +60,8 @@ def actions_have_effect(subject: Subject) -> None:
 def seed_has_effect(subject: Subject) -> None:
     if subject.episodes[0][0].probe.deterministic:
         raise Skip("the game declares that it has no chance")
+    if not subject.reseeds:
+        raise Skip("with reseed=False there is no other seed")
     episodes = subject.repeatable_episodes()
     # One long episode may start alike by luck, as when the seed only picks the first mover.
     more_starts = [episodes[0][:1]] * (_FEWEST_STARTS - len(episodes))

@@ -1,0 +1,112 @@
+"""The errors for objects that no adapter takes, each with the way out that fits it."""
+
+import inspect
+from numbers import Integral
+
+from marl_wrappers.adapters.calling import has, instance_of
+from marl_wrappers.core.errors import BackendError
+from marl_wrappers.core.types import Raw
+
+_OWN_ADAPTER = "subclass ParallelAdapter or SequentialAdapter, and pass that to wrap()"
+_OWN_BATCH = "subclass BatchedParallelAdapter"
+NO_OPTION_SPLITS = (
+    "No option splits arrays with an axis of agents: for those, subclass ParallelAdapter."
+)
+
+_is_jaxmarl = instance_of("jaxmarl.environments.multi_agent_env", "MultiAgentEnv")
+_is_vmas = instance_of("vmas.simulator.environment.environment", "Environment")
+
+
+def unknown_kind(env: Raw) -> TypeError:
+    # An environment may be callable too, as a PyTorch module is.
+    is_factory = isinstance(env, (str, type)) or (callable(env) and not has(env, "reset", "step"))
+    way_out = (
+        "For an id or a factory, use make()."
+        if is_factory
+        else f"For another kind, {_OWN_ADAPTER}."
+    )
+    return _cannot_wrap(
+        env,
+        "it is no PettingZoo, OpenSpiel, Gym, RLlib, SMAC, dm_env or Unity environment, nor one of "
+        f"JaxMARL, Pgx or VMAS. {way_out}",
+    )
+
+
+def refuse_lookalike(env: Raw) -> None:
+    """Refuses what has the methods of one environment, but cannot be driven like one."""
+    if reason := _why_not_one(env) or _why_no_reset(env):
+        raise _cannot_wrap(env, reason)
+
+
+def _why_not_one(env: Raw) -> str | None:
+    if has(type(env), "all_env_ids", "async_reset"):  # EnvPool, in its Gym and dm_env forms
+        return (
+            "it is a batch of environments, even with num_envs=1, and no option adapts such a "
+            f"pool. To keep it, {_OWN_BATCH}. If Gymnasium has the same game, you can give "
+            "make_vector() that id instead."
+        )
+    inner = getattr(env, "unwrapped", env)
+    if has(env, "single_action_space") and _is_vmas(inner) and inner.num_envs != 1:
+        return "it is a batch of environments. Pass its `unwrapped`, the simulator itself."
+    vector_classes = (instance_of(f"{each}.vector", "VectorEnv") for each in ("gymnasium", "gym"))
+    counts_rows = getattr(env, "num_envs", 1) != 1 and has(env, "single_action_space")
+    if counts_rows or has(env, "num_envs", "step_wait") or any(of(env) for of in vector_classes):
+        return (
+            "it is a batch of environments. Give make_vector() the id or a factory of one plain "
+            f"environment. If the simulator comes only in batches, {_OWN_BATCH}."
+        )
+    return None
+
+
+def _why_no_reset(env: Raw) -> str | None:
+    needed = _other_arguments_of_reset(env)
+    if not needed:
+        return None
+    inner = env
+    while not _is_jaxmarl(inner) and "_env" in getattr(inner, "__dict__", ()):
+        inner = inner._env
+    if _is_jaxmarl(inner):
+        return (
+            "JaxMARL's wrappers reset at once, which loses the final observation. Pass the "
+            f"{type(inner).__name__} inside it, without them. A vector's finished_episodes has "
+            "the returns and lengths."
+        )
+    return (
+        f"its reset() needs the arguments {needed}, and no option supplies them. To call it "
+        f"yourself, {_OWN_ADAPTER}."
+    )
+
+
+def _other_arguments_of_reset(env: Raw) -> list[str]:
+    """Those that it cannot do without, such as the key of a JAX environment."""
+    try:
+        parameters = inspect.signature(env.reset).parameters
+    except (AttributeError, TypeError, ValueError):  # it has none, or one that is written in C
+        return []
+    return [
+        name
+        for name, each in parameters.items()
+        if each.default is each.empty
+        and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        and name not in ("seed", "options")
+    ]
+
+
+def refuse_stacked_agents(env: Raw, action_space: Raw) -> None:
+    """For one that is taken for one agent, though its action has an entry for each of several."""
+    game = getattr(env, "unwrapped", env)
+    if getattr(game, "action_space", action_space) != action_space:
+        return  # a wrapper has made one agent of them on purpose
+    shape = getattr(action_space, "shape", None) or ()
+    for name in ("num_agents", "n_agents"):
+        count = getattr(game, name, None)
+        if isinstance(count, Integral) and count != 1 and count in shape[:1]:
+            raise BackendError(
+                f"This environment has {name}={count} and one action for them all, so one agent "
+                f"would stand for {count}. If it pays one reward and you want that, pass "
+                f"multi_agent=False. {NO_OPTION_SPLITS}"
+            )
+
+
+def _cannot_wrap(env: Raw, reason: str) -> TypeError:
+    return TypeError(f"Cannot wrap {env!r:.100}: {reason}")
