@@ -7,6 +7,7 @@ their own, with the old versions that they pin. Flatland and RLlib have tests in
 
 import copy
 import sys
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -152,7 +153,27 @@ def pogema():
     yield "PyMARL", replay_joint(env, lambda _: (raw.reset(), observe())[1], step)
 
 
-PACKAGES = [mamujoco, highway, atari, soccer, lbforaging, rware, multigrid, ma_gym, pogema]
+def sumo():
+    """It needs SUMO_HOME. The signals of cologne3 have unequal spaces."""
+    import sumo_rl
+
+    nets = Path(sumo_rl.__file__).with_name("nets")
+    for name, begin in [("2x2grid/2x2", 0), ("RESCO/cologne3/cologne3", 25200)]:
+        files = {"net_file": f"{nets}/{name}.net.xml", "route_file": f"{nets}/{name}.rou.xml"}
+        options = {**files, "begin_time": begin, "num_seconds": 60}
+        env = mw.make("sumo_rl:SumoEnvironment", multi_agent=True, backend_time_limit=12, **options)
+        raw = sumo_rl.SumoEnvironment(**options)
+
+        def step(actions, playing, raw=raw):
+            seen, rewards, dones, _ = raw.step(actions)
+            return seen, rewards, {}, dict.fromkeys(playing, dones["__all__"])
+
+        with env, raw:
+            assert env.action_spaces == {each: raw.action_spaces(each) for each in raw.ts_ids}
+            yield name, replay_joint(env, raw.reset, step)
+
+
+PACKAGES = [mamujoco, highway, atari, soccer, lbforaging, rware, multigrid, ma_gym, pogema, sumo]
 
 if __name__ == "__main__":
     known = {package.__name__: package for package in PACKAGES}

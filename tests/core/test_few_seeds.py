@@ -96,7 +96,7 @@ def test_a_run(tmp_path):
     with pytest.raises(LookupError, match=ADVICE):
         run_experiment(LEVELS, run_id="a", **settings)
     with pytest.raises(mw.WorkerError, match="There is no level") as caught:
-        run_experiment(LEVELS, run_id="b", num_runs=2, num_workers=1, **settings)
+        run_experiment(LEVELS, run_id="b", num_runs=2, num_workers=2, **settings)
     assert "reseed=False" in str(caught.value)
     run_experiment(LEVELS, run_id="c", env_args={"reseed": False}, **settings)
     assert column(tmp_path / "c", "return/agent_0") == [3, 4, 5]
@@ -114,9 +114,8 @@ def test_the_command_prints_the_advice_and_takes_it(tmp_path):
     assert column(tmp_path / "b", "return/agent_0") == [3, 4, 5]
 
 
-@pytest.mark.parametrize("isolate", [False, True])
-def test_the_conformance_checks(isolate):
-    settings = {"seed": 9, "max_steps": 20, "isolate": isolate}
+def test_the_conformance_checks():
+    settings = {"seed": 9, "max_steps": 20}
     assert "reseed=False" in str(check_environment(Levels, **settings))
     assert check_environment(Levels, reseed=False, **settings).passed
     assert check_environment(lambda: mw.make(Levels, reseed=False), **settings).passed

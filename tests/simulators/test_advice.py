@@ -9,7 +9,6 @@ from pgx.bridge_bidding import BridgeBidding
 from pgx.go import Go
 
 import marl_wrappers as mw
-from marl_wrappers.adapters.jaxmarl import jaxmarl
 from tests.simulators.test_jaxmarl import Tightrope
 
 
@@ -24,7 +23,7 @@ def test_jaxmarls_wrappers_are_left_out():
     venv.reset(seed=0)
     for _ in range(3):
         venv.step({"walker": [[0], [0]]})
-    assert [each["episode_length"] for each in venv.finished_episodes()] == [3, 3]
+    assert [each["episode_length"] for each in venv.finished_episodes] == [3, 3]
 
 
 def test_a_game_that_resets_itself_is_made_without():
@@ -38,40 +37,36 @@ def test_a_game_that_resets_itself_is_made_without():
     assert mw.make(Restarting, auto_reset=False).reset().first()
 
 
-class StormAdapter(mw.BatchedParallelAdapter):
-    """The two-player game has a tuple with an entry for each agent."""
+class InTuples(Tightrope):
+    """As the storm games, whose observations are not a dict by agent."""
 
+    def reset(self, key):
+        seen, time = super().reset(key)
+        return tuple(seen.values()), time
+
+
+class InTuplesAdapter(mw.BatchedParallelAdapter):
     num_envs = 1
 
     def __init__(self, game):
-        seen, _ = jax.eval_shape(game.reset, jax.random.PRNGKey(0))
-        box = spaces.Box(-np.inf, np.inf, seen[0]["observation"].shape)
-        super().__init__(dict.fromkeys("ab", box), dict.fromkeys("ab", spaces.Discrete(5)), game)
+        super().__init__({"walker": spaces.Box(0, 3, (1,))}, {"walker": spaces.Discrete(2)}, game)
 
     def reset(self, rows, seeds, options):
-        self.key = jax.random.PRNGKey(seeds[0])
-        self.seen, self.position = self.environment.reset(self.key)
-        self.rewards = 0, 0
+        _, self.time = self.environment.reset(jax.random.PRNGKey(seeds[0]))
 
     def step(self, actions, rows):
-        self.key, key = jax.random.split(self.key)
-        moves = tuple(actions[agent][0] for agent in "ab")
-        self.seen, self.position, self.rewards, *_ = self.environment.step_env(
-            key, self.position, moves
-        )
+        _, self.time, *_ = self.environment.step_env(None, self.time, actions)
 
     def report(self):
-        views = (np.asarray(each["observation"])[None] for each in self.seen)
-        return mw.BatchedStep(dict(zip("ab", views, strict=True)), np.reshape(self.rewards, (1, 2)))
+        return mw.BatchedStep({"walker": np.reshape(self.time, (1, 1))})
 
 
-def test_storm_plays_through_an_adapter():
+def test_a_game_that_departs_from_jaxmarls_interface_plays_through_an_adapter():
     with pytest.raises(ValueError, match="Write a BatchedParallelAdapter"):
-        mw.make("jaxmarl:storm_2p")
-    env = mw.wrap(StormAdapter(jaxmarl.make("storm_2p")))
+        mw.make(InTuples)
+    env = mw.wrap(InTuplesAdapter(InTuples()))
     env.reset(seed=0)
-    seen = env.step({"a": 0, "b": 1}).observation["a"].observation
-    assert seen.any()
+    assert env.step({"walker": 0}).observation["walker"].observation.tolist() == [1]
 
 
 def test_pgx_games_are_made_from_their_classes(tmp_path):
@@ -85,7 +80,7 @@ def test_pgx_games_are_made_from_their_classes(tmp_path):
 
 
 def test_vmas_is_exported_in_place_of_its_own_wrapper():
-    with pytest.raises(ValueError, match="Leave `wrapper` out.*to_pettingzoo"):
+    with pytest.raises(ValueError, match=r"Leave `wrapper` out.*to_pettingzoo"):
         mw.make("vmas:balance", wrapper="gym")
     export = mw.to_pettingzoo(mw.make("vmas:balance", max_steps=1))
     export.reset(seed=0)
@@ -100,6 +95,6 @@ def test_vmas_is_taken_out_of_its_vector_wrapper():
         unwrapped = vmas.make_env("balance", num_envs=2)
         single_action_space = unwrapped.action_space
 
-    with pytest.raises(TypeError, match="batch of environments. Pass its `unwrapped`"):
+    with pytest.raises(TypeError, match=r"batch of environments\. Pass its `unwrapped`"):
         mw.wrap(Vectorized())
     assert mw.wrap(Vectorized.unwrapped).reset(seed=0).first().tolist() == [True, True]

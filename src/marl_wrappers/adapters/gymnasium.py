@@ -97,8 +97,8 @@ class GymAdapter(CopiedAdapter, ParallelAdapter):
                 raise ValueError(
                     "multi_agent=True needs Tuple spaces with an entry for each agent, or a list "
                     f"of observations, but the spaces are {env.observation_space} and "
-                    f"{env.action_space}, and it observes {observation!r:.200}. For dicts by agent, "
-                    f"pass {_NAME_THEM}. {NO_OPTION_SPLITS}"
+                    f"{env.action_space}, and it observes {observation!r:.200}. For dicts by "
+                    f"agent, pass {_NAME_THEM}. {NO_OPTION_SPLITS}"
                 )
             return AgentLists(len(observation))
         if not paired or multi_agent is False:

@@ -45,8 +45,7 @@ def _why_not_one(env: Raw) -> str | None:
             f"pool. To keep it, {_OWN_BATCH}. If Gymnasium has the same game, you can give "
             "make_vector() that id instead."
         )
-    inner = getattr(env, "unwrapped", env)
-    if has(env, "single_action_space") and _is_vmas(inner) and inner.num_envs != 1:
+    if has(env, "single_action_space", "unwrapped") and _is_vmas(env.unwrapped):
         return "it is a batch of environments. Pass its `unwrapped`, the simulator itself."
     vector_classes = (instance_of(f"{each}.vector", "VectorEnv") for each in ("gymnasium", "gym"))
     counts_rows = getattr(env, "num_envs", 1) != 1 and has(env, "single_action_space")
