@@ -23,7 +23,7 @@ def test_jaxmarls_wrappers_are_left_out():
     venv.reset(seed=0)
     for _ in range(3):
         venv.step({"walker": [[0], [0]]})
-    assert [each["episode_length"] for each in venv.finished_episodes] == [3, 3]
+    assert [each.length for each in venv.finished_episodes] == [3, 3]
 
 
 def test_a_game_that_resets_itself_is_made_without():
