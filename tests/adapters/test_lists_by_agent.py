@@ -157,6 +157,71 @@ def test_masks_and_state_come_from_the_layer_that_has_them():
         assert env.extras["state"].tolist() == [1, 2]
 
 
+class Lite(gymnasium.Env):
+    """SMAClite's spaces and masks. A healer declares one target too few for its last ally."""
+
+    def __init__(self, allies, enemies, healer=None, pads_masks=True):
+        self.n_agents, self.enemies, self.healer = allies, enemies, healer
+        sizes = [6 + (allies - 1 if unit == healer else enemies) for unit in range(allies)]
+        self.lengths = [max(sizes)] * allies if pads_masks else sizes
+        self.action_space = spaces.Tuple(map(spaces.Discrete, sizes))
+        self.observation_space = spaces.Tuple([SEEN] * allies)
+
+    def get_avail_actions(self):
+        masks = [np.zeros(length) for length in self.lengths]
+        for unit, mask in enumerate(masks):
+            mask[1 : 6 + (self.n_agents if unit == self.healer else self.enemies)] = 1
+            if unit == self.healer:
+                mask[6 + unit : 7 + unit] = 0
+        return masks
+
+    def reset(self, seed=None, options=None):
+        return (np.zeros(2, np.float32),) * self.n_agents, {}
+
+    def step(self, actions):
+        assert all(mask[a] for mask, a in zip(self.get_avail_actions(), actions, strict=True))
+        assert all(type(action) is int for action in actions)
+        self.played = actions
+        return self.reset()[0], 1.0, True, False, {}
+
+
+LITE_MAPS = {
+    "10m_vs_11m": (10, 11),
+    "27m_vs_30m": (27, 30),
+    "2c_vs_64zg": (2, 64),
+    "2s3z": (5, 5),
+    "2s_vs_1sc": (2, 1),
+    "3s5z": (8, 8),
+    "3s5z_vs_3s6z": (8, 9),
+    "3s_vs_5z": (3, 5),
+    "bane_vs_bane": (24, 24),
+    "corridor": (6, 24),
+    "MMM": (10, 10, 9),
+    "MMM2": (10, 12, 0),
+}
+
+
+@pytest.mark.parametrize("name", LITE_MAPS)
+def test_no_legal_action_is_lost_on_smaclites_maps(name):
+    raw = Lite(*LITE_MAPS[name])
+    env = mw.wrap(gymnasium.Wrapper(raw))
+    seen = env.reset().observation
+    masks = raw.get_avail_actions()
+    assert [each.legal_actions.tolist() for each in seen.values()] == np.array(masks).tolist()
+    last_legal = tuple(mask.nonzero()[0][-1] for mask in masks)
+    assert env.step(dict(zip(seen, last_legal, strict=True))).last()
+    assert raw.played == last_legal
+
+
+def test_spaces_widen_only_where_the_masks_are_padded():
+    for pads_masks, size in [(True, 18), (False, 15)]:
+        env = mw.wrap(Lite(*LITE_MAPS["MMM2"], pads_masks))
+        assert env.action_spaces["agent_0"] == spaces.Discrete(size)
+        assert len(env.reset().observation["agent_0"].legal_actions) == size
+    report = check_environment(lambda: Lite(*LITE_MAPS["MMM2"]), max_steps=20)
+    assert report.passed, report
+
+
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("library", [gymnasium, gym])
 def test_a_batch_is_refused_with_the_way_out(library, count):
@@ -233,6 +298,47 @@ class LaterBattle(Battle):
 def test_smac_with_five_values_tells_its_time_limit_too(length, info, discount):
     last = finish(mw.wrap(LaterBattle(length, info)))
     assert last.discount == {"agent_0": discount, "agent_1": discount}
+
+
+class EPyMARLWrapper:
+    """It takes a seed, and hands it to SMAC's `seed()`, which takes none."""
+
+    def __init__(self):
+        self.env = LaterBattle()
+        for name in ("get_env_info", "get_obs", "get_state", "get_avail_actions", "step"):
+            setattr(self, name, getattr(self.env, name))
+
+    def reset(self, seed=None, options=None):
+        if seed is not None:
+            self.env.seed(seed)
+        self.env.reset()
+        return self.get_obs(), {}
+
+    def seed(self, seed=None):
+        self.env.seed(seed)
+
+
+class InheritsSeed(Battle):
+    def seed(self, seed=None):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize("game", [EPyMARLWrapper, InheritsSeed])
+def test_a_seed_that_is_taken_and_cannot_be_used_warns_once(game):
+    env = mw.wrap(game())
+    with pytest.warns(UserWarning, match="seed does not reach") as caught:
+        assert [returns(env)["agent_0"] for _ in range(2)] == [6, 6]
+    assert len(caught) == 1
+    statuses = {each.check: each.status for each in check_environment(game, max_steps=20).results}
+    assert statuses["seed_repeats_when_fresh"] == "skipped"
+    assert "failed" not in statuses.values()
+
+
+def test_a_fault_inside_a_seed_method_passes():
+    raw = Battle()
+    raw.seed = lambda seed: len(seed)
+    with pytest.raises(TypeError, match="has no len"):
+        mw.wrap(raw).reset(seed=1)
 
 
 def test_smac_gives_masks_state_and_the_teams_reward():

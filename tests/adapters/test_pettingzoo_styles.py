@@ -157,3 +157,24 @@ def test_supersuit_beneath_the_adapter_is_what_it_is_alone(wrapper, options):
         seen, reward, *_ = raw.last()
         assert (env.current_agent, timestep.reward) == (raw.agent_selection, np.float32(reward))
         assert_same(timestep.observation.observation, np.float32(seen))
+
+
+class PaysVectors(wrappers.BaseWrapper):
+    """Like MOMAland's turn-based games, whose rewards are vectors from the reset on."""
+
+    def __init__(self, vector):
+        super().__init__(ScriptedAEC())
+        self.vector = vector
+
+    @property
+    def rewards(self):
+        return {agent: self.vector([paid, 0]) for agent, paid in self.env.rewards.items()}
+
+
+@pytest.mark.parametrize("vector", [np.array, list])
+def test_a_vector_as_a_turns_reward_is_refused_as_in_the_parallel_form(vector):
+    with pytest.raises(mw.BackendError, match="reward of agent .* must be one number"):
+        returns(mw.wrap(PaysVectors(vector)))
+    report = check_environment(lambda: PaysVectors(vector), max_steps=20)
+    assert {each.check: each.status for each in report.results}["closes_twice"] == "passed"
+    assert "must be one number" in str(report) and "ambiguous" not in str(report)

@@ -197,3 +197,31 @@ def test_what_it_cannot_show_is_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "stable_baselines3", None)
     with pytest.raises(ImportError, match=r"marl-wrappers\[sb3\]"):
         mw.to_sb3(padded)
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_the_frame_rate_is_the_backends(num_workers):
+    venv = mw.to_gymnasium_vector("gymnasium:CartPole-v1", num_envs=2, num_workers=num_workers)
+    theirs = gymnasium.make_vec("CartPole-v1", 2, vectorization_mode="sync")
+    assert venv.metadata["render_fps"] == theirs.metadata["render_fps"] == 50
+    venv.close()
+
+
+def test_a_list_of_seeds_may_have_an_entry_for_each_environment():
+    venv = mw.to_gymnasium_vector(SPREAD, num_envs=2)
+
+    def rows(seed):
+        return venv.reset(seed=seed)[0].reshape(2, -1).tolist()
+
+    expected = rows([4, 7])
+    assert rows([4, 5, 6, 7, 8, 9]) == rows(np.repeat([4, 7], 3)) == expected
+    assert rows([None, 4, None, None, None, 7]) == expected
+    unseeded = rows([None] * 6), rows([4, *[None] * 5])
+    assert unseeded[1][0] == expected[0]
+    assert expected[1] not in (unseeded[0][1], unseeded[1][1])
+    rows([4, 7])
+    assert (rows([None] * 6), rows([4, *[None] * 5])) == unseeded
+    with pytest.raises(ValueError, match="each of the 6 environments.*each of the 2 rows"):
+        rows([1, 2, 3])
+    with pytest.raises(ValueError, match="seed"):
+        rows([4, -5, 6, 7, 8, 9])

@@ -2,6 +2,7 @@
 
 import copy
 
+import gymnasium
 import numpy as np
 
 from tests.support.playing import assert_same, random_action
@@ -42,3 +43,31 @@ def assert_restores(make, positions=12, steps=12):
             action = random_action(env, env.restore(snapshot), rng)
             timestep = env.step(action)
             assert_same(timestep, untouched.step(action))
+
+
+class Die(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (), np.float64)
+    action_space = gymnasium.spaces.Discrete(1)
+
+    def __init__(self, generator, draw):
+        self.generator, self.draw = generator, draw
+
+    def reset(self, seed=None, options=None):
+        return self.draw(self.generator), {}
+
+    def step(self, action):
+        return self.draw(self.generator), 0.0, False, False, {}
+
+
+def assert_a_restore_reseeds(generator, draw):
+    env = mw.wrap(Die(generator, draw))
+    env.reset()
+    snapshot = env.snapshot()
+
+    def next_draw(seed):
+        env.restore(snapshot, seed=seed)
+        return float(env.step({"agent_0": 0}).observation["agent_0"].observation)
+
+    draws = [next_draw(seed) for seed in (None, 1, 2)]
+    assert len(set(draws)) == 3
+    assert [next_draw(seed) for seed in (None, 1, 2)] == draws

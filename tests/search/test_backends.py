@@ -11,7 +11,7 @@ from open_spiel.python import rl_environment
 import marl_wrappers as mw
 from examples.search import against_random
 from marl_wrappers.adapters.openspiel_games import known_ids
-from tests.search.futures import assert_restores, future
+from tests.search.futures import assert_a_restore_reseeds, assert_restores, future
 from tests.support.playing import assert_same, differ, history
 from tests.support.scripted import Fixed
 
@@ -187,3 +187,11 @@ def test_a_game_in_extensive_form_that_begins_with_chance():
 )
 def test_the_search_example_beats_random_play(env_id, games, simulations):
     assert against_random(env_id, games, simulations)["search"].wins >= games - 1
+
+
+@pytest.mark.parametrize("bits", [np.random.MT19937, np.random.PCG64, np.random.Philox])
+def test_the_seed_of_a_restore_reaches_every_kind_of_numpys_generators(bits):
+    # The reset draws one normal number of a pair, and the other must not survive the seed.
+    assert_a_restore_reseeds(np.random.RandomState(bits(0)), lambda rng: rng.normal())
+    assert_a_restore_reseeds(np.random.Generator(bits(0)), lambda rng: rng.normal())
+    assert_a_restore_reseeds(bits(0), lambda rng: float(rng.random_raw()))

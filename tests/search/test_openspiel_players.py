@@ -3,7 +3,8 @@
 import numpy as np
 import pyspiel
 import pytest
-from open_spiel.python.algorithms import cfr, exploitability, mcts
+from open_spiel.python import rl_agent_policy, rl_environment
+from open_spiel.python.algorithms import cfr, exploitability, mcts, tabular_qlearner
 from open_spiel.python.bots.uniform_random import UniformRandomBot
 
 import marl_wrappers as mw
@@ -159,6 +160,119 @@ def test_a_python_bot_is_restarted_and_told_of_joint_moves():
     env = mw.make("openspiel:goofspiel", num_cards=4)
     players = {"player_0": mw.OpenSpielExecutor(env, Copycat()), "player_1": None}
     assert mw.evaluate(env, players, 10, seed=0)["player_0"].episodes == 10
+
+
+class Diarist(pyspiel.Bot):
+    """Plays by the move's number, and notes every call with the state that it got."""
+
+    def __init__(self, player):
+        super().__init__()
+        self.player, self.calls = player, []
+
+    def restart(self):
+        self.calls.append("restart")
+
+    def restart_at(self, state):
+        self.calls.append("restart_at")
+
+    def inform_action(self, state, player, action):
+        self.calls.append((str(state), player, action))
+
+    def step(self, state):
+        self.calls.append(str(state))
+        legal = state.legal_actions(self.player)
+        return legal[(7 * state.move_number() + 1) % len(legal)]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "tarok(rng_seed=3)",
+        "negotiation(rng_seed=3)",
+        "misere(game=negotiation(rng_seed=3))",
+        "bridge_uncontested_bidding(rng_seed=3)",
+        "stones_and_gems(rng_seed=3,max_steps=5)",
+        "matrix_rps",
+        "tic_tac_toe",
+    ],
+)
+def test_bots_get_the_calls_of_evaluate_bots(name):
+    game = pyspiel.load_game(name)
+    expected = [Diarist(player) for player in range(game.num_players())]
+    for _ in range(5):
+        pyspiel.evaluate_bots(game.new_initial_state(), expected, 0)
+    game = pyspiel.load_game(name)
+    env = mw.wrap(game)
+    bots = [Diarist(player) for player in range(game.num_players())]
+    executor = mw.OpenSpielExecutor(env, bots.__getitem__)
+    mw.make_loop(env, executor).run(num_episodes=5)
+    assert [bot.calls for bot in bots] == [bot.calls for bot in expected]
+
+
+@pytest.mark.parametrize("name", ["tarok", "negotiation"])
+def test_seated_bots_play_games_that_hide_their_chance(name):
+    env = mw.make(f"openspiel:{name}")
+    bots = mw.OpenSpielExecutor(env, lambda player: pyspiel.make_uniform_random_bot(player, 0))
+    players = dict.fromkeys(env.possible_agents) | {"player_0": bots}
+    assert mw.evaluate(env, players, 12, rotate_seats=True, seed=0)["player_0"].episodes == 12
+
+
+def test_a_bot_hears_of_the_real_deal_after_a_start_from_a_history():
+    env = mw.make("openspiel:tarok")
+    env.reset(seed=1, options={"history": [0, 0]})
+    bot = Diarist(env.possible_agents.index(env.current_agent))
+    mw.OpenSpielExecutor(env, bot).select_action(env.current_agent, None)
+    env.reset(seed=1)
+    assert bot.calls[2] == (env.render(), 1, 0)
+
+
+def test_a_bot_does_not_hear_of_the_trials_of_a_search():
+    env = mw.make("openspiel:nim", pile_sizes="1;1;1")
+    bot = Diarist(0)
+    executor = mw.OpenSpielExecutor(env, bot)
+    timestep = env.step(executor.select_action("player_0", env.reset().observation))
+    snapshot = env.snapshot()
+    while not timestep.last():
+        timestep = env.step(timestep.observation.legal_actions.argmax())
+    env.step(env.restore(snapshot).observation.legal_actions.argmax())
+    env.step(executor.select_action("player_0", None))
+    assert [len(call) == 3 for call in bot.calls] == [False, False, True, False]
+
+
+def learner_that_bets(env):
+    learner = tabular_qlearner.QLearner(0, 2)
+    raw = rl_environment.Environment(env.environment)
+    for _ in range(50):
+        learner._q_values[str(raw.reset().observations["info_state"][0])][1] = 1
+    return learner
+
+
+def first_moves(env, player):
+    executor = mw.OpenSpielExecutor(env, player)
+    return {executor.select_action("player_0", env.reset(seed=n).observation) for n in range(10)}
+
+
+def test_a_policy_with_a_step_for_timesteps_is_no_bot():
+    class LikePSRO(rl_agent_policy.RLAgentPolicy):
+        def step(self, time_step, is_evaluation=False):
+            return self._agents[0].step(time_step, is_evaluation)
+
+    env = mw.make(KUHN)
+    policy = LikePSRO(env.environment, learner_that_bets(env), 0, use_observation=False)
+    policy.player_ids = 0  # as PSRO's `RLPolicy` has it
+    assert first_moves(env, policy) == {1}
+    with pytest.raises(ValueError, match="another player than 1"):
+        mw.make_loop(env, mw.OpenSpielExecutor(env, policy)).run_episode()
+
+
+def test_a_learner_is_refused_with_the_way_to_a_policy():
+    env = mw.make(KUHN)
+    learner = learner_that_bets(env)
+    with pytest.raises(TypeError, match=r"RLAgentPolicy\(game, agent, player, use_observation\)"):
+        mw.OpenSpielExecutor(env, learner)
+    assert first_moves(env, rl_agent_policy.RLAgentPolicy(env.environment, learner, 0, False)) == {
+        1
+    }
 
 
 SEATED_BOTS = {

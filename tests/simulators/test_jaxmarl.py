@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from tests.simulators.playing import (
     of_agent,
     play,
 )
-from tests.simulators.raw_jax import compare_with_jaxmarl, counted_compilations
+from tests.simulators.raw_jax import compare_with_jaxmarl, counted_compilations, key_of
 
 SEEDS = [11, 12, 13, 14, 15, 16]
 SPREAD = "jaxmarl:MPE_simple_spread_v3"
@@ -81,6 +82,31 @@ def test_the_truncation_that_brax_reports_is_heeded():
             timestep = venv.step({"walker": np.array(actions)})
         assert timestep.last().tolist() == [True, True]
         assert of_agent(venv, timestep.discount, "walker").tolist() == [1, 0]
+
+
+def test_jaxnav_has_all_its_discrete_actions_and_an_info_for_each_agent():
+    small = {"lidar_num_beams": 4, "map_params": {"map_size": (5, 5), "fill": 0.1}}
+    raw = jaxmarl.make("jaxnav", act_type="Discrete", **small)
+    env = mw.wrap(raw)
+    seen = env.reset(seed=3).observation
+    assert [each.legal_actions.tolist() for each in seen.values()] == [[True] * 15] * 2
+    actions = {"agent_0": 12, "agent_1": 2}
+    timestep = env.step(actions)
+    _, state = raw.reset(key_of(3, 0))
+    seen, _, _, _, infos = raw.step_env(key_of(3, 1), state, jax.tree.map(jnp.int32, actions))
+    assert infos["Return"][0] != infos["Return"][1]
+    for number, agent in enumerate(raw.agents):
+        assert_close(timestep.observation[agent].observation, seen[agent])
+        assert_close(env.infos[agent], {name: both[number] for name, both in infos.items()})
+
+
+def test_a_real_mask_of_the_wrong_length_is_refused():
+    class Miscounts(Tightrope):
+        def get_avail_actions(self, time):
+            return {"walker": jnp.ones(3) * (time < 1)}
+
+    with pytest.raises(mw.BackendError, match="walker"):
+        mw.make(Miscounts).reset()
 
 
 class Stroll(Tightrope):

@@ -1,9 +1,13 @@
+import random
+
 import numpy as np
 import pytest
+import torch
 import vmas
 
 import marl_wrappers as mw
 from marl_wrappers.adapters.registry import known_ids
+from marl_wrappers.adapters.vmas_generators import VmasGenerators
 from tests.simulators.playing import (
     assert_close,
     assert_refuses_reset_options,
@@ -56,6 +60,54 @@ def test_another_instance_does_not_disturb_a_seeded_one():
     for joint, expected in zip(actions, timesteps[1:], strict=True):
         other.reset()
         assert_close(venv.step(joint), expected, 0)
+
+
+def test_a_reset_seeds_no_gpu(monkeypatch):
+    seeds = []
+    for name in ("manual_seed", "manual_seed_all"):
+        monkeypatch.setattr(torch.cuda, name, seeds.append)
+    timesteps, _ = play(mw.make_vector("vmas:balance", 2, max_steps=1), 0, 3)
+    assert timesteps[2].first().all()
+    assert not seeds
+    vmas.make_env("balance", 1).reset(seed=5)
+    assert seeds == [5]
+
+
+def test_a_simulator_on_a_gpu_has_its_own_state_of_that_generator(monkeypatch):
+    """A generator on the CPU stands for the GPU's."""
+    on_cpu = torch.Generator
+    gpu = on_cpu().manual_seed(1)
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: gpu.get_state())
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: gpu.set_state(state))
+    monkeypatch.setattr(torch, "Generator", lambda device=None: on_cpu())
+    generators = VmasGenerators([], torch.device("cuda"))
+    generators.seed(2)
+    draws = {1: [], 2: []}
+    for _ in range(3):
+        with generators.in_use():
+            draws[2].append(torch.rand(1, generator=gpu))
+        draws[1].append(torch.rand(1, generator=gpu))
+    for seed, drawn in draws.items():
+        assert torch.cat(drawn).equal(torch.rand(3, generator=on_cpu().manual_seed(seed)))
+
+
+def test_an_error_of_vmas_leaves_the_users_generators_alone():
+    def states():
+        numpy_state = np.random.get_state()  # noqa: NPY002
+        return numpy_state[1].tolist(), numpy_state[2], random.getstate(), torch_state()
+
+    def torch_state():
+        return torch.get_rng_state().tolist()
+
+    venv = mw.make_vector("vmas:balance", 2, max_steps=2)
+    play(venv, 0, 3)  # after an episode, only VMAS itself swaps the global generators
+    before = states()
+    with pytest.raises(AssertionError, match="out of its range"):
+        venv.step({"agent": np.full((2, 3, 2), 99, np.float32)})
+    assert states() == before
+    with pytest.raises(AssertionError):
+        mw.make("vmas:balance", n_agents=1)
+    assert states() == before
 
 
 @pytest.mark.parametrize("dict_spaces", [False, True])

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from marl_wrappers.rollouts.held_generators import reseed_held_generators
+from tests.search.futures import assert_a_restore_reseeds
 
 
 class Explorer(torch.nn.Module):
@@ -34,3 +35,7 @@ def test_each_copy_draws_its_own_numbers_and_keeps_its_weights():
 
     assert len({*draws(0), *draws(1)}) == 6
     assert draws(0) == draws(0)
+
+
+def test_the_seed_of_a_restore_reaches_a_generator_of_pytorch():
+    assert_a_restore_reseeds(torch.Generator(), lambda own: torch.rand(1, generator=own).item())

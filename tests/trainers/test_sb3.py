@@ -263,3 +263,7 @@ def test_an_interrupt_at_any_line_leaves_no_wrong_row():
         except RuntimeError as error:
             assert "Call reset()" in str(error)
     assert line > 200
+
+
+def test_the_frame_rate_that_the_video_recorder_reads_is_the_backends():
+    assert mw.to_sb3("gymnasium:CartPole-v1", num_envs=2).metadata["render_fps"] == 50

@@ -1,19 +1,28 @@
 """Calls `reset` and `step` in their old forms too, and finds a method beneath Gym's wrappers."""
 
 import inspect
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from marl_wrappers.core.errors import BackendError, UnknownOptionsError, WarnOnce
 from marl_wrappers.core.types import Options, Raw
 
+_SEED_TAKES_NOTHING = re.compile(r"\bseed\(\) takes (0|1) positional arguments? but")
+"""EPyMARL's wrappers hand their seed to SMAC's `seed()`, which only tells the seed."""
+
 
 class Resetter:
-    """Gives `reset` the seed and the options, as far as it takes them."""
+    """Gives `reset` the seed and the options, as far as it takes them.
+
+    Attributes:
+        has_lost_seed: Whether the environment has turned out to take no seed at all.
+    """
 
     def __init__(self, env: Raw) -> None:
         self._env = env
         self.has_reset = False
+        self.has_lost_seed = False
         self._refused: set[str] = set()
         self._warn_once = WarnOnce()
 
@@ -38,15 +47,28 @@ class Resetter:
                 return result
 
     def _seed_apart(self, seed: int | None) -> None:
-        owner = owner_of(self._env, "seed")
-        if can_call(owner, "seed", seed):  # SMAC's takes no argument, and only tells the seed
-            owner.seed(seed)
-        else:
+        if not _seed_by_method(owner_of(self._env, "seed"), seed):
+            self.has_lost_seed = True
             self._warn_once(
                 "seed",
                 "This environment takes a seed neither in reset() nor by a seed() method, so the "
                 "seed does not reach it. Seed it when you make it.",
             )
+
+
+def _seed_by_method(owner: Raw, seed: int | None) -> bool:
+    """Calls `owner.seed(seed)`, and tells whether that has worked."""
+    if not can_call(owner, "seed", seed):
+        return False
+    try:
+        owner.seed(seed)
+    except NotImplementedError:  # which EPyMARL's base class raises
+        return False
+    except TypeError as error:
+        if not _refuses(error, "seed"):
+            raise
+        return False
+    return True
 
 
 def refuse_options(options: Options, reason: str) -> None:
@@ -57,6 +79,8 @@ def refuse_options(options: Options, reason: str) -> None:
 
 def _refuses(error: TypeError, keyword: str) -> bool:
     text = str(error)
+    if keyword == "seed" and _SEED_TAKES_NOTHING.search(text):
+        return True
     return f"unexpected keyword argument '{keyword}'" in text or "no keyword arguments" in text
 
 

@@ -20,7 +20,7 @@ from marl_wrappers.adapters.calling import (
 from marl_wrappers.adapters.conventions import MASK, GlobalState, MaskSplitter, truncate_marked
 from marl_wrappers.adapters.copied import CopiedAdapter
 from marl_wrappers.adapters.lists import AgentLists, has_entries
-from marl_wrappers.adapters.mask_forms import FlatMasks
+from marl_wrappers.adapters.mask_forms import FlatMasks, differ_in_size, widened_to_masks
 from marl_wrappers.core.adapter import JointStep, ParallelAdapter
 from marl_wrappers.core.errors import CONVERSION_ERRORS, BackendError, require, suggest
 from marl_wrappers.core.reading import reader_for
@@ -73,7 +73,6 @@ class GymAdapter(CopiedAdapter, ParallelAdapter):
         self._undecided = multi_agent is None and not self._lists.listed
         action_spaces = self.by_agent(env.action_space)
         self.masks = MaskSplitter(self.by_agent(env.observation_space), action_spaces)
-        super().__init__(self.masks.spaces, action_spaces, env)
         self._mask_owner = _mask_owner(env, "get_avail_actions")
         self._flat_mask_owner = _mask_owner(env, "action_masks")
         if self._flat_mask_owner is not None:
@@ -83,6 +82,11 @@ class GymAdapter(CopiedAdapter, ParallelAdapter):
         self._state = GlobalState(env, self._reset, "get_state" if smac_like else "state")
         self._infos: dict[Agent, Any] = {}
         self._has_reset_itself = False
+        if self._mask_owner is not None and differ_in_size(action_spaces):
+            first = _observation_and_info(self._reset(None, None), listed=True)
+            _, masks = self._observe(*first)
+            action_spaces = widened_to_masks(action_spaces, masks)
+        super().__init__(self.masks.spaces, action_spaces, env)
 
     def _agent_lists(self, multi_agent: bool | None) -> AgentLists:
         env = self._env

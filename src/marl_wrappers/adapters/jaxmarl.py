@@ -87,6 +87,15 @@ def _idle_action(space: Space, *rows: int) -> Nest:
     return map_leaves(for_rows, blank(spec_of(space)))
 
 
+def _is_stub(get_masks: Callable[[Nest], Raw], sizes: Mapping[Agent, int]) -> bool:
+    """Whether it gives ones of a wrong length without a look at the state, as JaxNav's does."""
+    try:
+        masks = get_masks(None)
+        return all(np.all(masks[a]) and np.size(masks[a]) != size for a, size in sizes.items())
+    except Exception:  # it needs the state
+        return False
+
+
 class JaxMarlAdapter(BatchedParallelAdapter):
     """Uses `step_env`, because `step` resets at once and loses the final observation."""
 
@@ -118,6 +127,17 @@ class JaxMarlAdapter(BatchedParallelAdapter):
         _check_by_agent(env, "rewards", rewards)
         _check_by_agent(env, "done flags", dones)
         self._state_space = observation_space(seen[_WORLD_STATE]) if _WORLD_STATE in seen else None
+        self._mask_sizes = {
+            agent: int(space.n)
+            for agent, space in self.action_spaces.items()
+            if isinstance(space, spaces.Discrete)
+        }
+        self._mask_methods = [
+            getattr(env, name)
+            for name in ("get_avail_actions", "get_legal_moves")
+            if self._mask_sizes and hasattr(env, name)
+            if not _is_stub(getattr(env, name), self._mask_sizes)
+        ]
 
     def allocate(self, num_envs: int) -> None:
         idle = {agent: _idle_action(space, num_envs) for agent, space in self.action_spaces.items()}
@@ -148,12 +168,19 @@ class JaxMarlAdapter(BatchedParallelAdapter):
     def infos(self) -> Mapping[Agent, Mapping[str, Any]]:
         infos = jax.device_get(self._rows.frame.infos)
         return {
-            agent: {
-                name: value.get(agent, value) if isinstance(value, Mapping) else value
-                for name, value in infos.items()
-            }
+            agent: {name: self._part_of(agent, value) for name, value in infos.items()}
             for agent in self._agents
         }
+
+    def _part_of(self, agent: Agent, value: Raw) -> Raw:
+        """JaxMARL has entries by agent in a dict, or in an array with one value for each."""
+        if isinstance(value, Mapping):
+            if agent in value:
+                return value[agent]
+            return {name: self._part_of(agent, part) for name, part in value.items()}
+        if isinstance(value, np.ndarray) and value.shape[1:] == (len(self._agents),):
+            return value[:, self._agents.index(agent)]
+        return value
 
     def _start(self, key: Raw) -> _Frame:
         seen, state = self.environment.reset(key)
@@ -193,12 +220,10 @@ class JaxMarlAdapter(BatchedParallelAdapter):
         return seen, frame.rewards, frame.terminations, frame.truncations, masks
 
     def _masks(self, state: Nest) -> dict[Agent, Raw]:
-        discrete = [a for a in self._agents if isinstance(self.action_spaces[a], spaces.Discrete)]
-        for method in ("get_avail_actions", "get_legal_moves"):
-            if discrete and hasattr(self.environment, method):
-                with contextlib.suppress(NotImplementedError):
-                    masks = getattr(self.environment, method)(state)
-                    return {agent: masks[agent].astype(bool) for agent in discrete}
+        for get_masks in self._mask_methods:
+            with contextlib.suppress(NotImplementedError):
+                masks = get_masks(state)
+                return {agent: masks[agent].astype(bool) for agent in self._mask_sizes}
         return {}
 
     def _table(self, by_agent: Mapping[Agent, Raw]) -> Raw:

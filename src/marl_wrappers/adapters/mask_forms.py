@@ -1,4 +1,4 @@
-"""Masks in two more forms: an observation that mirrors the actions, and one flat vector."""
+"""More forms of masks: an observation that mirrors the actions, a flat vector, a team's table."""
 
 import math
 import re
@@ -11,7 +11,7 @@ from marl_wrappers.core.errors import BackendError
 from marl_wrappers.core.nests import leaves, map_leaves
 from marl_wrappers.core.reading import DEMANDED_BIT
 from marl_wrappers.core.spaces import Space, class_names, space_parts
-from marl_wrappers.core.types import Nest, Raw
+from marl_wrappers.core.types import Agent, Nest, Raw
 
 _EARLIER_ACTION = re.compile("last|prev|past", re.IGNORECASE)
 """The name of an entry that shows an earlier action. One-hot, it has the shape of a mask."""
@@ -50,6 +50,26 @@ def _mirrors(seen: Raw, action: Raw) -> bool:
         return False
     unit_box = "Box" in seen_kinds and (seen.low == 0).all() and (seen.high == 1).all()
     return bool((unit_box or "MultiBinary" in seen_kinds) and seen.shape == (choices,))
+
+
+def differ_in_size(action_spaces: Mapping[Agent, Raw]) -> bool:
+    """Whether all are `Discrete`, and some have more actions than others."""
+    declared = action_spaces.values()
+    all_discrete = all("Discrete" in class_names(space) for space in declared)
+    return all_discrete and len({int(space.n) for space in declared}) > 1
+
+
+def widened_to_masks(
+    action_spaces: dict[Agent, Raw], masks: Mapping[Agent, Raw]
+) -> dict[Agent, Raw]:
+    """Gives all agents the largest of their `Discrete` spaces, if every mask has its length.
+
+    Cutting the masks would not do: SMAClite's healers can take more actions than they declare.
+    """
+    largest = max(action_spaces.values(), key=lambda space: int(space.n))
+    if all(np.shape(masks.get(agent, ())) == (largest.n,) for agent in action_spaces):
+        return dict.fromkeys(action_spaces, largest)
+    return action_spaces
 
 
 class FlatMasks:

@@ -116,12 +116,20 @@ def _players(count: int) -> dict[Agent, int]:
 
 
 class OpenSpielAdapter(Adapter):
+    """What both kinds of game share.
+
+    Attributes:
+        first: The state object with which the game under way began. It tells games apart.
+        at_end: Functions to call when that game ends.
+    """
+
     def __init__(
         self, game: Any, observation_type: str | None, backend: Any, with_history: bool
     ) -> None:
         self.game = game
         self._with_history = with_history
-        self.position = self._first = game.new_initial_state()
+        self.at_end: list[Callable[[], None]] = []
+        self.position = self.first = game.new_initial_state()
         self._space, self._method = _observation_type(game, observation_type)
         self._fill = None
         if observer := _observer(game, self._method, self._space):
@@ -155,20 +163,25 @@ class OpenSpielAdapter(Adapter):
         """Starts a game, and returns its first player."""
         if options and (unknown := [name for name in options if name != "history"]):
             raise UnknownOptionsError(unknown, "OpenSpiel's one reset option is 'history'.")
-        self.position = self._first = self.chance.new_state(seed)
+        self.at_end.clear()
+        self.position = self.first = self.chance.new_state(seed)
         if options and options.get("history") is not None:
-            play_history(self.position, options["history"])
+            play_history(self.position, options["history"], self.chance.note)
             if self.position.is_terminal():
                 raise ValueError("The history ends the game, so nobody can act after it.")
         return self.chance.resolve(self.position)
 
     def snapshot(self) -> tuple[SavedPosition, SavedChance]:
-        return SavedPosition(self.position, self._first), self.chance.snapshot()
+        chance = self.chance.snapshot()
+        self.at_end.clear()  # the next end may be only that of a search's trial
+        return SavedPosition(self.position, self.first, self.chance.drawn.copy()), chance
 
     def restore(self, snapshot: tuple[SavedPosition, SavedChance], seed: int | None) -> None:
         position, chance = snapshot
+        self.at_end.clear()
         self.position = position.state_of(self.game)
-        self._first = position.first
+        self.first = position.first
+        self.chance.drawn = position.drawn.copy()
         self.chance.restore(chance, seed)
         self._resume(self.position.current_player())
 
@@ -181,6 +194,10 @@ class OpenSpielAdapter(Adapter):
     @abc.abstractmethod
     def _resume(self, player: int) -> None:
         """Works out again what the next `step` needs to know about the position."""
+
+    def _announce_end(self) -> None:
+        while self.at_end:
+            self.at_end.pop(0)()
 
     def _too_many_actions(self, player: int) -> BackendError:
         return BackendError(
@@ -275,6 +292,8 @@ class _TurnAdapter(OpenSpielAdapter, SequentialAdapter):
         rewards = state.rewards()
         if rewards == self._no_rewards and player != _TERMINAL:
             return self._unpaid_turns[player]  # type: ignore[no-any-return]
+        if self.at_end and player == _TERMINAL:
+            self._announce_end()
         return _turn(player, *rewards)
 
 
@@ -296,6 +315,8 @@ class _SimultaneousAdapter(OpenSpielAdapter, ParallelAdapter):
         else:
             state.apply_action(joint[state.current_player()])
         player = self.chance.resolve(state)
+        if player == _TERMINAL:
+            self._announce_end()
         return self._report(player, dict(zip(self._names, state.rewards(), strict=True)))
 
     def _report(self, player: int, rewards: Mapping[Agent, float]) -> JointStep:

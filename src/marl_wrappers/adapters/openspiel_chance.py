@@ -33,9 +33,16 @@ class SavedChance(NamedTuple):
 
 
 class Chance:
-    """Samples a game's chance, whether the game lists the outcomes or draws them inside."""
+    """Samples a game's chance, whether the game lists the outcomes or draws them inside.
+
+    Attributes:
+        drawn: If it draws them inside, its history does not tell what was drawn. Then this holds
+            the latest game's first state and those that chance led to, by their `move_number`.
+    """
 
     def __init__(self, game: Any, sampler: Any) -> None:
+        self.drawn: dict[int, Any] = {}
+        self._draws_inside = game.get_type().chance_mode.name == "SAMPLED_STOCHASTIC"
         self._game = game
         self._random = random.Random()
         self._sampler = sampler
@@ -61,7 +68,16 @@ class Chance:
                 parameters["rng_seed"] = inner_seed
             given = dict(self._parameters)
             self._game = pyspiel.load_game(given.pop("name"), given)
-        return self._game.new_initial_state()
+        state = self._game.new_initial_state()
+        if self._draws_inside:
+            self.drawn = {}
+            self.note(state)
+        return state
+
+    def note(self, state: Any) -> None:
+        """Keeps a state in `drawn`, if a history could not lead to it again."""
+        if self._draws_inside:
+            self.drawn[state.move_number()] = state.clone()
 
     def snapshot(self) -> SavedChance:
         if self._saved is None:
@@ -108,12 +124,14 @@ class Chance:
         while (player := state.current_player()) == CHANCE:
             self._saved = None
             if self._sampler is not None:
-                state.apply_action(self._sampler(state))
-                continue
-            remaining = self._random.random()
-            for outcome, probability in state.chance_outcomes():  # noqa: B007
-                remaining -= probability
-                if remaining < 0:
-                    break
+                outcome = self._sampler(state)
+            else:
+                remaining = self._random.random()
+                for outcome, probability in state.chance_outcomes():  # noqa: B007
+                    remaining -= probability
+                    if remaining < 0:
+                        break
             state.apply_action(outcome)
+            if self._draws_inside:
+                self.note(state)
         return player  # type: ignore[no-any-return]

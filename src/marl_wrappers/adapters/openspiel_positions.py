@@ -1,7 +1,7 @@
 """Positions of OpenSpiel's games: reached by a history of actions, or copied."""
 
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -11,8 +11,13 @@ _PASS = [0, -1]
 """How OpenSpiel writes the part of a joint move whose player has none."""
 
 
-def moves_of(state: Any, history: Sequence[int]) -> Iterator[Sequence[int]]:
-    """Plays checked actions, and yields each move first: one action, or one for each player."""
+def play_history(
+    state: Any, history: Any, after_move: Callable[[Any], None] = lambda state: None
+) -> None:
+    """Plays checked actions. A joint move takes one for each player."""
+    if isinstance(history, (str, dict, set)) or not hasattr(history, "__len__"):
+        raise TypeError(f"A history is a list of action numbers, not {reprlib.repr(history)}.")
+    history = list(history)
     done = 0
     while done < len(history):
         if state.is_simultaneous_node():
@@ -33,19 +38,16 @@ def moves_of(state: Any, history: Sequence[int]) -> Iterator[Sequence[int]]:
                 f"The history ends within a joint move. From index {done} on, it needs an action "
                 f"for each of the {len(offers)} players."
             )
-        yield move
-        if state.is_simultaneous_node():
-            state.apply_actions(move)
-        else:
-            state.apply_action(move[0])
+        play_move(state, move)
+        after_move(state)
         done += len(move)
 
 
-def play_history(state: Any, history: Any) -> None:
-    if isinstance(history, (str, dict, set)) or not hasattr(history, "__len__"):
-        raise TypeError(f"A history is a list of action numbers, not {reprlib.repr(history)}.")
-    for _ in moves_of(state, list(history)):
-        pass
+def play_move(state: Any, move: Sequence[int]) -> None:
+    if state.is_simultaneous_node():
+        state.apply_actions(move)
+    else:
+        state.apply_action(move[0])
 
 
 class SavedPosition:
@@ -54,13 +56,15 @@ class SavedPosition:
     Attributes:
         first: The state that all its clones stem from. Some games' clones point into that one, so
             it must live as long as they do.
+        drawn: `Chance.drawn` of that moment.
     """
 
-    __slots__ = ("_history", "_state", "first")
+    __slots__ = ("_history", "_state", "drawn", "first")
 
-    def __init__(self, state: Any, first: Any) -> None:
+    def __init__(self, state: Any, first: Any, drawn: dict[int, Any]) -> None:
         self._state = state.clone()
         self.first = first
+        self.drawn = drawn
 
     def state_of(self, game: Any) -> Any:
         """A new copy, for this game or an equal one."""
@@ -76,3 +80,4 @@ class SavedPosition:
     def __setstate__(self, saved: tuple[list[int]]) -> None:
         self._history: list[int] = saved[0]
         self._state = None
+        self.drawn = {}

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pettingzoo
 
 from marl_wrappers.adapters.calling import Resetter
@@ -27,8 +28,11 @@ from marl_wrappers.core.adapter import (
     Turn,
 )
 from marl_wrappers.core.errors import BackendError
+from marl_wrappers.core.reading import reward_amount
 from marl_wrappers.core.spaces import Space
 from marl_wrappers.core.types import Agent
+
+_NUMBERS = (int, float, np.number)
 
 
 def adapt(env: Any, possible_agents: Sequence[Agent] | None = None) -> Adapter:
@@ -168,6 +172,8 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
         flags_truncation = False
         while env.agents:
             for agent, reward in env.rewards.items():
+                if not isinstance(reward, _NUMBERS):
+                    reward = reward_amount(agent, reward)
                 if reward:
                     unpaid[agent] = unpaid.get(agent, 0) + reward
                     if agent not in env.agents and agent not in self._final_infos:
@@ -239,7 +245,8 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
     def _vanished(self, agent: Agent) -> Exit:
         """The exit of an agent that was removed without its closing turn."""
         env = self._env
-        reward = self._unpaid.pop(agent, 0) + (0 if env.agents else env.rewards.get(agent, 0))
+        final = 0 if env.agents else reward_amount(agent, env.rewards.get(agent, 0))
+        reward = self._unpaid.pop(agent, 0) + final
         flags = flags_for_all([agent], env.terminations, env.truncations)
         terminations, truncations = truncate_marked(*flags, env.infos)
         truncated = bool(truncations.get(agent) and not terminations.get(agent))

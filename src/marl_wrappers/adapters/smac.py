@@ -39,6 +39,10 @@ class SMACAdapter(CopiedAdapter, ParallelAdapter):
         self._steps = 0
         self._info: Mapping[str, Any] = {}
 
+    @property
+    def has_lost_seed(self) -> bool:
+        return self._reset.has_lost_seed
+
     def reset(self, seed: int | None, options: Options) -> JointStep:
         self._reset(seed, options)
         self._steps = 0

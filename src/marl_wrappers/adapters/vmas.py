@@ -1,8 +1,7 @@
 """VMAS's scenarios."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 import vmas
 
 from marl_wrappers.adapters.calling import refuse_options, refuse_seed
+from marl_wrappers.adapters.vmas_generators import VmasGenerators, users_generators_kept
 from marl_wrappers.core.batched_adapter import BatchedParallelAdapter, BatchedStep
 from marl_wrappers.core.errors import suggest
 from marl_wrappers.core.nests import map_leaves, select
@@ -33,10 +33,15 @@ def _make(name: str, /, **options: Any) -> Any:
             "use an export such as to_gymnasium."
         )
     refuse_seed(options)
-    build = functools.partial(vmas.make_env, name, **options)
+    build = functools.partial(_build, name, **options)
     if "num_envs" in options:
         return build()
     return VmasAdapter(build(num_envs=1), build)  # one row tells the spaces
+
+
+def _build(name: str, /, **options: Any) -> Raw:
+    with users_generators_kept(torch.device(options.get("device", "cpu"))):
+        return vmas.make_env(name, **options)
 
 
 def adapt(env: Raw) -> "VmasAdapter":
@@ -68,19 +73,22 @@ class VmasAdapter(BatchedParallelAdapter):
     def allocate(self, num_envs: int) -> None:
         if self._build and num_envs != self.environment.num_envs:
             self.environment = self._build(num_envs=num_envs)
-        self.environment.terminated_truncated = True
-        self._random_state = list(self.environment.vmas_random_state)
+        env = self.environment
+        env.terminated_truncated = True
+        self._generators = VmasGenerators(env.vmas_random_state, torch.device(env.device))
         self._infos: dict[Agent, Any] = {}
         self._stepped = np.zeros(num_envs, bool)
 
     def reset(self, rows: np.ndarray, seeds: np.ndarray, options: Options) -> None:
         refuse_options(options, "VMAS takes none.")
         env = self.environment
-        with self._own_random_state():
-            if rows.all():
-                self._latest = BatchedStep(self._arrays(env.reset(seed=int(seeds[0]))))
-                self._infos = {}
-                return
+        if rows.all():
+            self._generators.seed(int(seeds[0]))
+            with self._generators.in_use():
+                self._latest = BatchedStep(self._arrays(env.reset()))
+            self._infos = {}
+            return
+        with self._generators.in_use():
             *others, last = np.flatnonzero(rows).tolist()
             for row in others:
                 env.reset_at(row, return_observations=False)
@@ -93,7 +101,7 @@ class VmasAdapter(BatchedParallelAdapter):
     def step(self, actions: dict[Agent, Any], rows: np.ndarray) -> None:
         # Rows that are about to be reset move too, and their actions have not been checked.
         tensors = [torch.from_numpy(select(rows, actions[agent], 0)) for agent in self._agents]
-        with self._own_random_state():
+        with self._generators.in_use():
             seen, rewards, terminated, truncated, infos = self.environment.step(tensors)
         paid = np.stack([reward.reshape(-1) for reward in self._arrays(rewards).values()], 1)
         self._latest = BatchedStep(self._arrays(seen), paid, *_to_numpy((terminated, truncated)))
@@ -117,15 +125,3 @@ class VmasAdapter(BatchedParallelAdapter):
 
     def _arrays(self, given: Raw) -> dict[Agent, Nest]:
         return {agent: _to_numpy(nest) for agent, nest in self._by_agent(given).items()}
-
-    @contextlib.contextmanager
-    def _own_random_state(self) -> Iterator[None]:
-        """All instances of VMAS share one, so another could change what follows from our seed."""
-        shared = self.environment.vmas_random_state
-        theirs = list(shared)
-        shared[:] = self._random_state
-        try:
-            yield
-        finally:
-            self._random_state = list(shared)
-            shared[:] = theirs

@@ -46,7 +46,7 @@ class AttributeCopy:
                     f"A snapshot cannot copy {type(owner).__name__} ({error}). An adapter with "
                     "snapshot() and restore() methods of its own can tell what to copy."
                 ) from error
-        pickler.dump(list(pickler.generators))
+        pickler.dump(pickler.all_generators())
         self._bytes = file.getvalue()
         self._code = pickler.code
         if "pymunk" in pickler.packages:
@@ -88,10 +88,22 @@ class SeparateCopy:
 def _reseed(generators: list[Raw], seed: int) -> None:
     seeds = np.random.SeedSequence(seed).generate_state(len(generators)).tolist()
     for generator, own in zip(generators, seeds, strict=True):
-        if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)(own).state
-        else:
+        bits = _bit_generator(generator)
+        if bits is None:
+            (generator.seed if isinstance(generator, random.Random) else generator.manual_seed)(own)
+        elif not isinstance(generator, np.random.RandomState):
+            bits.state = type(bits)(own).state
+        elif isinstance(bits, np.random.MT19937):  # the only kind that `seed` takes
             generator.seed(own)
+        else:  # this also drops a normal number that it has drawn ahead
+            generator.set_state(np.random.RandomState(type(bits)(own)).get_state(legacy=False))
+
+
+def _bit_generator(generator: Raw) -> Raw:
+    """What one of NumPy's generators draws from, and None for any other."""
+    if isinstance(generator, np.random.BitGenerator):
+        return generator
+    return getattr(generator, "_bit_generator", None)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -102,8 +114,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._places = {id(each): place for place, each in enumerate(live)}
         self._live_count = len(live)
         self.code: list[Raw] = []
-        self.generators: list[Raw] = []
         self.packages: set[str] = set()
+        self._generators: list[Raw] = []
+        self._engines: list[Raw] = []
+        """NumPy's bit generators, which are mostly inside the former, and PyTorch's generators."""
+
+    def all_generators(self) -> list[Raw]:
+        inside = {id(_bit_generator(each)) for each in self._generators}
+        return self._generators + [each for each in self._engines if id(each) not in inside]
 
     def persistent_id(self, value: Raw) -> int | None:
         if type(value) in _ATOMS:  # most values are, so this halves the time
@@ -117,7 +135,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         package = getattr(type(value), "__module__", "").partition(".")[0]
         self.packages.add(package)
         if isinstance(value, _GENERATORS):
-            self.generators.append(value)
+            self._generators.append(value)
+        elif isinstance(value, np.random.BitGenerator) or (
+            package == "torch" and isinstance(value, sys.modules["torch"].Generator)
+        ):
+            self._engines.append(value)
         elif type(value) is np.ndarray and _is_view(value):
             offset = value.ctypes.data - value.base.ctypes.data  # type: ignore[union-attr]
             return np.ndarray, (value.shape, value.dtype, value.base, offset, value.strides)

@@ -15,7 +15,7 @@ from marl_wrappers.core.nests import leaves, map_leaves, take
 from marl_wrappers.core.spaces import space_parts
 from marl_wrappers.core.step import LAST, Actions, ArrayStep, whose
 from marl_wrappers.core.types import Nest, Options, Raw
-from marl_wrappers.exports.farama import AgentFormat, InfoKeys, flat_masks
+from marl_wrappers.exports.farama import AgentFormat, InfoKeys, flat_masks, frame_rate
 from marl_wrappers.exports.masked import BlockActions
 
 
@@ -102,6 +102,10 @@ class AgentRows:
         with contextlib.suppress(AttributeError):
             return visit_backends(self._env, Read("render_mode"))[0]  # type: ignore[no-any-return]
         return None
+
+    def frame_rate(self) -> dict[str, Any]:
+        """Entries for an export's `metadata`."""
+        return self._arrays.visit(frame_rate, [0])[0]  # type: ignore[no-any-return]
 
     def _flattened(self, *by_group: np.ndarray) -> np.ndarray:
         if self._one_block:

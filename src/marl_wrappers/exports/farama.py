@@ -12,7 +12,7 @@ from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.nests import leaves, map_leaves
 from marl_wrappers.core.spaces import Space, space_parts
-from marl_wrappers.core.types import Agent, Nest, Shape
+from marl_wrappers.core.types import Agent, Nest, Raw, Shape
 
 InfoKeys: TypeAlias = Iterable[str] | None
 """The entries of a backend's info that an export passes on. None means all of them."""
@@ -108,6 +108,11 @@ def rendering(env: Environment) -> tuple[str | None, dict[str, Any]]:
     backend = env.environment
     mode = getattr(backend, "render_mode", None)
     metadata: dict[str, Any] = {"name": repr(env), "render_modes": [] if mode is None else [mode]}
-    if fps := getattr(backend, "metadata", {}).get("render_fps"):
-        metadata["render_fps"] = fps
-    return mode, metadata
+    return mode, metadata | frame_rate(backend)
+
+
+def frame_rate(backend: Raw) -> dict[str, Any]:
+    """The entry `render_fps` of a backend's metadata, if it has one. Video recorders read it."""
+    metadata = getattr(backend, "metadata", None)
+    fps = metadata.get("render_fps") if isinstance(metadata, Mapping) else None
+    return {"render_fps": fps} if fps else {}

@@ -1,6 +1,7 @@
 """`to_gymnasium_vector`."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
@@ -11,6 +12,7 @@ from marl_wrappers.adapters.conventions import MASK
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.errors import whole_number
 from marl_wrappers.core.nests import unstack
+from marl_wrappers.core.seeding import SEED_LIMIT
 from marl_wrappers.core.step import ArrayStep
 from marl_wrappers.core.types import Nest
 from marl_wrappers.exports.agent_rows import AgentRows
@@ -62,17 +64,24 @@ class GymnasiumVectorExport(gymnasium.vector.VectorEnv):
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         self.render_mode = agents.render_mode()
         self.metadata = {"render_modes": [] if self.render_mode is None else [self.render_mode]}
+        self.metadata.update(agents.frame_rate())
         if hasattr(gymnasium.vector, "AutoresetMode"):  # before 1.1 there was no other way
             self.metadata["autoreset_mode"] = gymnasium.vector.AutoresetMode.NEXT_STEP
 
     @needs_reset_if_interrupted
     def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Nest, Info]:
-        """Starts an episode in every row. `seed` is one number, or a list with one for each row."""
+        """Starts an episode in every row.
+
+        `seed` is one number, or a list with an entry for each of the `num_envs` environments or for
+        each row. The agents of a row share one game, which gets the first of their seeds.
+        """
         if options and "reset_mask" in options:
             raise ValueError(
                 "Rows that have ended reset themselves, and reset() starts all rows. "
                 "Leave reset_mask out."
             )
+        if isinstance(seed, (Sequence, np.ndarray)) and np.ndim(seed) == 1:
+            seed = self._row_seeds(list(seed))
         step = self._agents.reset(seed, options)
         if seed is not None:
             super().reset(seed=whole_number("seed", np.ravel(seed).tolist()[0], 0))
@@ -100,6 +109,24 @@ class GymnasiumVectorExport(gymnasium.vector.VectorEnv):
 
     def __del__(self) -> None:
         """Gymnasium 1.0 would close the vector here, though the caller may still hold it."""
+
+    def _row_seeds(self, given: list[Any]) -> list[int] | None:
+        """As in Gymnasium, an entry may be None. Such a row follows from the earlier seeds."""
+        rows = self.num_envs // self._agents.width
+        if len(given) not in (self.num_envs, rows):
+            raise ValueError(
+                f"Got {len(given)} seeds. Give one, or one for each of the {self.num_envs} "
+                f"environments, or one for each of the {rows} rows."
+            )
+        width = len(given) // rows
+        by_row: dict[int, int] = {}
+        for place, seed in enumerate(given):
+            if seed is not None:
+                by_row.setdefault(place // width, whole_number("seed", seed, 0))
+        if not by_row:
+            return None
+        drawn = self.np_random.integers(SEED_LIMIT, size=rows).tolist()
+        return [by_row.get(row, drawn[row]) for row in range(rows)]
 
     def _info(self, step: ArrayStep) -> Info:
         form = self._agents.format

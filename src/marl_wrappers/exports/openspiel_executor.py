@@ -6,8 +6,11 @@ from typing import Any
 
 import numpy as np
 import pyspiel
+from open_spiel.python.policy import Policy
+from open_spiel.python.rl_agent import AbstractAgent
 
-from marl_wrappers.adapters.openspiel_positions import moves_of
+from marl_wrappers.adapters.openspiel import OpenSpielAdapter
+from marl_wrappers.adapters.openspiel_positions import play_move
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.types import OLT, Agent, Raw
 from marl_wrappers.exports.openspiel import openspiel_adapter
@@ -56,20 +59,35 @@ class OpenSpielExecutor(Executor):
         if player not in self._seated:
             self._seated[player] = _check_player(self._for_seat(player))
         seated = self._seated[player]
-        if not hasattr(seated, "step"):
+        if not _is_bot(seated):
+            if not _suits_seat(seated, player):
+                raise _wrong_seat(player)
             chances = _probabilities(seated, position.clone(), player)
             weights = np.array(list(chances.values()), float)
             return int(self._rng.choice(list(chances), p=weights / weights.sum()))
         if id(seated) not in self._bots:
-            self._bots[id(seated)] = _Bot(seated)
-        return self._bots[id(seated)].move(adapter.game, position, player)
+            self._bots[id(seated)] = _Bot(seated, adapter)
+        return self._bots[id(seated)].move(player)
 
 
 def _has_methods_to_play(given: Raw) -> bool:
     return hasattr(given, "step") or hasattr(given, "action_probabilities")
 
 
+def _is_bot(given: Raw) -> bool:
+    """A `Policy` may have a `step` too, which takes a timestep and no state."""
+    return isinstance(given, pyspiel.Bot) or (
+        hasattr(given, "step") and not isinstance(given, Policy)
+    )
+
+
 def _check_player(given: Raw) -> Raw:
+    if isinstance(given, AbstractAgent) and not isinstance(given, (Policy, pyspiel.Bot)):
+        raise TypeError(
+            f"{type(given).__name__} is a learner, whose step() takes a timestep and no state. "
+            "Make it a policy with RLAgentPolicy(game, agent, player, use_observation), from "
+            "open_spiel.python.rl_agent_policy."
+        )
     if isinstance(given, type) or not _has_methods_to_play(given):
         raise TypeError(
             "OpenSpielExecutor takes a bot, with step(state), a policy, with "
@@ -77,6 +95,12 @@ def _check_player(given: Raw) -> Raw:
             f"not {given!r:.100}. Of a solver, pass its average_policy()."
         )
     return given
+
+
+def _suits_seat(policy: Raw, player: int) -> bool:
+    """PSRO's `RLPolicy` holds one player's learner, which would read the wrong observation."""
+    seats = getattr(policy, "player_ids", None) if hasattr(policy, "step") else None
+    return seats is None or player in np.ravel(seats)
 
 
 def _probabilities(policy: Raw, state: Raw, player: int) -> Mapping[int, float]:
@@ -98,24 +122,30 @@ def _wrong_seat(player: int) -> ValueError:
 class _Bot:
     """Tells one bot of the game, and keeps it out of seats that it was not made for."""
 
-    def __init__(self, bot: Raw) -> None:
+    def __init__(self, bot: Raw, adapter: OpenSpielAdapter) -> None:
         self._bot = bot
+        self._adapter = adapter
+        self._game: Raw = None
+        """The adapter's `first` in the game that the bot plays. Two games may have one history."""
         self._seats: set[int] = set()
         self._known: Raw = None
         """The position that the bot has been told of."""
 
-    def move(self, game: Raw, position: Raw, player: int) -> Raw:
-        self._catch_up(game, position.history())
+    def move(self, player: int) -> Raw:
+        position = self._adapter.position
+        self._catch_up()
         if player not in self._seats:
-            if not self._may_take(player, game, position):
+            if not self._may_take(player, position):
                 raise _wrong_seat(player)
             self._seats.add(player)
         action = self._bot.step(position.clone())
         if not position.is_simultaneous_node() and action in position.legal_actions():
-            self._known.apply_action(action)  # a bot is not told of its own move
+            self._follow([action])  # a bot is not told of its own move
+        if self._catch_up not in self._adapter.at_end:  # it hears of the last moves too
+            self._adapter.at_end.append(self._catch_up)
         return action
 
-    def _may_take(self, player: int, game: Raw, position: Raw) -> bool:
+    def _may_take(self, player: int, position: Raw) -> bool:
         """In the wrong seat, a C++ bot crashes the interpreter or plays another's actions."""
         bot = self._bot
         if callable(getattr(bot, "player_id", None)):
@@ -131,26 +161,48 @@ class _Bot:
             has_policy = bool(bot.get_policy(position.clone()))
         except pyspiel.SpielError as error:
             raise _wrong_seat(player) from error
-        self._known = None  # it starts again, since it may have made a plan to answer that
-        self._catch_up(game, position.history())
+        self._game = None  # it starts again, since it may have made a plan to answer that
+        self._catch_up()
         return has_policy
 
-    def _catch_up(self, game: Raw, history: Sequence[int]) -> None:
-        told = None if self._known is None else self._known.history()
+    def _catch_up(self) -> None:
+        """Tells it of the moves since its last one, or of a new game from its start."""
+        history = self._adapter.position.history()
+        told = self._known.history() if self._game is self._adapter.first else None
         if told is None or history[: len(told)] != told:
             told = []
-            self._known = game.new_initial_state()
-            # A bot written in Python may have either method. The base class refuses `restart_at`.
-            if inspect.isfunction(getattr(type(self._bot), "restart_at", None)):
-                self._bot.restart_at(self._known.clone())
-            else:
-                self._tell("restart")
-        state = self._known
-        for move in moves_of(state, history[len(told) :]):
+            self._restart()
+        done = len(told)
+        while done < len(history):
+            state = self._known
             if state.is_simultaneous_node():
+                move = history[done : done + state.num_players()]
                 self._tell("inform_actions", state.clone(), move)
             else:
+                move = history[done : done + 1]
                 self._tell("inform_action", state.clone(), state.current_player(), move[0])
+            self._follow(move)
+            done += len(move)
+
+    def _follow(self, move: Sequence[int]) -> None:
+        drawn = self._adapter.chance.drawn.get(self._known.move_number() + 1)
+        if drawn is None:
+            play_move(self._known, move)
+        else:
+            self._known = drawn.clone()
+
+    def _restart(self) -> None:
+        drawn = self._adapter.chance.drawn
+        self._game = self._adapter.first
+        self._known = drawn[0].clone() if drawn else self._adapter.game.new_initial_state()
+        # A bot written in Python may have either method. The base class refuses `restart_at`.
+        if self._has_in_python("restart_at") and not self._has_in_python("restart"):
+            self._bot.restart_at(self._known.clone())
+        else:
+            self._tell("restart")
+
+    def _has_in_python(self, method: str) -> bool:
+        return inspect.isfunction(getattr(type(self._bot), method, None))
 
     def _tell(self, method: str, *arguments: Raw) -> None:
         if hasattr(self._bot, method):

@@ -33,6 +33,7 @@ class SB3Export(VecEnv):  # type: ignore[misc]
         self._successes: dict[int, Any] = {}
         """Trainers read `is_success` at the episode's end, but an agent may get it earlier."""
         super().__init__(agents.count, agents.format.observation_space, agents.format.action_space)
+        self.metadata.update(agents.frame_rate())
 
     @needs_reset_if_interrupted
     def reset(self) -> Nest:

@@ -13,6 +13,7 @@ from gymnasium import spaces
 
 from marl_wrappers.adapters.calling import call_if_present
 from marl_wrappers.core.environment import Environment, array_env
+from marl_wrappers.core.errors import BackendError
 from marl_wrappers.core.nests import leaves, take
 from marl_wrappers.core.spaces import space_parts
 from marl_wrappers.core.types import OLT, Agent
@@ -245,7 +246,8 @@ def wrappers_stack(subject: Subject) -> None:
 def closes_twice(subject: Subject) -> None:
     start = subject.episodes[0][0]
     env = subject.make()
-    subject.reset(adapter_probe(books_of(array_env(env))), start.place.seed)
+    with contextlib.suppress(BackendError):  # what the adapter refuses is no fault of close()
+        subject.reset(adapter_probe(books_of(array_env(env))), start.place.seed)
     env.close()
     env.close()
     if start.probe.used_directly:  # our environment shields its backend from the second call
