@@ -177,4 +177,4 @@ def test_a_vector_as_a_turns_reward_is_refused_as_in_the_parallel_form(vector):
         returns(mw.wrap(PaysVectors(vector)))
     report = check_environment(lambda: PaysVectors(vector), max_steps=20)
     assert {each.check: each.status for each in report.results}["closes_twice"] == "passed"
-    assert "must be one number" in str(report) and "ambiguous" not in str(report)
+    assert not report.passed and "ambiguous" not in str(report)

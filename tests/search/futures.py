@@ -5,6 +5,7 @@ import copy
 import gymnasium
 import numpy as np
 
+import marl_wrappers as mw
 from tests.support.playing import assert_same, random_action
 
 

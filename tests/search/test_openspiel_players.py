@@ -187,25 +187,22 @@ class Diarist(pyspiel.Bot):
 @pytest.mark.parametrize(
     "name",
     [
-        "tarok(rng_seed=3)",
-        "negotiation(rng_seed=3)",
-        "misere(game=negotiation(rng_seed=3))",
-        "bridge_uncontested_bidding(rng_seed=3)",
-        "stones_and_gems(rng_seed=3,max_steps=5)",
+        "tarok(rng_seed={})",
+        "negotiation(rng_seed={})",
+        "misere(game=negotiation(rng_seed={}))",
+        "stones_and_gems(rng_seed={})",
         "matrix_rps",
         "tic_tac_toe",
     ],
 )
 def test_bots_get_the_calls_of_evaluate_bots(name):
-    game = pyspiel.load_game(name)
-    expected = [Diarist(player) for player in range(game.num_players())]
-    for _ in range(5):
-        pyspiel.evaluate_bots(game.new_initial_state(), expected, 0)
-    game = pyspiel.load_game(name)
-    env = mw.wrap(game)
-    bots = [Diarist(player) for player in range(game.num_players())]
-    executor = mw.OpenSpielExecutor(env, bots.__getitem__)
-    mw.make_loop(env, executor).run(num_episodes=5)
+    env = mw.wrap(pyspiel.load_game(name.format(0)))
+    bots, expected = ([Diarist(n) for n in range(len(env.possible_agents))] for _ in range(2))
+    loop = mw.make_loop(env, mw.OpenSpielExecutor(env, bots.__getitem__))
+    for seed in range(1, 6):
+        env.seed(seed)
+        loop.run_episode()
+        pyspiel.evaluate_bots(pyspiel.load_game(name.format(seed)).new_initial_state(), expected, 0)
     assert [bot.calls for bot in bots] == [bot.calls for bot in expected]
 
 

@@ -85,15 +85,15 @@ def test_the_truncation_that_brax_reports_is_heeded():
 
 
 def test_jaxnav_has_all_its_discrete_actions_and_an_info_for_each_agent():
-    small = {"lidar_num_beams": 4, "map_params": {"map_size": (5, 5), "fill": 0.1}}
+    small = {"lidar_num_beams": 4, "map_params": {"map_size": (7, 7), "fill": 0.1}}
     raw = jaxmarl.make("jaxnav", act_type="Discrete", **small)
     env = mw.wrap(raw)
     seen = env.reset(seed=3).observation
     assert [each.legal_actions.tolist() for each in seen.values()] == [[True] * 15] * 2
     actions = {"agent_0": 12, "agent_1": 2}
     timestep = env.step(actions)
-    _, state = raw.reset(key_of(3, 0))
-    seen, _, _, _, infos = raw.step_env(key_of(3, 1), state, jax.tree.map(jnp.int32, actions))
+    _, state = jax.jit(raw.reset)(key_of(3, 0))
+    seen, _, _, _, infos = jax.jit(raw.step_env)(key_of(3, 1), state, actions)
     assert infos["Return"][0] != infos["Return"][1]
     for number, agent in enumerate(raw.agents):
         assert_close(timestep.observation[agent].observation, seen[agent])
