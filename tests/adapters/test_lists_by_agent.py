@@ -336,7 +336,7 @@ def test_a_seed_that_is_taken_and_cannot_be_used_warns_once(game):
 
 def test_a_fault_inside_a_seed_method_passes():
     raw = Battle()
-    raw.seed = lambda seed: len(seed)
+    raw.seed = len
     with pytest.raises(TypeError, match="has no len"):
         mw.wrap(raw).reset(seed=1)
 

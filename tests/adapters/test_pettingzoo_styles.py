@@ -173,7 +173,7 @@ class PaysVectors(wrappers.BaseWrapper):
 
 @pytest.mark.parametrize("vector", [np.array, list])
 def test_a_vector_as_a_turns_reward_is_refused_as_in_the_parallel_form(vector):
-    with pytest.raises(mw.BackendError, match="reward of agent .* must be one number"):
+    with pytest.raises(mw.BackendError, match=r"reward of agent .* must be one number"):
         returns(mw.wrap(PaysVectors(vector)))
     report = check_environment(lambda: PaysVectors(vector), max_steps=20)
     assert {each.check: each.status for each in report.results}["closes_twice"] == "passed"

@@ -221,7 +221,7 @@ def test_a_list_of_seeds_may_have_an_entry_for_each_environment():
     assert expected[1] not in (unseeded[0][1], unseeded[1][1])
     rows([4, 7])
     assert (rows([None] * 6), rows([4, *[None] * 5])) == unseeded
-    with pytest.raises(ValueError, match="each of the 6 environments.*each of the 2 rows"):
+    with pytest.raises(ValueError, match=r"each of the 6 environments.*each of the 2 rows"):
         rows([1, 2, 3])
     with pytest.raises(ValueError, match="seed"):
         rows([4, -5, 6, 7, 8, 9])

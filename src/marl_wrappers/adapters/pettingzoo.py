@@ -171,9 +171,8 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
         mover = None
         flags_truncation = False
         while env.agents:
-            for agent, reward in env.rewards.items():
-                if not isinstance(reward, _NUMBERS):
-                    reward = reward_amount(agent, reward)
+            for agent, given in env.rewards.items():
+                reward = given if isinstance(given, _NUMBERS) else reward_amount(agent, given)
                 if reward:
                     unpaid[agent] = unpaid.get(agent, 0) + reward
                     if agent not in env.agents and agent not in self._final_infos:
