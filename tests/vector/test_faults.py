@@ -142,7 +142,7 @@ def test_a_worker_killed_while_idle_is_replaced_with_the_frozen_statistics():
         (pid,) = pids(vector)
         os.kill(pid, signal.SIGKILL)
         with pytest.warns(UserWarning, match="Restarting"):
-            assert pids(vector) != {pid}
+            assert vector.call("closes") == [0, 0]
         timestep = advance(vector, timestep, 1)
         assert timestep.last().all()
         assert advance(vector, timestep, 1).first().all()

@@ -6,9 +6,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from marl_wrappers.core.array_env import beneath
 from marl_wrappers.core.environment import Environment, array_env, frozen, refuse_overrides
-from marl_wrappers.core.errors import whole_number
+from marl_wrappers.core.errors import WorkerError, whole_number
 from marl_wrappers.core.layout import Layout
+from marl_wrappers.core.lifecycle import Lifecycle
 from marl_wrappers.core.types import Agent
 from marl_wrappers.loops.executor import AnyExecutor, Executor, for_evaluation, is_executor
 from marl_wrappers.loops.loop import make_loop, raw_returns_of
@@ -28,11 +30,16 @@ from marl_wrappers.rollouts.policy_executor import SeatedPolicy
 from marl_wrappers.rollouts.roster import Roster
 from marl_wrappers.rollouts.scores import Evaluation, score
 from marl_wrappers.rollouts.vector_sampler import VectorSampler
+from marl_wrappers.vector.recovery import Recovery
 
 LineUps: TypeAlias = list[dict[Agent, str]]
 """Each agent's player, for one episode after another. Then they begin again."""
 
+_Outcome: TypeAlias = dict[Agent, float] | None
+"""Each agent's return, or None if a worker's restart has cut the episode short."""
+
 _STEPS_BETWEEN_LOOKS = 8
+_MOST_RESTARTS_PER_ROW = 5
 
 
 def evaluate(
@@ -48,7 +55,7 @@ def evaluate(
 
     Nobody learns during these episodes, and running statistics are frozen. In a vector, the
     episodes that begin first are counted. Counting those that end first would favour short
-    episodes.
+    episodes. If a worker's restart cuts one short, a later one takes its place.
 
     An executor gets `observe_first`, but no outcomes. If it has a `set_phase` method, it gets
     `set_phase("eval")` before the episodes and `set_phase("train")` after them.
@@ -189,12 +196,62 @@ def _play_in_vector(
         roster = Roster(
             arrays.layout, players, None, lambda n, *_: line_ups[n % len(line_ups)], (), seed
         )
-    fragments = Fragments(FragmentSize((env.num_envs or 1) * _STEPS_BETWEEN_LOOKS), roster)
-    sampler = VectorSampler(arrays, roster, fragments, first_episode=0)
     env.reset(options=arrays.status.options)
+    most_cut = _MOST_RESTARTS_PER_ROW * (env.num_envs or 1)
+    yield from _first_whole(_outcomes(arrays, roster), episodes, len(line_ups), most_cut)
+
+
+def _outcomes(arrays: Lifecycle, roster: Roster) -> Iterator[tuple[int, _Outcome]]:
+    """Plays for ever. Episodes are numbered as they begin, and come as they end."""
+    size = FragmentSize((arrays.layout.num_envs or 1) * _STEPS_BETWEEN_LOOKS)
+    fragments = Fragments(size, roster)
+    sampler = VectorSampler(arrays, roster, fragments, first_episode=0)
+    recovery = next((each for each in beneath(arrays) if isinstance(each, Recovery)), None)
+    cut_short: set[int] = set()
+    unreported: list[int] = []
+
+    def advance() -> bool:
+        more = sampler.advance()
+        if recovery is not None:
+            unreported.extend(sampler.ended_in(recovery.cut_short))
+        return more
+
+    while True:
+        summaries = fragments.next_batch(advance).finished_episodes
+        cut_short.update(unreported)
+        for summary in summaries:
+            if summary.episode_id not in cut_short:
+                yield summary.episode_id, summary.returns
+        while unreported:
+            yield unreported.pop(), None
+
+
+def _first_whole(
+    outcomes: Iterator[tuple[int, _Outcome]], episodes: int, line_ups: int, most_cut: int
+) -> Iterator[tuple[int, dict[Agent, float]]]:
+    """For each line-up, its share of the episodes that began first and were played to their end.
+
+    They are numbered as if none had been cut short.
+    """
+    ended: dict[int, _Outcome] = {}
+    awaited = list(range(line_ups))
+    numbers = list(range(line_ups))
+    cut_in_a_row = [0] * line_ups
     missing = episodes
     while missing:
-        for summary in fragments.next_batch(sampler.advance).finished_episodes:
-            if summary.episode_id < episodes:
+        episode, outcome = next(outcomes)
+        ended[episode] = outcome
+        own = episode % line_ups
+        while numbers[own] < episodes and awaited[own] in ended:
+            returns = ended.pop(awaited[own])
+            awaited[own] += line_ups
+            if returns is not None:
+                yield numbers[own], returns
+                numbers[own] += line_ups
                 missing -= 1
-                yield summary.episode_id, summary.returns
+        cut_in_a_row[own] = cut_in_a_row[own] + 1 if outcome is None else 0
+        if numbers[own] < episodes and cut_in_a_row[own] >= most_cut:
+            raise WorkerError(
+                f"Workers failed in {most_cut} episodes in a row, so evaluate() cannot finish. "
+                "The warnings about their restarts name the cause."
+            )

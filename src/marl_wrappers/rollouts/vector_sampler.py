@@ -123,6 +123,11 @@ class VectorSampler:
             raise
         return True
 
+    def ended_in(self, rows: np.ndarray) -> list[int]:
+        """The ids of the episodes that the latest step has ended, where `rows` is True."""
+        assert self._latest is not None
+        return self._episodes[rows & self._latest.has_type(LAST)].tolist()  # type: ignore[no-any-return]
+
     def _step(self) -> None:
         step = self._env.awaiting()
         if step is None or step is not self._latest:

@@ -7,7 +7,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from operator import methodcaller
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -23,26 +23,20 @@ from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.core.statistics import StatisticsTree
 from marl_wrappers.core.step import Actions, ArrayStep
 from marl_wrappers.core.types import Agent, Infos, Nest, Options, Origin, Raw, Rows, Saved
+from marl_wrappers.vector.assignments import Assignments, differing, of_rows, with_later
 from marl_wrappers.vector.buffer import StepBuffer, bytes_per_step
 from marl_wrappers.vector.joined import RowRecipe
 from marl_wrappers.vector.processes import Request, Worker, WorkerLostError, stop, wait
 from marl_wrappers.vector.shared_memory import SharedMemory
-from marl_wrappers.vector.worker import Share
+from marl_wrappers.vector.worker import Handover, Share
 
 _SPIN_SECONDS = 0.005
 _START_SECONDS = 300
 """The least time that a worker gets for its imports and for making its environments."""
 _MOST_TRIES = 3
+_NO_OPTIONS = cloudpickle.dumps(None)
 _Arguments = dict[int, tuple[Any, ...]]
 """By the position of a worker, the arguments of its request."""
-
-
-class _Assignment(NamedTuple):
-    """A `set_attr`, and the rows on which no later one has replaced it."""
-
-    name: str
-    pickled: bytes
-    rows: set[int]
 
 
 def _usable_cores() -> int:
@@ -50,7 +44,10 @@ def _usable_cores() -> int:
 
 
 class WorkerPool(ArrayEnv):
-    """With `restart`, it replaces a worker that fails and marks that one's rows in `lost_rows`."""
+    """With `restart`, it replaces a worker that fails and marks that one's rows in `lost_rows`.
+
+    For that it keeps what goes into a `Handover`. `Recovery` answers for the lost rows.
+    """
 
     def __init__(
         self,
@@ -80,8 +77,11 @@ class WorkerPool(ArrayEnv):
         self._stepping: dict[int, Request] = {}
         self._sent_rows: Rows = None
         self._seeds: Sequence[int] | None = None
-        self._pickled_options = pickle.dumps(None)
-        self._assignments: list[_Assignment] = []
+        self._seeds_unused = False
+        """Whether nothing has been played since `_seeds` were given."""
+        self._pickled_options: bytes | None = None
+        """Those of the latest reset that succeeded."""
+        self._assignments: Assignments = {}
         self._restarts = itertools.count()
         self._to_replace: set[int] = set()
         """A position stays here until its new worker is ready, so Ctrl-C leaves none half made."""
@@ -102,30 +102,39 @@ class WorkerPool(ArrayEnv):
 
     def seed(self, seeds: Sequence[int]) -> None:
         self._seeds = seeds
+        self._seeds_unused = True
         self._call([methodcaller("seed", seeds[w.rows.start : w.rows.stop]) for w in self._workers])
 
     def get_seed_streams(self) -> Saved:
         # As bytes, since they may hold classes that plain pickle cannot send back.
         arguments = dict.fromkeys(range(len(self._workers)), (methodcaller("get_seed_streams"),))
-        return self._seeds, self._request(Share.call, arguments)
+        return self._seeds, self._seeds_unused, self._request(Share.call, arguments)
 
     def set_seed_streams(self, saved: Saved) -> None:
-        self._seeds, shares = saved
+        self._seeds, self._seeds_unused, shares = saved
         self._request(Share.set_seed_streams, {n: (share,) for n, share in shares.items()})
 
     def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
-        return self._reset(options, rows, WorkerLostError)
+        return self._reset(cloudpickle.dumps(options), rows)
 
-    def reset_in_step(self, options: Options, rows: Rows) -> ArrayStep:
-        """As in any step, a worker that raises is replaced."""
-        return self._reset(options, rows, WorkerError)
+    def reset_as_before(self, rows: Rows) -> ArrayStep:
+        assert self._pickled_options is not None
+        return self._reset(self._pickled_options, rows)
 
-    def _reset(self, options: Options, rows: Rows, replaced: type[WorkerError]) -> ArrayStep:
+    def _reset(self, pickled_options: bytes, rows: Rows) -> ArrayStep:
         self._stepping = {}
-        self._pickled_options = cloudpickle.dumps(options)
         self._last_moves.difference_update(row_numbers(self.layout, rows).tolist())
-        arguments = {n: (self._pickled_options, own) for n, own in self._shares(rows).items()}
-        return self._read(self._request(Share.reset, arguments, replaced), rows)
+        arguments = {n: (pickled_options, own) for n, own in self._shares(rows).items()}
+        # A mistake in new options must not cost the workers, and no other worker would do better.
+        trusted = pickled_options in (self._pickled_options, _NO_OPTIONS)
+        try:
+            texts = self._request(
+                Share.reset, arguments, WorkerError if trusted else WorkerLostError
+            )
+        finally:
+            self._seeds_unused = False
+        self._pickled_options = pickled_options
+        return self._read(texts, rows)
 
     def send(self, actions: Actions | None, rows: Rows = None) -> None:
         self._check_running()
@@ -148,7 +157,9 @@ class WorkerPool(ArrayEnv):
     def recv(self) -> ArrayStep:
         stepping = self._stepping
         self._stepping = {}
-        return self._read(self._wait(stepping, WorkerError), self._sent_rows)
+        texts = self._wait(stepping, WorkerError)
+        self._seeds_unused = False
+        return self._read(texts, self._sent_rows)
 
     def truncate_after_move(self, rows: Sequence[int]) -> None:
         self._last_moves.update(rows)
@@ -178,7 +189,8 @@ class WorkerPool(ArrayEnv):
         arguments = {n: (pickled, share) for n, share in enumerate(own) if share}
         answers = self._request(Share.visit, arguments)
         if self._restart and isinstance(visit, Assign):
-            self._remember(_Assignment(visit.name, pickled, wanted))
+            assigned = {(visit.name, row): pickled for row in rows}
+            self._assignments = with_later(self._assignments, assigned)
         results: dict[int, Any] = {}
         for position, answer in answers.items():
             results.update(zip(own[position], pickle.loads(answer)))
@@ -194,17 +206,28 @@ class WorkerPool(ArrayEnv):
         for refusal in shares.values():
             if isinstance(refusal, TypeError):
                 raise refusal
-        return shares, frozenset(self._last_moves), self._pickled_options
+        last_moves = frozenset(self._last_moves)
+        seeding = self._seeds, self._seeds_unused
+        return shares, last_moves, self._pickled_options, seeding, self._assignments
 
     def restore(self, saved: Saved, seeds: Sequence[int] | None) -> None:
-        shares, last_moves, self._pickled_options = saved
+        shares, last_moves, self._pickled_options, seeding, assignments = saved
         self._last_moves = set(last_moves)
         self._stepping = {}
+        self._seeds, self._seeds_unused = seeding if seeds is None else (seeds, False)
+        # An adapter decides which attributes its snapshot holds, so only the backend can tell.
+        in_doubt = differing(assignments, self._assignments)
         arguments = {
-            position: (shares[position], seeds and seeds[worker.rows.start : worker.rows.stop])
+            position: (
+                shares[position],
+                seeds and seeds[worker.rows.start : worker.rows.stop],
+                [(name, row) for name, row in in_doubt if row in worker.rows],
+            )
             for position, worker in enumerate(self._workers)
         }
-        self._request(Share.restore, arguments)
+        for found in self._request(Share.restore, arguments).values():
+            assignments = with_later(assignments, found)
+        self._assignments = assignments
 
     def get_statistics(self) -> StatisticsTree:
         if leaves(self._statistics):
@@ -220,13 +243,6 @@ class WorkerPool(ArrayEnv):
         self._failure = RuntimeError("This environment is closed. Make a new one.")
         self._stop()
         del self._memory, self._buffer
-
-    def _remember(self, new: _Assignment) -> None:
-        earlier = [
-            old._replace(rows=old.rows - new.rows) if old.name == new.name else old
-            for old in self._assignments
-        ]
-        self._assignments = [each for each in [*earlier, new] if each.rows]
 
     def _shares(self, rows: Rows) -> dict[int, Rows]:
         """The workers that have some of these rows, each with those counted from its first."""
@@ -269,7 +285,7 @@ class WorkerPool(ArrayEnv):
             if not arguments:
                 return results
         raise WorkerError(
-            f"{_MOST_TRIES} workers in a row were lost in this call. Use num_workers=0 to find "
+            f"{_MOST_TRIES} workers in a row failed in this call. Use num_workers=0 to find "
             f"the cause. {requests[min(arguments)].answer}"
         )
 
@@ -350,7 +366,6 @@ class WorkerPool(ArrayEnv):
                 failures = 0
 
     def _replace(self, position: int) -> None:
-        """Starts a worker for the same rows and attributes, with fresh seeds, and resets it."""
         old = self._workers[position]
         if not old.process.is_ours():  # two workers would write the same rows
             raise RuntimeError("A forked process cannot replace a worker. Make a new vector here.")
@@ -358,12 +373,19 @@ class WorkerPool(ArrayEnv):
         new = Worker(self._memory, old.rows, self._spin)
         self._workers[position] = new
         self._build([new])
-        for assignment in self._assignments:
-            if rows := sorted(assignment.rows.intersection(new.rows)):
-                self._insist([new], Share.visit, assignment.pickled, rows)
-        if self._seeds is not None and self.layout.reseeds:
+        self._insist([new], Share.take_over, self._handover(position))
+
+    def _handover(self, position: int) -> Handover:
+        rows = self._workers[position].rows
+        given = self._seeds and self._seeds[rows.start : rows.stop]
+        fresh = None
+        if given and self.layout.reseeds:
             restart = next(self._restarts)
-            seeds = [derive_seed(self._seeds[row], 2, restart) for row in new.rows]
-            self._insist([new], Share.call, methodcaller("seed", seeds))
-        self._insist([new], Share.call, methodcaller("set_statistics", self._statistics[position]))
-        self._insist([new], Share.reset, self._pickled_options, None)
+            fresh = [derive_seed(seed, 2, restart) for seed in given]
+        return Handover(
+            assignments=of_rows(self._assignments, rows),
+            fresh_seeds=fresh,
+            unused_seeds=given if self._seeds_unused else None,
+            pickled_options=self._pickled_options,
+            statistics=self._statistics[position],
+        )

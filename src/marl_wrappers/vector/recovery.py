@@ -1,4 +1,15 @@
-"""Ends the episodes of a lost worker as truncated, from what they last showed."""
+"""What a restart does to a vector. "What a restart does" in docs/vector.md is the full account.
+
+A row is *lost* from the moment its worker fails until the first timestep of its next episode.
+Three things stay true, whichever call meets the failure:
+
+1. For a lost row, only `Recovery` answers, from what the row last showed. It ends the episode as
+   truncated, so the layers above see nothing but an ordinary end.
+2. The new worker starts from a `Handover`, which the pool keeps up to date in this process.
+   Nothing else of the old worker survives.
+3. The new worker waits in episodes that nobody plays or sees. It writes a row into shared memory
+   only when a step or a reset asks for that row.
+"""
 
 import numpy as np
 
@@ -7,20 +18,17 @@ from marl_wrappers.core.nests import put, select, take, zeros
 from marl_wrappers.core.rows import block_index, merge_rows, row_numbers
 from marl_wrappers.core.spaces import spec_of
 from marl_wrappers.core.step import FIRST, LAST, MID, Actions, ArrayStep, Block
-from marl_wrappers.core.types import Array, Options, Rows
+from marl_wrappers.core.types import Agent, Array, Infos, Options, Raw, Rows
 from marl_wrappers.vector.pool import WorkerPool
 
 
 class Recovery(Layer):
     """Holds lost rows still while it makes up their closing steps, and then resets them."""
 
-    remembered = ("_options",)
-
     def __init__(self, pool: WorkerPool) -> None:
         super().__init__(pool)
         self._pool = pool
         self._lost = pool.lost_rows
-        self._options: Options = None
         self._asked = row_numbers(self.layout, None)
         rows = self.layout.batch_shape
         groups = {}
@@ -33,13 +41,18 @@ class Recovery(Layer):
             "lost": self._lost,
             "groups": groups,
             "ended": np.ones(rows, bool),
+            "cut_short": np.zeros(rows, bool),
             "moves": np.zeros(rows, np.int64),
             "agent": np.zeros(rows, np.int64),
             "state": () if space is None else zeros(spec_of(space), rows),
         }
 
+    @property
+    def cut_short(self) -> np.ndarray:
+        """For each row, whether its latest episode was ended here, and not by its game."""
+        return self.memory["cut_short"]  # type: ignore[no-any-return]
+
     def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
-        self._options = options
         step = self.inner.reset(options, rows)
         self._lost[row_numbers(self.layout, rows)] = False
         return self.on_step(step)
@@ -58,8 +71,9 @@ class Recovery(Layer):
         ended = self.memory["ended"][lost]
         if not ended.all():
             parts.append(self._closing_step(lost[~ended]))
+            self.cut_short[lost[~ended]] = True
         if ended.any():
-            parts.append(self._pool.reset_in_step(self._options, lost[ended]))
+            parts.append(self._pool.reset_as_before(lost[ended]))
             self._lost[lost[ended]] = False
         return self.on_step(merge_rows(self.layout, *parts) if len(lost) else parts[0])
 
@@ -70,6 +84,7 @@ class Recovery(Layer):
             put(kept["seen"], block.index, (block.observation, block.legal_actions))
             kept["playing"][rows[step.has_type(FIRST)]] = False
             kept["playing"][block.index] = ~block.terminal
+        self.cut_short[rows[step.has_type(FIRST)]] = False
         self.memory["ended"][rows] = step.has_type(LAST)
         self.memory["moves"][rows] = step.moves
         if step.agent is not None:
@@ -77,6 +92,33 @@ class Recovery(Layer):
         if step.state is not None:
             put(self.memory["state"], rows, step.state)
         return step
+
+    def agents(self) -> list[list[Agent]]:
+        by_row = self.inner.agents()
+        for row in np.flatnonzero(self._lost):
+            by_row[row] = self._still_to_close(row)
+        return by_row
+
+    def infos(self) -> list[Infos]:
+        by_row = self.inner.infos()
+        for row in np.flatnonzero(self._lost):
+            by_row[row] = {agent: {} for agent in self.layout.agents}
+        return by_row
+
+    def render(self) -> list[Raw]:
+        by_row = self.inner.render()
+        for row in np.flatnonzero(self._lost):  # a video needs frames of one shape
+            by_row[row] = np.zeros_like(by_row[row]) if type(by_row[row]) is np.ndarray else None
+        return by_row
+
+    def _still_to_close(self, row: int) -> list[Agent]:
+        playing = {
+            agent
+            for name, group in self.layout.block_groups.items()
+            for agent, plays in zip(group.agents, self.memory["groups"][name]["playing"][row])
+            if plays
+        }
+        return [agent for agent in self.layout.agents if agent in playing]
 
     def _closing_step(self, rows: np.ndarray) -> ArrayStep:
         agent = None
