@@ -11,6 +11,7 @@ from tests.support.fragile import Rules
 
 FIRST, MID, LAST = range(3)
 BOTH = (0, 1)
+PADDING = 0
 
 
 @dataclasses.dataclass
@@ -83,7 +84,8 @@ class Part:
 
     def up(self, step):
         for agent, entry in step.entries.items():
-            self.change(agent, entry)
+            if entry.seen is not PADDING:
+                self.change(agent, entry)
         return step
 
     def change(self, agent, entry):
@@ -175,13 +177,13 @@ class Boundary(Part):
         if self.memory:
             entries = {agent: Entry(self.memory.pop(agent), terminal=True) for agent in closing}
         else:
-            entries = {shown: Entry((0,) * self.width, terminal=True, discount=0)}
+            entries = {shown: Entry(PADDING, terminal=True, discount=0)}
         return Step(MID if self.memory else LAST, self.moves, entries)
 
     def up(self, step):
         self.moves = step.moves
         for agent, entry in step.entries.items():
-            self.memory[agent], self.width = entry.seen, len(entry.seen)
+            self.memory[agent] = entry.seen
             if entry.terminal:
                 del self.memory[agent]
         return step

@@ -56,6 +56,19 @@ def test_a_lost_row_shows_nothing_of_the_new_worker():
         assert vector.render()[0].all()
 
 
+def test_wrappers_leave_a_turn_of_padding_as_it_is():
+    vector = mw.RewardLambda(mw.DelayObservation(restarting(Turns), 1), lambda reward: reward + 1)
+    with vector:
+        vector.reset(seed=[ONE_MOVE])
+        assert vector.step([0]).observation.terminal.all()
+        assert vector.current_agent.tolist() == [0]  # and the other one has had no turn
+        kill(vector.call("pid")[0])
+        timestep = vector.step([0])
+        assert (timestep.last().all(), timestep.reward[0], timestep.discount[0]) == (True, 0, 0)
+        assert not timestep.observation.observation.any()
+        assert vector.step([0]).first().all()
+
+
 @pytest.mark.parametrize(("game", "level"), [(Copied, 2), (Turns, 3)])
 def test_a_restart_sets_what_a_restore_has_left(game, level):
     with restarting(game) as vector:

@@ -148,7 +148,7 @@ class Recovery(Layer):
         terminal = np.ones_like(playing)
         reward = np.zeros(playing.shape, np.float32)
         discount = playing.astype(np.float32)
-        present = None if self.layout.sequential else playing
+        present = None if playing.all() else playing
         return Block(
             name, index, observation, legal, terminal, reward, reward, discount, present, None
         )
