@@ -95,19 +95,19 @@ class Recovery(Layer):
 
     def agents(self) -> list[list[Agent]]:
         by_row = self.inner.agents()
-        for row in np.flatnonzero(self._lost):
+        for row in np.flatnonzero(self._lost).tolist():
             by_row[row] = self._still_to_close(row)
         return by_row
 
     def infos(self) -> list[Infos]:
         by_row = self.inner.infos()
-        for row in np.flatnonzero(self._lost):
+        for row in np.flatnonzero(self._lost).tolist():
             by_row[row] = {agent: {} for agent in self.layout.agents}
         return by_row
 
     def render(self) -> list[Raw]:
         by_row = self.inner.render()
-        for row in np.flatnonzero(self._lost):  # a video needs frames of one shape
+        for row in np.flatnonzero(self._lost).tolist():  # a video needs frames of one shape
             by_row[row] = np.zeros_like(by_row[row]) if type(by_row[row]) is np.ndarray else None
         return by_row
 
