@@ -113,6 +113,18 @@ def test_a_backend_that_holds_the_global_generators_keeps_them_through_a_restore
     assert_same(history(env, 2), expected)
 
 
+def test_a_method_that_is_called_from_outside_has_the_backends_generators_too():
+    class OldStyle(Drift):
+        def seed(self, seed):
+            random.seed(seed)
+
+    callers = random.getstate()
+    venv = mw.make_vector(OldStyle, 2)
+    venv.call("seed", 5)
+    assert seen([venv.reset()]).ravel().tolist() == [random.Random(5).random()] * 2
+    assert random.getstate() == callers
+
+
 def test_without_a_seed_rows_differ_and_a_policy_draws_other_numbers():
     np.random.seed(0)
     rows = seen([mw.make_vector(Drift, 8, draw="uniform").reset()])

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from marl_wrappers.core.global_generators import call_backend
 from marl_wrappers.core.types import Raw
 
 Visit = Callable[[Raw], Any]
@@ -95,7 +96,7 @@ class Call:
         value = Read(self.name)(backend)
         if callable(value):
             with _unchanged_if_compiled(backend, self.name):
-                return value(*self.args, **self.kwargs)
+                return call_backend(backend, lambda: value(*self.args, **self.kwargs))
         if self.args or self.kwargs:
             raise TypeError(
                 f"{self.name!r} is not callable, so it takes no arguments. To change it, use "

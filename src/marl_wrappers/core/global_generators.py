@@ -10,6 +10,7 @@ import pickle
 import random
 import threading
 import types
+import weakref
 import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -28,6 +29,7 @@ _IN_USE = threading.RLock()
 """All threads share the global generators, so only one backend may have them at a time."""
 _SECONDS_TO_WAIT = 1
 _unseeded_backends = itertools.count()
+_by_backend: "weakref.WeakValueDictionary[int, GlobalGenerators]" = weakref.WeakValueDictionary()
 
 
 class _Stream(abc.ABC):
@@ -170,7 +172,8 @@ class GlobalGenerators:
         has_streams: Whether it still watches the backend, or has found it to use any.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, backend: object) -> None:
+        _by_backend[id(backend)] = self
         self.must_swap = self.has_streams = True
         self._streams: list[_Stream] = [_PythonStream(), _NumPyStream()]
         self._calls = 0
@@ -247,6 +250,12 @@ class GlobalGenerators:
         if seed is not None:
             for stream in self._streams:
                 stream.seed(seed)
+
+
+def call_backend(backend: object, function: Callable[[], Result]) -> Result:
+    """Calls one of a backend's methods under its own generators, if it has any."""
+    generators = _by_backend.get(id(backend))
+    return function() if generators is None else generators.call(function)
 
 
 def _call_under(python_state: Any, numpy_state: Any, function: Callable[[], Result]) -> Result:
