@@ -124,6 +124,27 @@ def test_a_limit_beneath_wrappers_and_one_that_changes():
     assert env.environment.unwrapped.max_steps == 9
 
 
+def test_a_limit_that_is_lowered_below_the_clock():
+    class Reaching(Race):
+        def out_of_time(self):
+            return self.clock >= self.max_steps
+
+    env = mw.make(Reaching)
+    env.set_attr("max_steps", 20)
+    list(play(env, 10))
+    env.set_attr("max_steps", 3)
+    last = env.step({"agent_0": 0})
+    assert (last.last(), last.discount) == (True, {"agent_0": 1})
+    assert last_discounts(env) == {1}
+
+
+def test_a_limit_that_a_shorter_one_has_hidden_so_far():
+    env = mw.wrap(gymnasium.wrappers.TimeLimit(Race(), 2))
+    assert last_discounts(env) == {1}
+    env.set_attr("_max_episode_steps", 9)
+    assert last_discounts(env) == {1}
+
+
 def test_a_restore_to_just_before_the_limit():
     env = mw.make(Race)
     env.reset()

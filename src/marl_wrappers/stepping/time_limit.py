@@ -76,22 +76,32 @@ class TimeLimitTest:
     """Follows one backend, and copies it before each step that may reach its time limit.
 
     Attributes:
-        needed: Whether `before_step` must be called. Clear it once the backend reports a
-            truncation by itself.
+        needed: Whether `before_step` must be called.
+        resting_at: The values of the limits when the backend reported a truncation by itself.
     """
 
     def __init__(self, adapter: Adapter, generators: GlobalGenerators, needed: bool) -> None:
         self.needed = needed
+        self.resting_at: list[Any] | None = None
         self._adapter = adapter
         self._generators = generators
         self._names: list[tuple[int, str]] | None = None
         self._attributes: list[tuple[Raw, str]] | None = None
-        self._passed: dict[str, Any] = {}
-        """The values that play has gone beyond, so they limit something else."""
+        self._latest: dict[int, Any] = {}
+        self._passed: dict[int, Any] = {}
+        """By attribute, a value that play has gone beyond, so it limits something else."""
+
+    def rest(self) -> None:
+        """For a backend that has reported a truncation. That holds until a limit is changed."""
+        self.needed = False
+        self.resting_at = self._values()
 
     def look_again(self) -> None:
-        """After a reset or a restore, which may replace the objects inside the backend."""
+        """At a reset or a restore, which may replace the objects inside the backend."""
         self._attributes = None
+        if self.resting_at is not None and self._values() != self.resting_at:
+            self.needed = True
+            self.resting_at = None
 
     def before_step(
         self, action: Raw, step: int, round_number: int, ends_round: bool = True
@@ -101,22 +111,28 @@ class TimeLimitTest:
             self._attributes = self._find()
         due = []
         expected = False
-        for owner, name in self._attributes:
+        for place, (owner, name) in enumerate(self._attributes):
             value = getattr(owner, name, None)
-            if not isinstance(value, _NUMBERS) or self._passed.get(name) == value:
+            if not isinstance(value, _NUMBERS) or self._passed.get(place) == value:
                 continue
+            just_lowered = value < min(step, self._latest.get(place, value))
+            self._latest[place] = value
             # Some backends end one step late, and a turn-based one may count moves or rounds.
             counts_rounds = "cycle" in name.lower()
             by_steps = not counts_rounds and step - value in (0, 1)
             by_rounds = round_number - value in (0, 1)
-            if by_steps or by_rounds:
+            if by_steps or by_rounds or just_lowered:
                 due.append(Limit(owner, name, int(value)))
                 expected |= by_steps or ends_round
-            elif round_number > value:
-                self._passed[name] = value
+            elif round_number - value == 2:
+                self._passed[place] = value
         if not due:
             return None
         return Trial(self._adapter, self._generators, action, due, step, expected)
+
+    def _values(self) -> list[Any]:
+        values = (getattr(owner, name, None) for owner, name in self._find())
+        return [value if isinstance(value, _NUMBERS) else None for value in values]
 
     def _find(self) -> list[tuple[Raw, str]]:
         backend = self._adapter.environment
@@ -195,7 +211,7 @@ class Trial:
             raise self._copy
         adapter, action, limits = self._copy.build()
         if raised:
-            _raise_by_one(limits)
+            _raise_beyond(self._step, limits)
         report = adapter.step(action)
         if adapter.env_type is EnvType.PARALLEL:
             joint = JointStep(*report)
@@ -208,17 +224,17 @@ class Trial:
         return adapter.action_spaces.keys() - ended, turn_rewards(*turns)
 
 
-def _raise_by_one(limits: list[Limit]) -> None:
-    for owner, name, value in limits:
+def _raise_beyond(step: int, limits: list[Limit]) -> None:
+    for owner, name, _ in limits:
         with contextlib.suppress(AttributeError):  # a property may follow another of them
-            setattr(owner, name, value + 1)
+            setattr(owner, name, step + 1)
     for owner, name, value in limits:
         if getattr(owner, name) == value:
             raise TypeError(f"its {name} cannot be raised")
-        _raise_inside(owner, value, _DEEPEST_SETTING)
+        _raise_inside(owner, value, step + 1, _DEEPEST_SETTING)
 
 
-def _raise_inside(holder: Raw, value: int, depth: int) -> None:
+def _raise_inside(holder: Raw, value: int, higher: int, depth: int) -> None:
     """The attribute may only mirror the limit of a configuration, or of a game inside."""
     entries = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
     if isinstance(holder, (type, types.ModuleType, types.FunctionType)):  # shared with the original
@@ -226,9 +242,9 @@ def _raise_inside(holder: Raw, value: int, depth: int) -> None:
     for name, part in list(entries.items()):
         if isinstance(part, _NUMBERS):
             if part == value and _names_a_limit(name):
-                entries[name] = value + 1
+                entries[name] = higher
         elif depth:
-            _raise_inside(part, value, depth - 1)
+            _raise_inside(part, value, higher, depth - 1)
 
 
 def _equal(first: Mapping[Agent, float], second: Mapping[Agent, float]) -> bool:
