@@ -91,7 +91,7 @@ def bomb(line):
         ("a.yaml", bomb("a{n}: &a{n} {{<<: [{below}]}}"), "aliases"),
         ("a.yaml", "&a [*a]", "aliases"),
         ("a.yaml", "[" * 50_000, "nested too deeply"),
-        ("a.json", "[" * 50_000, "nested too deeply"),
+        ("a.json", "[" * 30_000 + "]" * 30_000, "nested too deeply"),
         ("a.yaml", "a: !!python/name:os.getcwd", "constructor"),
         ("a.yaml", "a: 1\na: 2", "'a' is given twice"),
         ("a.json", '{"a": 1, "a": 2}', "'a' is given twice"),

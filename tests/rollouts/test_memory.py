@@ -1,7 +1,6 @@
 """A `Policy` gets the right context and memory, wherever it plays."""
 
 import copy
-import itertools
 import threading
 
 import numpy as np
@@ -162,7 +161,7 @@ def test_memory_starts_anew_when_a_process_is_replaced(tmp_path):
             (tmp_path / "failed").touch()
             raise OSError("lost")
 
-    calls = itertools.count()
+    calls = iter(range(10**6))  # Python 3.14 cannot pickle an itertools.count
     options = {"num_workers": 1, "restart": True, "agents": 1, "length": 5, "on_step": fail_once}
     with mw.RolloutWorker(Clock, Counting(), None, 9, **options) as worker:
         batch = worker.sample()
@@ -171,7 +170,7 @@ def test_memory_starts_anew_when_a_process_is_replaced(tmp_path):
 
 @pytest.mark.parametrize("game", [Clock, lambda: Simulator(play_clock, ["agent_0", "agent_1"])])
 def test_no_memory_moves_on_when_a_later_policy_fails(game):
-    calls = itertools.count()
+    calls = iter(range(10**6))  # Python 3.14 cannot pickle an itertools.count
 
     def fragile(seen):
         return first_legal(seen) + 9 * (next(calls) == 2)

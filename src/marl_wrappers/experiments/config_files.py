@@ -1,6 +1,7 @@
 """Reads a YAML or JSON file that a person wrote."""
 
 import collections
+import copy
 import json
 import re
 from collections.abc import Iterable
@@ -54,7 +55,8 @@ def read_config(path: Path) -> Any:
         raise ValueError(f"{path} is too large: a config may have {MAX_BYTES:,} bytes.")
     try:
         if path.suffix.lower() == ".json":
-            return json.loads(data, object_pairs_hook=_json_object)
+            # Python 3.14 reads deeper nests than Python code can walk, and copying walks them.
+            return copy.deepcopy(json.loads(data, object_pairs_hook=_json_object))
         loader = _Loader(data)
         root = loader.get_single_node()
         if root is None:
