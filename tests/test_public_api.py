@@ -4,13 +4,11 @@ After adding to the API, refresh the list with `python -m tests.test_public_api`
 """
 
 import inspect
-import pkgutil
 from pathlib import Path
 
 from docs.hooks import public_members, public_objects, undocumented
 
 PINNED = Path(__file__).with_name("public_api.txt")
-HOMES = Path(__file__).with_name("public_homes.txt")
 
 
 def signature(value):
@@ -42,16 +40,6 @@ def test_names_and_signatures_are_pinned():
     assert public_api() == PINNED.read_text(encoding="utf-8")
 
 
-def homes():
-    return {f"{value.__module__}:{value.__qualname__}" for _, _, value in public_objects()}
-
-
-def test_each_name_can_be_unpickled_from_every_module_that_has_defined_it():
-    pinned = HOMES.read_text(encoding="utf-8").split()
-    assert homes() <= set(pinned)
-    assert set(map(pkgutil.resolve_name, pinned)) == {value for _, _, value in public_objects()}
-
-
 def test_the_docs_build_notices_missing_docstrings():
     class Bare:
         def method(self):
@@ -63,5 +51,3 @@ def test_the_docs_build_notices_missing_docstrings():
 
 if __name__ == "__main__":
     PINNED.write_text(public_api(), encoding="utf-8")
-    earlier = HOMES.read_text(encoding="utf-8").split()
-    HOMES.write_text("\n".join(sorted({*earlier, *homes()})) + "\n", encoding="utf-8")

@@ -1,11 +1,9 @@
 """The `Backend` record of each kind of environment. No backend is imported until it is needed."""
 
-import contextlib
 import dataclasses
 import functools
 import importlib.metadata
 import importlib.util
-import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +11,6 @@ from typing import Any, NamedTuple
 
 from marl_wrappers.adapters.calling import has, instance_of
 from marl_wrappers.adapters.refusals import refuse_lookalike, unknown_kind
-from marl_wrappers.adapters.silence import silenced
 from marl_wrappers.core.adapter import Adapter
 from marl_wrappers.core.backend import Backend
 from marl_wrappers.core.errors import import_name, is_import_name, require, suggest
@@ -144,7 +141,6 @@ def _simulator(package: str, base_module: str, base: str, **traits: Any) -> Back
     )
 
 
-_FIRST_RELEASE = (_OPENSPIEL, _PETTINGZOO, _GYMNASIUM, _GYM)
 _BY_CLASS = (
     _ADAPTER,
     _OPENSPIEL,
@@ -214,8 +210,6 @@ def resolve(target: Raw, env_type: EnvType | None) -> Resolved:
     if isinstance(target, str):
         scheme, _, name = target.strip().partition(":")
         backend = _backend_named(scheme)
-        if backend not in (None, *_FIRST_RELEASE) and _is_factory(f"{scheme}:{name}"):
-            backend = None  # such an id meant module:factory before the scheme existed
         if backend is not None and backend.resolve is not None and name:
             # Gym's registries hold games with dicts by agent too.
             options = {*backend.options, *(_RLLIB.options if backend in (_GYMNASIUM, _GYM) else ())}
@@ -226,12 +220,9 @@ def resolve(target: Raw, env_type: EnvType | None) -> Resolved:
             f"Expected an id or a function that makes an environment, not {target!r:.100}. "
             "Pass its class or a lambda that makes a new one. To adapt just this one, use wrap()."
         )
-    own = parameters_of(target)
-    options = {option for backend in _BUILT_IN for option in backend.options}
-    # Many environments have a `max_steps` of their own, which may hide behind **kwargs.
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values()):
-        options.difference_update(_UNITY.options)
-    return Resolved(target, options - own.keys())
+    # Only Unity has a `max_steps` among our keywords, and many factories have their own.
+    ours = {option for backend in _BUILT_IN for option in backend.options} - {"max_steps"}
+    return Resolved(target, ours)
 
 
 def is_plain_id(text: str) -> bool:
@@ -240,22 +231,7 @@ def is_plain_id(text: str) -> bool:
     backend = _backend_named(scheme)
     if backend is None or backend.resolve is None or not name or ":" in name:
         return False
-    if backend not in _FIRST_RELEASE and _is_factory(f"{scheme}:{name}"):
-        return False
     return backend in _BUILT_IN or name in backend.ids()  # a plug-in may take any name for a file
-
-
-def parameters_of(factory: Callable[..., Raw]) -> Mapping[str, inspect.Parameter]:
-    try:
-        return inspect.signature(factory).parameters
-    except ValueError:  # a function written in C
-        return {}
-
-
-def _is_factory(text: str) -> bool:
-    with contextlib.suppress(ImportError, ValueError), silenced():
-        return is_import_name(text) and callable(import_name(text))
-    return False
 
 
 def _import_factory(module: str, name: str) -> Raw:

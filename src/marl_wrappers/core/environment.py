@@ -1,8 +1,6 @@
 """The environment that users hold."""
 
 import contextlib
-import inspect
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -109,7 +107,7 @@ class Environment(_Base):
 
         It checks the actions, and worker processes then start to play them.
         """
-        if overrides(self, "step") and not _sees_sent_steps(self):
+        if overrides(self, "step") and not (overrides(self, "send") or overrides(self, "recv")):
             refuse_overrides(self, ["step"], "send() and recv()")
         latest = self._stack.awaiting()
         self._first_sent = latest is None
@@ -159,7 +157,7 @@ class Environment(_Base):
         """
         if self._stack.awaiting() is None:
             raise RuntimeError("No episode is under way. Call reset() before snapshot().")
-        return Snapshot(self.__origin, self._stack.snapshot())
+        return Snapshot(self._snapshot_origin, self._stack.snapshot())
 
     def restore(self, snapshot: Snapshot, seed: Seeds | None = None) -> TimeStep:
         """Goes back to a snapshot, and returns the timestep that was the latest at that moment.
@@ -174,7 +172,7 @@ class Environment(_Base):
         """
         stack = self._stack
         stack.check_idle()
-        check_origin(snapshot, self.__origin)
+        check_origin(snapshot, self._snapshot_origin)
         seeds = None if seed is None else _row_seeds(self, seed)
         try:
             stack.restore(snapshot.saved, seeds)
@@ -387,8 +385,8 @@ class Environment(_Base):
         self._stack.set_statistics(with_frozen(self._stack.get_statistics(), False))
 
     @cached_property
-    def __origin(self) -> Origin:
-        """Its name is mangled, so that it cannot meet an attribute of a subclass."""
+    def _snapshot_origin(self) -> Origin:
+        """What a snapshot must have been taken from, to fit this environment."""
         if not overrides(self, "restore"):  # it would give a timestep that they have not changed
             refuse_overrides(self, ["step", "reset"], "restore()")
         groups = self._layout.groups.items()
@@ -472,13 +470,6 @@ def frozen(env: Environment) -> Iterator[None]:
 
 def overrides(env: Environment, method: str, base: type = Environment) -> bool:
     return getattr(type(env), method) is not getattr(base, method)
-
-
-def _sees_sent_steps(env: Environment) -> bool:
-    """Whether a class that overrides `step` also has a part in this call of `send`."""
-    callers = [frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe())]
-    steps = [getattr(vars(base).get("step"), "__code__", None) for base in type(env).__mro__]
-    return overrides(env, "send") or overrides(env, "recv") or any(c in steps for c in callers)
 
 
 def refuse_overrides(

@@ -10,7 +10,7 @@ import typing
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeAlias
 
-from marl_wrappers.factory import Recipe, _wrap_parameters
+from marl_wrappers.factory import Recipe, wrap
 
 Accepted: TypeAlias = list[object]
 """The types that a parameter takes, and the texts of a `Literal`. It is empty if unknown."""
@@ -50,7 +50,7 @@ def environment_types(env: str, names: list[str]) -> dict[str, Accepted]:
     elif isinstance(recipe.factory, functools.partial):
         for maker in _registered_makers(scheme, recipe.factory):
             found |= {key: kinds for key, kinds in constructor_types(maker).items() if kinds}
-    own = parameter_types(_wrap_parameters)
+    own = parameter_types(wrap)
     return found | {key: own.get(key, []) for key in recipe.wrap_options}
 
 

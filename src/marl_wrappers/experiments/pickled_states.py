@@ -2,9 +2,7 @@
 
 import contextlib
 import io
-import pickle
 import pickletools
-import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,9 +10,9 @@ import cloudpickle
 import numpy as np
 
 from marl_wrappers.core.environment import Environment
+from marl_wrappers.experiments.upgrade import UpgradingUnpickler
 
 _PICKLE = "pickle"
-_RETIRED_MODULES = {f"marl_wrappers.core.{name}" for name in ("gate", "actions", "reading")}
 
 
 def pickle_to_arrays(state: object, env: Environment) -> dict[str, np.ndarray]:
@@ -58,14 +56,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return "env" if value is self.env else None
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(UpgradingUnpickler):
     env: Environment
-
-    def find_class(self, module: str, name: str) -> Any:
-        # The first release stored a PolicyExecutor with private parts that it no longer needs.
-        if module in _RETIRED_MODULES:
-            return types.SimpleNamespace
-        return super().find_class(module, name)
 
     def persistent_load(self, reference: Any) -> Environment:
         return self.env

@@ -55,7 +55,6 @@ class Run:
             self._executor = CheckpointedExecutor(
                 settings.executor, settings.executor_args, self._scheduled.env, seed
             )
-            self._scheduled.keep_changed_attributes()
         except BaseException:
             self.close()
             raise

@@ -1,7 +1,6 @@
 """A run's environment, which is made again whenever its arguments change."""
 
 import contextlib
-import functools
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +14,6 @@ from marl_wrappers.experiments.settings import Settings
 from marl_wrappers.experiments.validation import with_underscores
 from marl_wrappers.experiments.videos import picture_of
 from marl_wrappers.factory import closed_on_failure, make
-from marl_wrappers.wrappers.base import wrappers_of
 
 _MAKING, _DRAWS = range(2)
 _INTEGER_HINT = " For an integer, write no decimal point, or give the sampler `integer: true`."
@@ -38,17 +36,6 @@ def globals_kept() -> Iterator[None]:
         np.random.set_state(numpy_state)  # noqa: NPY002
 
 
-def _changed_attributes(wrapper: Environment, before: dict[str, Any]) -> list[str]:
-    """Cached properties are left out, since they describe the environment that they came from."""
-    return [
-        name
-        for name, value in vars(wrapper).items()
-        if not name.startswith("_")
-        and (name not in before or value is not before[name])
-        and not isinstance(getattr(type(wrapper), name, None), functools.cached_property)
-    ]
-
-
 class ScheduledArgumentsError(ValueError):
     """The environment does not take what a sampler or a curriculum has chosen."""
 
@@ -68,16 +55,6 @@ class ScheduledEnvironment:
         self._place = settings.lesson or 0, 0
         self.arguments = self._arguments_at(*self._place)
         self.env = self._make(self.arguments)
-        self._as_made = [dict(vars(each)) for each in wrappers_of(self.env)]
-        self._kept: list[list[str]] = []
-
-    def keep_changed_attributes(self) -> None:
-        """What an executor has set on the wrappers while it was made holds for all arguments."""
-        self._kept = [
-            _changed_attributes(wrapper, before)
-            for wrapper, before in zip(wrappers_of(self.env), self._as_made, strict=True)
-        ]
-        self._as_made.clear()  # which would keep the first environment alive
 
     def try_out(self) -> None:
         """Finds now what would otherwise end the run later."""
@@ -106,10 +83,6 @@ class ScheduledEnvironment:
         with closed_on_failure(made):
             made.load_state_dict(self.env.state_dict())
         self.env.close()
-        for old, names, new in zip(
-            wrappers_of(self.env), self._kept, wrappers_of(made), strict=False
-        ):
-            vars(new).update({name: vars(old)[name] for name in names if name in vars(old)})
         # The hooks belong to `made`, so both must see one dict. Python 3.13 shares only a new one.
         self.env.__dict__ = made.__dict__ = dict(vars(made))
 

@@ -9,7 +9,6 @@ from tqdm import tqdm
 
 from marl_wrappers.core.environment import Environment, array_env, frozen
 from marl_wrappers.core.errors import whole_number
-from marl_wrappers.core.signatures import checked_like
 from marl_wrappers.core.types import Agent, EnvType, TimeStep
 from marl_wrappers.loops.counter import Counter
 from marl_wrappers.loops.executor import AnyExecutor, complete, is_executor
@@ -182,12 +181,19 @@ class SequentialEnvironmentLoop(EnvironmentLoop):
     _env_type = EnvType.SEQUENTIAL
 
 
-@checked_like(EnvironmentLoop)
-def make_loop(env: Environment, executor: Any, *args: Any, **kwargs: Any) -> EnvironmentLoop:
+def make_loop(
+    env: Environment,
+    executor: AnyExecutor | Mapping[Agent, AnyExecutor],
+    counter: Counter | None = None,
+    logger: Loggers = None,
+    should_update: bool = True,
+    label: str = "train_loop",
+    observers: Iterable[Observer] = (),
+) -> EnvironmentLoop:
     """Returns the loop that fits the environment. It takes the arguments of `EnvironmentLoop`."""
     _check_single(env)
     loop = SequentialEnvironmentLoop if env.env_type == "sequential" else ParallelEnvironmentLoop
-    return loop(env, executor, *args, **kwargs)
+    return loop(env, executor, counter, logger, should_update, label, observers)
 
 
 def raw_returns_of(loop: EnvironmentLoop) -> dict[Agent, float]:

@@ -63,12 +63,6 @@ class PolicyCaller:
         self._check_masks = layout.check_masks
         self._rng = np.random.default_rng(seed)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if gate := state.pop("_gate", None):  # from a checkpoint of the first release
-            state.update(_agents=vars(gate)["_layout"].agents, _check_masks=gate.check_masks)
-            del state["checker"]
-        vars(self).update(state)
-
     def set_policy(self, policy: AnyPolicy) -> None:
         self.memory_model = model = initial_memory_of(policy)
         self.memory_form = None if model is None else _form(model)

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import inspect
 import itertools
 import math
 import pickle
@@ -14,7 +13,6 @@ import numpy as np
 
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.errors import WorkerError, check_timeout, require, whole_number
-from marl_wrappers.core.signatures import checked_like
 from marl_wrappers.core.statistics import State, checked_state, merge_statistics
 from marl_wrappers.core.types import Array
 from marl_wrappers.factory import Recipe, WrapperEntry
@@ -170,30 +168,6 @@ def _without(by_slot: dict[_ActorSlot, Value], *slots: _ActorSlot) -> dict[_Acto
     return {slot: value for slot, value in by_slot.items() if slot not in slots}
 
 
-def _pool_parameters(
-    self: "RayRolloutPool",
-    id_or_factory: str | Callable[..., Any],
-    policies: Policies = None,
-    policy_mapping_fn: PolicyMapping = None,
-    *,
-    num_actors: int = 2,
-    actor_options: Mapping[str, Any] | None = None,
-    wait_timeout: float | None = 300,
-    rollout_fragment_length: int = 200,
-    batch_mode: BatchMode = "truncate_episodes",
-    count_steps_by: StepUnit = "env_steps",
-    num_envs: int = 1,
-    num_workers: int = 0,
-    seed: int | None = None,
-    vector_wrappers: Sequence[WrapperEntry] | None = None,
-    timeout: float | None = 60,
-    restart: bool = False,
-    matchmaker: Matchmaker | None = None,
-    record: Collection[str] | None = None,
-    **worker_options: Any,
-) -> None: ...
-
-
 class RayRolloutPool:
     """Runs several `RolloutWorker`s as Ray actors. Call `ray.init()` first: it never starts Ray.
 
@@ -210,11 +184,11 @@ class RayRolloutPool:
         actor_options: Ray's options for each actor. By default it reserves one CPU.
         wait_timeout: The seconds to wait for an actor before a `WorkerError` is raised. None waits
             for ever.
-        **worker_options: The other arguments of `RolloutWorker`, such as `matchmaker` and
-            `record`, which apply to each actor.
+        **make_options: Passed to `make`.
+
+    The other arguments are those of `RolloutWorker`, and apply to each actor.
     """
 
-    @checked_like(_pool_parameters)
     def __init__(
         self,
         id_or_factory: str | Callable[..., Any],
@@ -224,7 +198,18 @@ class RayRolloutPool:
         num_actors: int = 2,
         actor_options: Mapping[str, Any] | None = None,
         wait_timeout: float | None = 300,
-        **worker_options: Any,
+        rollout_fragment_length: int = 200,
+        batch_mode: BatchMode = "truncate_episodes",
+        count_steps_by: StepUnit = "env_steps",
+        num_envs: int = 1,
+        num_workers: int = 0,
+        seed: int | None = None,
+        vector_wrappers: Sequence[WrapperEntry] | None = None,
+        timeout: float | None = 60,
+        restart: bool = False,
+        matchmaker: Matchmaker | None = None,
+        record: Collection[str] | None = None,
+        **make_options: Any,
     ) -> None:
         num_actors = whole_number("num_actors", num_actors)
         if num_actors > _MOST_ACTORS:
@@ -234,7 +219,7 @@ class RayRolloutPool:
             )
         check_timeout("wait_timeout", wait_timeout)
         options = {"num_cpus": 1, **(actor_options or {})}
-        if options.get("max_restarts") or "worker_index" in worker_options:
+        if options.get("max_restarts") or "worker_index" in make_options:
             raise ValueError(
                 "The pool numbers and replaces its actors itself, so that episode ids stay unique. "
                 "Leave out worker_index and max_restarts."
@@ -243,10 +228,21 @@ class RayRolloutPool:
         self._timeout = min(wait_timeout or math.inf, _LONGEST_SECONDS)
         self._closed = False
         self._check_running()
-        own = inspect.signature(RolloutWorker).parameters
-        recipe = Recipe.of(id_or_factory, {k: v for k, v in worker_options.items() if k not in own})
-        arguments = {key: value for key, value in worker_options.items() if key in own}
-        arguments |= {"id_or_factory": recipe, "policy_mapping_fn": policy_mapping_fn}
+        arguments = {
+            "id_or_factory": Recipe.of(id_or_factory, make_options),
+            "policy_mapping_fn": policy_mapping_fn,
+            "rollout_fragment_length": rollout_fragment_length,
+            "batch_mode": batch_mode,
+            "count_steps_by": count_steps_by,
+            "num_envs": num_envs,
+            "num_workers": num_workers,
+            "seed": seed,
+            "vector_wrappers": vector_wrappers,
+            "timeout": timeout,
+            "restart": restart,
+            "matchmaker": matchmaker,
+            "record": record,
+        }
         # Pickled here, since Ray would make the arrays that a factory holds read-only.
         self._arguments = self._ray.cloudpickle.dumps(arguments)
         self._named = policies is not None

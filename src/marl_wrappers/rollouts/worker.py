@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self
 
-from marl_wrappers.adapters.registry import parameters_of
 from marl_wrappers.core.environment import Environment, array_env, refuse_overrides
 from marl_wrappers.core.errors import check_timeout, whole_number
 from marl_wrappers.core.seeding import derive_seed
@@ -96,8 +95,7 @@ class RolloutWorker:
         check_timeout("timeout", timeout)
         first_episode = index * EPISODES_PER_WORKER
         recipe = Recipe.of(id_or_factory, make_options)
-        recipe, own = _divide_options(recipe, matchmaker=matchmaker, record=record)
-        seating = policies, policy_mapping_fn, own.get("matchmaker"), _names(own.get("record"))
+        seating = policies, policy_mapping_fn, matchmaker, _names(record)
         backend = recipe.backend()
         self.env: Environment | Any  # a checker takes it for the vector, which is the usual case
         self._sampler: VectorSampler | SimulatorServer
@@ -163,13 +161,6 @@ class RolloutWorker:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _divide_options(recipe: Recipe, **options: Any) -> tuple[Recipe, dict[str, Any]]:
-    """Hands the factory the options for which it has a parameter, and returns the others."""
-    given = {name: value for name, value in options.items() if value is not None}
-    taken = {name: given.pop(name) for name in list(given) if name in parameters_of(recipe.factory)}
-    return dataclasses.replace(recipe, backend_options={**recipe.backend_options, **taken}), given
 
 
 def _names(record: Raw) -> list[str] | None:

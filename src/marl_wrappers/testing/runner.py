@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from marl_wrappers.adapters.registry import parameters_of, resolve
 from marl_wrappers.core.errors import require, suggest
 from marl_wrappers.factory import Recipe
 from marl_wrappers.testing.check import Check
@@ -19,8 +18,6 @@ if TYPE_CHECKING:
 
 _MAX_STEPS = 1000
 _HANG_TIMEOUT = 60
-_YIELDING_DEFAULTS = {"isolate": False, "hang_timeout": _HANG_TIMEOUT, "ids": None}
-"""Our keywords that go to a factory instead, if it has a parameter of that name."""
 
 
 def check_environment(
@@ -45,10 +42,8 @@ def check_environment(
         hang_timeout: With `isolate`, the seconds after which a call counts as a hang, or None.
         **make_options: Passed to `make`. For a backend's own `seed` or `max_steps`, use a factory.
     """
-    given = {"isolate": isolate, "hang_timeout": hang_timeout}
-    ours, theirs = _split_keywords([id_or_factory], given)
     expected = _known(expected_failures)
-    settings = Settings(seed, max_steps, expected, make_options | theirs, **ours)
+    settings = Settings(seed, max_steps, expected, make_options, isolate, hang_timeout)
     with contextlib.closing(Session(id_or_factory, settings)) as session:
         results = [session.run(check) for check in CHECKS]
     return Report(_name(id_or_factory), session.seed, session.max_steps, results)
@@ -113,10 +108,9 @@ def parametrize_with_checks(
     if isinstance(ids_or_factories, str) or callable(ids_or_factories):
         raise TypeError(f"Give a list of ids or factories, such as [{ids_or_factories!r}].")
     factories = list(ids_or_factories)
-    given = {"isolate": isolate, "hang_timeout": hang_timeout, "ids": ids}
-    ours, theirs = _split_keywords(factories, given)
-    names = _case_names(factories, ours.pop("ids"))
-    settings = Settings(seed, max_steps, _known(expected_failures), make_options | theirs, **ours)
+    names = _case_names(factories, ids)
+    expected = _known(expected_failures)
+    settings = Settings(seed, max_steps, expected, make_options, isolate, hang_timeout)
     latest: Session | None = None  # one environment's cases follow each other and share its play
 
     def run_case(name: str, check: Check, factory: Factory) -> None:
@@ -144,24 +138,6 @@ def parametrize_with_checks(
         for check in CHECKS
     ]
     return pytest.mark.parametrize(("factory", "check"), cases)  # type: ignore[no-any-return]
-
-
-def _split_keywords(
-    factories: list[Factory], given: dict[str, Any]
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those for the checks, and those for the factories."""
-    ours = dict(given)
-    theirs = {}
-    for name, value in given.items():
-        default = _YIELDING_DEFAULTS[name]
-        if value is not default and any(_takes(factory, name) for factory in factories):
-            ours[name] = default
-            theirs[name] = value
-    return ours, theirs
-
-
-def _takes(factory: Factory, keyword: str) -> bool:
-    return keyword in parameters_of(resolve(factory, None).factory)
 
 
 def _case_names(

@@ -3,6 +3,7 @@
 import math
 import reprlib
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, Self, cast
 
 import numpy as np
@@ -18,23 +19,12 @@ from marl_wrappers.core.spaces import KnownSpace, Space, supported_space
 from marl_wrappers.core.step import Block
 from marl_wrappers.core.types import Nest
 from marl_wrappers.wrappers.layers import ActionLayer, ObservationLayer, RewardLayer
-from marl_wrappers.wrappers.splitting import Hook
 
 _SMALLER = "Use fewer environments, or smaller spaces."
 
 
 class NotAdaptedError(TypeError):
     """One of our wrappers was given something other than one of our environments."""
-
-
-class _SeededGenerator:
-    """Makes `Wrapper.rng` on first use. It has no `__set__`, so a subclass's own `rng` hides it."""
-
-    def __get__(self, wrapper: "Wrapper | None", owner: type) -> np.random.Generator:
-        if wrapper is None:
-            raise AttributeError("Only an instance has rng.")
-        stack = array_env(wrapper)
-        return stack.status.generator(len(stack.wrappers))
 
 
 class _NotSetUp:
@@ -63,8 +53,6 @@ class Wrapper(Environment):
 
     Attributes:
         env: The environment beneath.
-        rng: A NumPy generator that belongs to this wrapper. It restarts whenever the environment is
-            given a seed. Around a vector, all rows share it.
 
     Examples:
         >>> import marl_wrappers as mw
@@ -76,9 +64,8 @@ class Wrapper(Environment):
         Closing <openspiel:tic_tac_toe, sequential>
     """
 
-    rng = _SeededGenerator()
     _arguments: str
-    __settings: WrapperSettings  # under a name that no subclass can have
+    _snapshot_settings: WrapperSettings
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         wrapper = super().__new__(cls)
@@ -86,7 +73,7 @@ class Wrapper(Environment):
         shown = [reprlib.repr(value) for value in args[1:]]
         shown += [f"{key}={reprlib.repr(value)}" for key, value in kwargs.items() if key != "env"]
         wrapper._arguments = "".join(f", {text}" for text in shown)
-        wrapper.__settings = WrapperSettings(cls, args, kwargs)
+        wrapper._snapshot_settings = WrapperSettings(cls, args, kwargs)
         return wrapper
 
     def __init__(self, env: Environment) -> None:
@@ -94,8 +81,17 @@ class Wrapper(Environment):
         refuse_overrides(env, ["step", "reset"], "a wrapper around it")
         self.env = env
         stack = array_env(env)
-        wrappers = (*stack.wrappers, (self, self.__settings))
+        wrappers = (*stack.wrappers, (self, self._snapshot_settings))
         super().__init__(Lifecycle(stack.inner, stack.status, wrappers))
+
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        """A generator that belongs to this wrapper. It restarts whenever the environment is seeded.
+
+        Around a vector, all rows share it.
+        """
+        stack = array_env(self)
+        return stack.status.generator(len(stack.wrappers))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.env!r}{self._arguments})"
@@ -125,16 +121,6 @@ def wrappers_of(env: Environment) -> Iterator[Wrapper]:
 def top_layer(wrapper: Wrapper) -> Layer:
     """The layer that a wrapper has added last."""
     return cast(Layer, array_env(wrapper).inner)
-
-
-def _hook(wrapper: Wrapper, name: str) -> Hook:
-    """A user's hook is looked up on every call, since it may be replaced on the instance."""
-    hook: Hook = getattr(wrapper, name)
-
-    def latest_hook(value: Nest, block: Block) -> Nest:
-        return getattr(wrapper, name)(value, block)
-
-    return hook if hasattr(hook, "trusted") else latest_hook
 
 
 def declare_memory(wrapper: Wrapper, group: str, spec: Nest) -> Nest:
@@ -191,7 +177,7 @@ class ObservationWrapper(Wrapper):
             spaces[key] = supported_space(space, f"The space from {name}")
         layout = inner.layout.with_spaces("observation_space", spaces)
         _check_step(name, layout)
-        add_layer(self, ObservationLayer(inner, layout, name, _hook(self, "transform")))
+        add_layer(self, ObservationLayer(inner, layout, name, self.transform))
 
     def transform_space(self, space: KnownSpace, group: str) -> Space:
         """Returns a group's new Gymnasium observation space. Called once for each group."""
@@ -226,9 +212,7 @@ class RewardWrapper(Wrapper):
     def __init__(self, env: Environment) -> None:
         super().__init__(env)
         inner = array_env(env).inner
-        add_layer(
-            self, RewardLayer(inner, inner.layout, type(self).__name__, _hook(self, "transform"))
-        )
+        add_layer(self, RewardLayer(inner, inner.layout, type(self).__name__, self.transform))
 
     def transform(self, reward: Any, block: Block) -> Any:
         """Returns new rewards of the same shape. `block.rewarded` tells which of them count."""
@@ -286,8 +270,8 @@ class ActionWrapper(Wrapper):
                 inner,
                 layout,
                 name,
-                _hook(self, "transform"),
-                _hook(self, "transform_legal_actions"),
+                self.transform,
+                self.transform_legal_actions,
             ),
         )
 
