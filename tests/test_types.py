@@ -13,10 +13,7 @@ import dm_env
 import pytest
 
 import marl_wrappers as mw
-from marl_wrappers import factory
 from marl_wrappers.experiments.settings import GivenSettings, Settings
-from marl_wrappers.rollouts import ray_pool
-from marl_wrappers.vector import factory as vector_factory
 from tests.typed import typical_code
 
 TYPED = Path(__file__).with_name("typed")
@@ -63,20 +60,18 @@ def named_parameters(function, *left_out):
 
 
 @pytest.mark.parametrize(
-    ("model", "function", "receiver"),
+    ("function", "receiver", "left_out"),
     [
-        (factory._wrap_parameters, mw.wrap, mw.wrap),
-        (factory._make_parameters, mw.make, mw.wrap),
-        (vector_factory._make_vector_parameters, mw.make_vector, mw.wrap),
-        (ray_pool._pool_parameters, mw.RayRolloutPool, mw.RolloutWorker),
+        (mw.make, mw.wrap, ["env", "possible_agents", "multi_agent", "max_agents", "max_steps"]),
+        (mw.make_vector, mw.make, ["id_or_factory"]),
+        (mw.RayRolloutPool, mw.RolloutWorker, ["worker_index"]),
+        (mw.make_loop, mw.EnvironmentLoop, []),
     ],
 )
-def test_a_checker_sees_the_real_parameters(model, function, receiver):
-    shown = named_parameters(model, "self")
+def test_a_function_has_the_parameters_that_it_passes_on(function, receiver, left_out):
     own = named_parameters(function)
-    assert list(shown.values())[: len(own)] == list(own.values())
-    for name, passed_on in named_parameters(receiver, "env", "worker_index", *own).items():
-        assert shown[name] == passed_on.replace(kind=passed_on.KEYWORD_ONLY)
+    for name, passed_on in named_parameters(receiver, *left_out).items():
+        assert own[name] == passed_on.replace(kind=own[name].kind)
 
 
 def test_a_checker_sees_all_settings_of_an_experiment():

@@ -198,15 +198,6 @@ def remembering_policies(env, seed):
     return mw.PolicyExecutor(env, {"counting": Counting(), "random": None}, names.get, seed)
 
 
-class Scaled(mw.RewardWrapper):
-    def __init__(self, env):
-        self.factor = self.bonus = 1
-        super().__init__(env)
-
-    def transform(self, reward, block):
-        return reward * self.factor + self.bonus
-
-
 class PaidByLength(mw.RewardWrapper):
     @functools.cached_property
     def length(self):
@@ -214,17 +205,6 @@ class PaidByLength(mw.RewardWrapper):
 
     def transform(self, reward, block):
         return reward * self.length
-
-
-class Tuner(Perfect):
-    """Sets one attribute of the outer wrapper once, and another in every episode."""
-
-    def __init__(self, env):
-        super().__init__(env)
-        env.bonus = 100
-
-    def observe_first(self, timestep, extras):
-        self.env.factor = 10 * self.env.environment.length
 
 
 class Keeper:

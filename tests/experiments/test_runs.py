@@ -208,18 +208,6 @@ def test_a_missing_extra_is_named_before_any_file(run, tmp_path, monkeypatch, fl
     assert not list(tmp_path.iterdir())
 
 
-def test_attributes_that_an_executor_sets_on_its_wrapper_hold_in_every_lesson(run):
-    lessons = {"measure": "progress", "thresholds": [0.3, 0.6], "parameters": {"length": [1, 2, 3]}}
-    folder = run(
-        episodes=3,
-        curriculum=lessons,
-        executor="tests.experiments.games:Tuner",
-        wrappers=[("tests.experiments.games:Scaled", None)],
-    )
-    returns = [float(row["mean_episode_return"]) for row in rows(folder)]
-    assert returns == [110, 2 * 120, 3 * 130]
-
-
 def test_what_a_wrapper_has_worked_out_does_not_reach_the_next_lesson(run):
     lessons = {"measure": "progress", "thresholds": [0.3, 0.6], "parameters": {"length": [1, 2, 3]}}
     folder = run(

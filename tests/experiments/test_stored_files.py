@@ -13,6 +13,7 @@ import pytest
 import marl_wrappers as mw
 from marl_wrappers.experiments import checkpoints
 from marl_wrappers.experiments.progress import Progress
+from marl_wrappers.experiments.upgrade import UpgradingUnpickler
 from tests.experiments.reading import rows, scalars
 
 ODD_NAMES = [
@@ -138,3 +139,8 @@ def test_a_faulty_settings_file_is_named(run, key, value):
     path.write_text(json.dumps({name: each for name, each in record.items() if each is not None}))
     with pytest.raises(ValueError, match=rf"settings\.json, '{key}' is missing or"):
         run(resume=True)
+
+
+def test_a_public_class_is_unpickled_from_a_module_that_has_gone():
+    stored = io.BytesIO(b"cmarl_wrappers.an_earlier_module\nRandomExecutor\n.")
+    assert UpgradingUnpickler(stored).load() is mw.RandomExecutor

@@ -214,14 +214,6 @@ def test_bad_arguments_are_clear(options, message):
         mw.RolloutWorker(Clock, **options)
 
 
-def test_a_factory_keeps_its_own_parameters_of_these_names():
-    def factory(record, matchmaker):
-        return Clock(agents=record, length=matchmaker)
-
-    (batch,) = samples(1, factory, None, 6, record=2, matchmaker=3)
-    assert (batch.agent_steps, len(batch.finished_episodes)) == (12, 2)
-
-
 def test_in_the_example_later_copies_beat_earlier_ones():
     table = league.round_robin(league.train())
     assert len(table) == 4

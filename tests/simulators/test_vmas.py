@@ -127,8 +127,8 @@ def test_make_gives_a_single_environment():
     assert env.step(dict.fromkeys(env.possible_agents, np.zeros(2, np.float32))).last()
 
 
-def test_make_env_is_still_a_factory():
-    assert mw.make("vmas:make_env", scenario="balance", num_envs=2).num_envs == 2
+def test_make_env_is_a_factory_too():
+    assert mw.make(vmas.make_env, scenario="balance", num_envs=2).num_envs == 2
 
 
 def test_an_illegal_action_is_refused_before_any_row_moves():

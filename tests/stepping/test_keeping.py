@@ -127,5 +127,3 @@ def test_only_the_first_choice_of_each_part_is_legal_for_the_absent():
 def test_where_it_does_not_apply():
     with pytest.raises(ValueError, match="wrapped already"):
         mw.wrap(mw.wrap(Fixed()), keep_all_agents=True)
-    own = mw.make(lambda keep_all_agents: Fixed(length=keep_all_agents), keep_all_agents=3)
-    assert own.environment.length == 3

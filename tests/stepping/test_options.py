@@ -1,5 +1,6 @@
 """The state from observations, the backend's time limit and the user's masks."""
 
+import functools
 import subprocess
 import sys
 
@@ -153,11 +154,15 @@ def test_the_options_reach_workers_the_checks_and_the_command():
     assert "(24,)" in subprocess.check_output(command, text=True)
 
 
-def test_a_factory_with_such_a_parameter_goes_on_receiving_it():
-    def factory(backend_time_limit, legal_actions_fn):
-        return Fixed(length=backend_time_limit + legal_actions_fn)
+def test_our_keywords_are_ours_and_a_factorys_own_are_bound():
+    def factory(backend_time_limit=1, max_steps=0):
+        return ScriptedParallel(lives={"a": (0, backend_time_limit + max_steps, False)})
 
-    assert mw.make(factory, backend_time_limit=3, legal_actions_fn=4).environment.length == 7
+    env = mw.make(
+        functools.partial(factory, backend_time_limit=3), backend_time_limit=7, max_steps=4
+    )
+    *earlier, (last, _) = episode(env)
+    assert (len(earlier), last.discount) == (7, {"a": 1})
 
 
 @pytest.mark.parametrize(

@@ -325,21 +325,6 @@ def test_manual_lists_every_check():
     assert [check.name for check in CHECKS if f"`{check.name}`" not in manual] == []
 
 
-def test_a_factory_receives_its_own_keywords_that_are_named_like_ours():
-    received = set()
-
-    def game(isolate=None, hang_timeout=None, ids=None):
-        received.add((isolate, hang_timeout, ids))
-        return Race()
-
-    assert check_environment(game, max_steps=5, isolate=True, hang_timeout="soon").passed
-    assert received == {(True, "soon", None)}
-    received.clear()
-    factory, check = parametrize_with_checks([game], ids=("red", "blue")).args[1][0].values
-    check(factory)
-    assert received == {(None, None, ("red", "blue"))}
-
-
 def test_the_replay_lines_work_in_the_script_that_defines_the_game(tmp_path):
     script = """
 from marl_wrappers.testing import check_environment

@@ -1,9 +1,11 @@
 """The `Backend` record of each kind of environment. No backend is imported until it is needed."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.metadata
 import importlib.util
+import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -220,8 +222,11 @@ def resolve(target: Raw, env_type: EnvType | None) -> Resolved:
             f"Expected an id or a function that makes an environment, not {target!r:.100}. "
             "Pass its class or a lambda that makes a new one. To adapt just this one, use wrap()."
         )
-    # Only Unity has a `max_steps` among our keywords, and many factories have their own.
-    ours = {option for backend in _BUILT_IN for option in backend.options} - {"max_steps"}
+    ours = {option for backend in _BUILT_IN for option in backend.options}
+    # Far more factories have a `max_steps` than return a Unity environment, which has one too.
+    with contextlib.suppress(TypeError, ValueError):
+        inspect.signature(target).bind_partial(max_steps=None)
+        ours.remove("max_steps")
     return Resolved(target, ours)
 
 

@@ -21,7 +21,7 @@ class UpgradingUnpickler(pickle.Unpickler):
         if module.partition(".")[0] == "marl_wrappers":
             if name == "PolicyCaller":
                 return _StoredPolicyCaller
-            if name in marl_wrappers.__all__:  # wherever it is defined today
+            if name in dir(marl_wrappers):  # wherever it is defined today
                 return getattr(marl_wrappers, name)
         return super().find_class(module, name)
 
