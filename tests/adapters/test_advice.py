@@ -333,7 +333,7 @@ def test_a_vector_of_gymnasium_is_made_again_from_one_environment():
     batch = gymnasium.make_vec("CartPole-v1", 2, "sync")
     with pytest.raises(TypeError, match=r"Give make_vector\(\) the id or a factory"):
         mw.wrap(batch)
-    for one in ("gymnasium:CartPole-v1", batch.env_fns[0]):
+    for one in ("gymnasium:CartPole-v1", lambda: gymnasium.make("CartPole-v1")):
         seen = mw.make_vector(one, 2).reset(seed=[4, 5]).observation["agent"].observation
         assert (seen[:, 0] == batch.reset(seed=[4, 5])[0]).all()
 

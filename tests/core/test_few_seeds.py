@@ -104,7 +104,7 @@ def test_a_run(tmp_path):
 
 def test_the_command_prints_the_advice_and_takes_it(tmp_path):
     def run(*more):
-        command = [Path(sys.executable).with_name("marl-wrappers"), "run", LEVELS, "--seed", "3"]
+        command = [sys.executable, "-m", "marl_wrappers", "run", LEVELS, "--seed", "3"]
         command += ["--episodes", "3", "--output-dir", tmp_path, "--run-id", *more]
         root = Path(__file__).parents[2]
         return subprocess.run(command, cwd=root, capture_output=True, text=True, check=False)
