@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from marl_wrappers.core.attributes import levels_of
 from marl_wrappers.core.errors import BackendError, UnknownOptionsError, WarnOnce
 from marl_wrappers.core.types import Options, Raw
 
@@ -124,11 +125,11 @@ def call_if_present(env: Raw, name: str) -> Raw:
 
 
 def wrapper_chain(env: Raw) -> Iterator[Raw]:
-    """Yields each level: Gym's wrappers from the outside in, and then the environment itself."""
-    yield env
-    while env is not getattr(env, "unwrapped", env) and hasattr(env, "env"):
-        env = env.env
-        yield env
+    """Yields its wrappers from the outside in, and then the environment, but none that it holds."""
+    for level in levels_of(env):
+        yield level
+        if level is getattr(level, "unwrapped", level):
+            return
 
 
 def owner_of(env: Raw, name: str) -> Raw:

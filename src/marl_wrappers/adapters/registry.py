@@ -58,7 +58,6 @@ _OPENSPIEL = Backend(
     recognises=lambda env: _is_game(env) or _is_rl_environment(env),
     adapt=_later("adapters.openspiel:adapt"),
     options=["observation_type", "with_history"],
-    probe=_later("testing.probes:OpenSpielProbe"),
     always_check_masks=True,  # an illegal move can crash the interpreter
     continues_random_stream=True,
     exact_arrays=True,
@@ -72,7 +71,6 @@ _PETTINGZOO = Backend(
     recognises=_is_pettingzoo,
     adapt=_later("adapters.pettingzoo:adapt"),
     options=["possible_agents"],
-    probe=_later("testing.probes:pettingzoo_probe"),
 )
 # Our own export of a game that continues its stream must not be seeded on each episode either.
 _CONTINUING_EXPORT = dataclasses.replace(
@@ -88,7 +86,6 @@ _GYMNASIUM = Backend(
     recognises=instance_of("gymnasium", "Env"),
     adapt=_later("adapters.gymnasium:GymAdapter"),
     options=["multi_agent"],
-    probe=_later("testing.probes:GymProbe"),
     keeps_agents=True,  # a list has an entry for every agent on every step
 )
 _GYM = dataclasses.replace(
@@ -115,18 +112,15 @@ _RLLIB = Backend(
     recognises=_later("adapters.rllib_agents:recognises"),
     adapt=_later("adapters.rllib:RLlibAdapter"),
     options=["possible_agents", "multi_agent"],
-    probe=_later("testing.probes:RLlibProbe"),
 )
 _SMAC = Backend(
     recognises=_later("adapters.smac:recognises"),
     adapt=_later("adapters.smac:SMACAdapter"),
-    probe=_later("testing.probes:SMACProbe"),
 )
 _DM_ENV = Backend(
     recognises=_later("adapters.dm_env:recognises"),
     adapt=_later("adapters.dm_env:DmEnvAdapter"),
     options=["multi_agent"],
-    probe=_later("testing.probes:SeededWhenMadeProbe"),
 )
 
 

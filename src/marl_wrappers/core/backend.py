@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 from marl_wrappers.core.adapter import Adapter
 from marl_wrappers.core.types import EnvType, Raw
@@ -21,8 +20,6 @@ class Backend:
         recognises: Returns whether an object is one of this backend's environments.
         adapt: Takes such an object and any of `options`, and returns an adapter for it.
         options: The keywords of `make` and `wrap` that go to `adapt`.
-        probe: For the built-in backends, whose raw objects the conformance checks know how to
-            drive. Leave it out, and the checks drive your adapter.
         always_check_masks: Set it if a masked action is unsafe. Then `check_actions=False` has no
             effect.
         continues_random_stream: Set it if one seed fixes all later episodes. Those then get none.
@@ -42,7 +39,6 @@ class Backend:
     recognises: Callable[[Raw], bool]
     adapt: Callable[..., Adapter]
     options: Sequence[str] = ()
-    probe: Callable[..., Any] | None = None
     always_check_masks: bool = False
     continues_random_stream: bool = False
     revives_agents: bool = False

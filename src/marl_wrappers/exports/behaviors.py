@@ -12,6 +12,7 @@ from marl_wrappers.core.environment import Environment, array_env, refuse_overri
 from marl_wrappers.core.errors import BackendError, IllegalActionError, suggest
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.nests import leaves
+from marl_wrappers.core.reading import cast
 from marl_wrappers.core.spaces import bounds, space_parts
 from marl_wrappers.core.step import Block, present_flags
 from marl_wrappers.core.types import Nest, Seeds
@@ -133,21 +134,13 @@ class _GroupConverter:
 
 
 def _as_float32(array: np.ndarray, group: str) -> np.ndarray:
-    """Fractions may be rounded. A whole number must stay exact, and a finite one finite."""
-    if np.can_cast(array.dtype, np.float32):
-        return array.astype(np.float32)
-    with np.errstate(over="ignore", invalid="ignore"):
-        result = array.astype(np.float32)
-        if array.dtype.kind == "f":
-            changed = np.isinf(result) & np.isfinite(array)
-        else:
-            changed = result.astype(array.dtype) != array
-    if changed.any():
+    try:
+        return cast(array, np.dtype(np.float32))
+    except ValueError as error:
         raise BackendError(
-            f"Group {group!r} observes {array[changed][0]}, which float32 cannot hold, and a "
-            "behaviour's observations are float32. Make it smaller with ObservationLambda."
-        )
-    return result
+            f"A behaviour's observations are float32, but for group {group!r}, {error}. Make that "
+            "smaller with ObservationLambda."
+        ) from None
 
 
 class Behaviors:

@@ -13,7 +13,7 @@ from marl_wrappers.core.types import Agent
 from marl_wrappers.core.validation import Misfit
 
 if TYPE_CHECKING:
-    from marl_wrappers.testing.probes import Probe
+    from marl_wrappers.testing.probes.probe import Probe
 
 JointAction = dict[Agent, Any]
 

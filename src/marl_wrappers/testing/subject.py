@@ -22,7 +22,8 @@ from marl_wrappers.loops.random import random_actions
 from marl_wrappers.stepping.building import books_of
 from marl_wrappers.testing.check import Check, Fault, Skip
 from marl_wrappers.testing.differences import first_difference
-from marl_wrappers.testing.probes import Probe, probe_for
+from marl_wrappers.testing.probes import probe_for
+from marl_wrappers.testing.probes.probe import Probe
 from marl_wrappers.testing.steps import JointAction, Place, RawStep
 
 Chooser = Callable[[RawStep, Agent, Nest], Nest]

@@ -10,7 +10,8 @@ from marl_wrappers.core.errors import BackendError
 from marl_wrappers.stepping.building import books_of
 from marl_wrappers.stepping.time_limit import Limit, TimeLimitTest, named_limits
 from marl_wrappers.testing.check import Fault, Skip, check
-from marl_wrappers.testing.probes import Probe, adapter_probe
+from marl_wrappers.testing.probes import adapter_probe
+from marl_wrappers.testing.probes.probe import Probe
 from marl_wrappers.testing.subject import RecordedEpisode, Subject
 
 _SHORTEST_UNNAMED_LIMIT = 10
