@@ -9,7 +9,7 @@ OTHERS := all lowest rllib trainers
 
 # What needs the newest games, Ray, mypy or MkDocs, and the slow tests of processes and signals.
 NOT_ON_LOWEST := test_docs.py test_public_api.py test_types.py adapters/test_pettingzoo.py \
-	testing/test_backends.py search/test_physics.py rollouts/test_ray.py cli/test_interruptions.py \
+	testing/test_backends.py adapters/test_snapshots_of_physics.py rollouts/test_ray.py cli/test_interruptions.py \
 	vector/test_faults.py vector/test_interrupts.py vector/test_ownership.py vector/test_starting.py \
 	core/test_interrupts.py rollouts/test_interrupts.py
 PICKLED_BY_NUMPY_2 := test_a_policy_executor_that_version

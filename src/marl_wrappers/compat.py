@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from marl_wrappers.arrays.nests import Raw, select
 from marl_wrappers.core.array_env import Layer
-from marl_wrappers.core.environment import Environment, add_layer, array_env
+from marl_wrappers.core.environment import Environment, add_layer, stack_of
 from marl_wrappers.core.environment_spec import AgentSpec, EnvironmentSpec, make_environment_spec
-from marl_wrappers.core.nests import select
 from marl_wrappers.core.step import FIRST, Actions, ArrayStep
 from marl_wrappers.core.timesteps import TimestepFormat, format_for
-from marl_wrappers.core.types import Agent, EnvTypeName, Raw, TimeStep
+from marl_wrappers.core.types import Agent, EnvTypeName, TimeStep
 from marl_wrappers.factory import WrapperEntry, wrap
 from marl_wrappers.wrappers.base import Wrapper, top_layer, wrappers_of
 from marl_wrappers.wrappers.standardize import StandardizeObservation, StandardizeReward
@@ -87,7 +87,7 @@ class _ListedAction(TimestepFormat):
     """Takes `[4]` for 4. An override of `step` could do so too, but no wrapper would call it."""
 
     def __init__(self, env: Environment) -> None:
-        super().__init__(array_env(env).layout)
+        super().__init__(stack_of(env).layout)
         self._plain = format_for(self._layout)
 
     def actions(self, action: Raw, answered: ArrayStep) -> Actions | None:

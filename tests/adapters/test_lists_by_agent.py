@@ -11,7 +11,7 @@ from dm_env import specs
 from gymnasium import spaces
 
 import marl_wrappers as mw
-from marl_wrappers.core.errors import UnknownOptionsError
+from marl_wrappers.arrays.errors import UnknownOptionsError
 from marl_wrappers.testing import check_environment
 from tests.support.playing import assert_fits_specs, assert_same, episode, returns
 

@@ -10,7 +10,7 @@ import pytest
 from open_spiel.python import rl_environment
 
 import marl_wrappers as mw
-from marl_wrappers.core.errors import UnknownOptionsError
+from marl_wrappers.arrays.errors import UnknownOptionsError
 from tests.adapters.unity_scene import respawning
 from tests.support.playing import assert_same, history
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import marl_wrappers as mw
+from marl_wrappers.arrays.nests import leaves, take
 from marl_wrappers.core.array_env import Layer, beneath
-from marl_wrappers.core.environment import add_layer, array_env
-from marl_wrappers.core.nests import leaves, take
+from marl_wrappers.core.environment import add_layer, stack_of
 from marl_wrappers.core.rows import merge_rows
 from marl_wrappers.core.step import LAST
 from tests.release.scenarios import Mirror, StepsLived
@@ -60,7 +60,7 @@ def test_some_rows_step_or_reset_while_the_others_stand_still(form, workers, ins
     finished = 0
     with around(mw.make_vector(make, 5, **workers)) as vector:
         vector.reset(seed=range(5))
-        arrays = array_env(vector)
+        arrays = stack_of(vector)
         for _ in range(120):
             rows = np.sort(rng.choice(5, rng.integers(1, 6), replace=False))
             if rng.random() < 0.06:
@@ -115,7 +115,7 @@ def test_a_layer_can_step_its_inner_environment_again(workers):
 
     with mw.make_vector(Uneven, 3, workers) as vector:
         repeating = mw.Wrapper(mw.FrameStack(vector, 2))
-        add_layer(repeating, Twice(array_env(repeating).inner))
+        add_layer(repeating, Twice(stack_of(repeating).inner))
         env = mw.FrameStack(repeating, 2)
         env.reset(seed=[3, 4, 9])
         env.step({"agent": np.zeros((3, 2))})
@@ -134,7 +134,7 @@ def test_declared_memory_is_all_that_the_wrappers_remember(form):
         return env
 
     def memory(env):
-        layers = [each for each in beneath(array_env(env)) if isinstance(each, Layer)]
+        layers = [each for each in beneath(stack_of(env)) if isinstance(each, Layer)]
         return leaves(tuple(layer.memory for layer in layers))
 
     # Its future does not depend on earlier actions, so only the wrappers tell two runs apart.

@@ -3,9 +3,9 @@ import json
 import numpy as np
 import pytest
 
+from marl_wrappers.experiments.argument_sampler import ArgumentSampler
 from marl_wrappers.experiments.config_files import read_config
 from marl_wrappers.experiments.curriculum import Curriculum, Lesson
-from marl_wrappers.experiments.sampler import Sampler
 from tests.experiments.reading import PERFECT, column
 
 UNIFORM = {"sampler-type": "uniform", "min_value": 1, "max_value": 2}
@@ -20,7 +20,7 @@ parameters:
 
 
 def draws(**distribution):
-    sampler = Sampler.checked({"resampling-interval": 1, "x": distribution}, "a test")
+    sampler = ArgumentSampler.checked({"resampling-interval": 1, "x": distribution}, "a test")
     return np.array([sampler.draw(seed)["x"] for seed in range(2000)])
 
 

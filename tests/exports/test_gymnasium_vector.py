@@ -11,7 +11,7 @@ from gymnasium import spaces
 from gymnasium.wrappers.vector import DictInfoToList, NormalizeObservation, RecordEpisodeStatistics
 
 import marl_wrappers as mw
-from marl_wrappers.core.nests import take
+from marl_wrappers.arrays.nests import take
 from tests.exports.scripted import Informs
 from tests.support.batched import BatchedParallel, stacked
 from tests.support.playing import assert_same

@@ -11,7 +11,7 @@ from pettingzoo.test import api_test, parallel_api_test, parallel_seed_test, see
 
 import marl_wrappers as mw
 from marl_wrappers.adapters.openspiel_games import known_ids
-from marl_wrappers.core.errors import UnknownOptionsError
+from marl_wrappers.arrays.errors import UnknownOptionsError
 from tests.adapters.unity_scene import respawning
 from tests.exports.scripted import Echo, Generations, Turns, hybrid
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import marl_wrappers as mw
-from marl_wrappers.core.nests import leaves, take
+from marl_wrappers.arrays.nests import leaves, take
 from marl_wrappers.core.seeding import row_seeds
 from tests.adapters.unity_scene import respawning
 from tests.rollouts.games import SPREAD, TIC_TAC_TOE, Clock, Nested, Phoenix, always, first_legal

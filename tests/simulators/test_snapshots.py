@@ -4,7 +4,7 @@ import pytest
 
 import marl_wrappers as mw
 from examples.search import against_random
-from tests.search.futures import future
+from tests.support.futures import future
 from tests.support.playing import assert_same, differ, history
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import marl_wrappers as mw
 from examples.batched_simulator import Rendezvous
-from marl_wrappers.core.environment import array_env
+from marl_wrappers.core.environment import stack_of
 from marl_wrappers.testing import check_environment
 from tests.core.test_array_env import joint_actions, row_of_step
 from tests.support.batched import ALONE, BATCHED, BatchedParallel, BatchedSequential
@@ -62,11 +62,11 @@ def test_some_rows_move_while_the_others_stand_still(form, options):
     for _ in range(150):
         rows = np.sort(rng.choice(5, rng.integers(1, 6), replace=False))
         if rng.random() < 0.06:
-            step = array_env(vector).reset(None, rows)
+            step = stack_of(vector).reset(None, rows)
             expected = [singles[row].reset() for row in rows]
         else:
             actions = [random_action(singles[row], latest[row], rng) for row in rows]
-            step = array_env(vector).step(joint_actions(vector, actions), rows)
+            step = stack_of(vector).step(joint_actions(vector, actions), rows)
             expected = [singles[row].step(a) for row, a in zip(rows, actions, strict=True)]
         for place, (row, timestep) in enumerate(zip(rows, expected, strict=True)):
             assert step.step_type[place] == timestep.step_type
@@ -196,7 +196,7 @@ def test_other_refusals_and_warnings():
     vector = mw.make_vector(Restless, 2)
     vector.reset()
     with pytest.raises(ValueError, match="all its rows at once"):
-        array_env(vector).step([np.ones((1, 2), int)], np.array([0]))
+        stack_of(vector).step([np.ones((1, 2), int)], np.array([0]))
     with pytest.raises(ValueError, match="needs equal spaces"):
         mw.make(BatchedSequential, unequal=True)
     with pytest.warns(UserWarning, match="far slower"):

@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 
-from marl_wrappers.core.nests import take
+from marl_wrappers.arrays.nests import take
 from tests.support.playing import assert_fits_specs, assert_same, random_action
 
 

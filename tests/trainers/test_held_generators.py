@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from marl_wrappers.rollouts.held_generators import reseed_held_generators
-from tests.search.futures import assert_a_restore_reseeds
+from tests.support.futures import assert_a_restore_reseeds
 
 
 class Explorer(torch.nn.Module):

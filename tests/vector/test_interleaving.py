@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import marl_wrappers as mw
-from marl_wrappers.core.environment import array_env
+from marl_wrappers.core.environment import stack_of
 from tests.support import restart_model as model
 from tests.support.fragile import AGENTS, SALTS, Copied, Restless, Turns, kill
 from tests.support.playing import assert_same
@@ -40,7 +40,7 @@ class Trial:
         self.env = mw.make_vector(self.game, ROWS, 2, env_preprocess_wrappers=wrappers, **options)
         for wrapper, settings in (part.wrapper for part in around):
             self.env = wrapper(self.env, **settings)
-        self.arrays = array_env(self.env)
+        self.arrays = stack_of(self.env)
         self.caught = caught
         self.doomed = set()
         self.salts = set()

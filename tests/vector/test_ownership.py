@@ -9,7 +9,7 @@ import pytest
 from gymnasium import spaces
 
 import marl_wrappers as mw
-from marl_wrappers.core.environment import array_env
+from marl_wrappers.core.environment import stack_of
 from tests.support.playing import assert_same, history, random_action
 from tests.support.scripted import FORMS, Fixed
 
@@ -77,6 +77,6 @@ def test_bounds_that_padding_has_joined_are_known_around_a_vector(wrapper, worke
 def test_a_vector_that_is_dropped_ends_its_workers_at_once():
     vector = mw.make_vector(Fixed, 1, 1)
     vector.reset()
-    pool = weakref.ref(array_env(vector).inner.inner)
+    pool = weakref.ref(stack_of(vector).inner.inner)
     del vector
     assert pool() is None

@@ -8,8 +8,8 @@ import pytest
 from gymnasium import spaces
 
 import marl_wrappers as mw
-from marl_wrappers.core.nests import map_leaves
-from marl_wrappers.core.spaces import blank
+from marl_wrappers.arrays.nests import map_leaves
+from marl_wrappers.arrays.spaces import blank
 from tests.support.playing import assert_fits_specs, assert_same, by_agent, history, play
 from tests.support.rows import assert_rows_match
 from tests.support.scripted import AGENTS, FORMS

@@ -8,9 +8,9 @@ import supersuit
 from gymnasium import spaces
 
 import marl_wrappers as mw
+from marl_wrappers.arrays.nests import leaves
 from marl_wrappers.core.array_env import Layer, beneath
-from marl_wrappers.core.environment import array_env
-from marl_wrappers.core.nests import leaves
+from marl_wrappers.core.environment import stack_of
 from tests.support.batched import BatchedParallel
 from tests.support.playing import assert_same, by_agent, differ, history, play, random_action
 from tests.support.rows import assert_rows_match
@@ -163,7 +163,7 @@ def test_declared_memory_is_all_that_the_new_layers_remember():
         env = mw.DelayObservation(mw.StickyActions(mw.wrap(Showing(length=12)), 0.6), 3)
         env = mw.FrameSkip(env, 2, max_pool=True)
         history(env, 3, seed)
-        layers = [each for each in beneath(array_env(env)) if isinstance(each, Layer)]
+        layers = [each for each in beneath(stack_of(env)) if isinstance(each, Layer)]
         return env, leaves(tuple(layer.memory for layer in layers))
 
     (first, source), (second, target) = make(1), make(2)

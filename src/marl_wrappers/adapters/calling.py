@@ -6,9 +6,10 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from marl_wrappers.arrays.errors import BackendError, UnknownOptionsError, WarnOnce
+from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.core.attributes import levels_of
-from marl_wrappers.core.errors import BackendError, UnknownOptionsError, WarnOnce
-from marl_wrappers.core.types import Options, Raw
+from marl_wrappers.core.types import Options
 
 _SEED_TAKES_NOTHING = re.compile(r"\bseed\(\) takes (0|1) positional arguments? but")
 """EPyMARL's wrappers hand their seed to SMAC's `seed()`, which only tells the seed."""

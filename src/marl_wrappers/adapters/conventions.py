@@ -7,9 +7,10 @@ import numpy as np
 
 from marl_wrappers.adapters.calling import Resetter, owner_of
 from marl_wrappers.adapters.mask_forms import find_mirror
-from marl_wrappers.core.errors import BackendError
-from marl_wrappers.core.spaces import Space, space_like
-from marl_wrappers.core.types import Agent, Raw
+from marl_wrappers.arrays.errors import BackendError
+from marl_wrappers.arrays.nests import Raw
+from marl_wrappers.arrays.spaces import Space, space_like
+from marl_wrappers.core.types import Agent
 
 MASK = "action_mask"
 EVERYONE = "__all__"

@@ -1,9 +1,9 @@
 """The base of the adapters whose backends are plain Python objects."""
 
 from marl_wrappers.adapters.calling import call_if_present
-from marl_wrappers.core.adapter import Adapter
+from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.core.copying import AttributeCopy
-from marl_wrappers.core.types import Raw
+from marl_wrappers.stepping.adapter import Adapter
 
 
 class CopiedAdapter(Adapter):

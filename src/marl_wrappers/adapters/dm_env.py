@@ -12,10 +12,11 @@ from marl_wrappers.adapters.conventions import MaskSplitter
 from marl_wrappers.adapters.copied import CopiedAdapter
 from marl_wrappers.adapters.lists import AgentLists
 from marl_wrappers.adapters.refusals import NO_OPTION_SPLITS, refuse_stacked_agents
-from marl_wrappers.core.adapter import JointStep, ParallelAdapter
-from marl_wrappers.core.errors import BackendError
-from marl_wrappers.core.spaces import AnyText, Space, box, unbounded_box
-from marl_wrappers.core.types import Agent, Options, Raw
+from marl_wrappers.arrays.errors import BackendError
+from marl_wrappers.arrays.nests import Raw
+from marl_wrappers.arrays.spaces import AnyText, Space, box, unbounded_box
+from marl_wrappers.core.types import Agent, Options
+from marl_wrappers.stepping.adapter import JointStep, ParallelAdapter
 
 _METHODS = ("observation_spec", "action_spec", "reset", "step")
 

@@ -22,11 +22,12 @@ from marl_wrappers.adapters.copied import CopiedAdapter
 from marl_wrappers.adapters.lists import AgentLists, has_entries
 from marl_wrappers.adapters.mask_forms import FlatMasks, differ_in_size, widened_to_masks
 from marl_wrappers.adapters.refusals import NO_OPTION_SPLITS, refuse_stacked_agents
-from marl_wrappers.core.adapter import JointStep, ParallelAdapter
-from marl_wrappers.core.errors import CONVERSION_ERRORS, BackendError, require, suggest
-from marl_wrappers.core.reading import reader_for
-from marl_wrappers.core.spaces import Space, spec_of, supported_space
-from marl_wrappers.core.types import Agent, EnvType, Options, Raw
+from marl_wrappers.arrays.errors import CONVERSION_ERRORS, BackendError, require, suggest
+from marl_wrappers.arrays.nests import Raw
+from marl_wrappers.arrays.reading import reader_for
+from marl_wrappers.arrays.spaces import Space, spec_of, supported_space
+from marl_wrappers.core.types import Agent, EnvType, Options
+from marl_wrappers.stepping.adapter import JointStep, ParallelAdapter
 
 _FINAL_OBSERVATIONS = ("final_observation", "final_obs", "terminal_observation")
 _NAME_THEM = "multi_agent=True and possible_agents=[...] with the names of all"

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from marl_wrappers.core.nests import map_leaves
-from marl_wrappers.core.types import Nest, Raw
+from marl_wrappers.arrays.nests import Nest, Raw, map_leaves
 
 
 def _keys(seeds: Raw, moves: Raw) -> Raw:

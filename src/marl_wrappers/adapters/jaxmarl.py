@@ -16,12 +16,12 @@ from marl_wrappers.adapters.conventions import EVERYONE
 from marl_wrappers.adapters.jax_rows import JaxRows
 from marl_wrappers.adapters.jaxmarl_spaces import action_space, observation_space
 from marl_wrappers.adapters.silence import silenced
+from marl_wrappers.arrays.errors import suggest
+from marl_wrappers.arrays.nests import Nest, Raw, map_leaves
+from marl_wrappers.arrays.spaces import Space, blank, spec_of
 from marl_wrappers.core.attributes import mark_compiled
-from marl_wrappers.core.batched_adapter import BatchedParallelAdapter, BatchedStep
-from marl_wrappers.core.errors import suggest
-from marl_wrappers.core.nests import map_leaves
-from marl_wrappers.core.spaces import Space, blank, spec_of
-from marl_wrappers.core.types import Agent, EnvType, Nest, Options, Raw
+from marl_wrappers.core.types import Agent, EnvType, Options
+from marl_wrappers.stepping.batched.adapter import BatchedParallelAdapter, BatchedStep
 
 with silenced():
     import jaxmarl

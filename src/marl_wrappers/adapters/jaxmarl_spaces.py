@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 from gymnasium import spaces
 
-from marl_wrappers.core.spaces import Space, class_names, unbounded_box
-from marl_wrappers.core.types import Nest, Raw
+from marl_wrappers.arrays.nests import Nest, Raw
+from marl_wrappers.arrays.spaces import Space, class_names, unbounded_box
 
 
 def _box(declared: Raw) -> Space:

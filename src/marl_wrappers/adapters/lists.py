@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from marl_wrappers.core.errors import BackendError
-from marl_wrappers.core.types import Agent, Raw
+from marl_wrappers.arrays.errors import BackendError
+from marl_wrappers.arrays.nests import Raw
+from marl_wrappers.core.types import Agent
 
 
 class AgentLists:

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 import numpy as np
 from gymnasium import spaces
 
-from marl_wrappers.core.errors import BackendError
-from marl_wrappers.core.nests import leaves, map_leaves
-from marl_wrappers.core.reading import DEMANDED_BIT
-from marl_wrappers.core.spaces import Space, class_names, space_parts
-from marl_wrappers.core.types import Agent, Nest, Raw
+from marl_wrappers.arrays.errors import BackendError
+from marl_wrappers.arrays.nests import Nest, Raw, leaves, map_leaves
+from marl_wrappers.arrays.reading import DEMANDED_BIT
+from marl_wrappers.arrays.spaces import Space, class_names, space_parts
+from marl_wrappers.core.types import Agent
 
 _EARLIER_ACTION = re.compile("last|prev|past", re.IGNORECASE)
 """The name of an entry that shows an earlier action. One-hot, it has the shape of a mask."""

@@ -15,11 +15,17 @@ from open_spiel.python import observation as observers
 from marl_wrappers.adapters.openspiel_chance import CHANCE, Chance, SavedChance
 from marl_wrappers.adapters.openspiel_games import refusal, try_out
 from marl_wrappers.adapters.openspiel_positions import SavedPosition, play_history
-from marl_wrappers.core.adapter import Adapter, JointStep, ParallelAdapter, SequentialAdapter, Turn
-from marl_wrappers.core.errors import BackendError, IllegalActionError, UnknownOptionsError
-from marl_wrappers.core.kernels import any_true, mask_filler, mask_of
-from marl_wrappers.core.spaces import AnyText, Space
+from marl_wrappers.arrays.errors import BackendError, IllegalActionError, UnknownOptionsError
+from marl_wrappers.arrays.kernels import any_true, mask_filler, mask_of
+from marl_wrappers.arrays.spaces import AnyText, Space
 from marl_wrappers.core.types import Agent, Options
+from marl_wrappers.stepping.adapter import (
+    Adapter,
+    JointStep,
+    ParallelAdapter,
+    SequentialAdapter,
+    Turn,
+)
 
 _TERMINAL = int(pyspiel.PlayerId.TERMINAL)
 _FEW_ACTIONS = 12

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyspiel
 
-from marl_wrappers.core.errors import suggest
+from marl_wrappers.arrays.errors import suggest
 from marl_wrappers.core.types import EnvType
 
 _TRIAL_SECONDS = 20

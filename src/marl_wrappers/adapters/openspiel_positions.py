@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
 
-from marl_wrappers.core.errors import IllegalActionError
+from marl_wrappers.arrays.errors import IllegalActionError
 
 _PASS = [0, -1]
 """How OpenSpiel writes the part of a joint move whose player has none."""

@@ -19,7 +19,11 @@ from marl_wrappers.adapters.conventions import (
     truncate_marked,
 )
 from marl_wrappers.adapters.copied import CopiedAdapter
-from marl_wrappers.core.adapter import (
+from marl_wrappers.arrays.errors import BackendError
+from marl_wrappers.arrays.reading import reward_amount
+from marl_wrappers.arrays.spaces import Space
+from marl_wrappers.core.types import Agent
+from marl_wrappers.stepping.adapter import (
     Adapter,
     Exit,
     JointStep,
@@ -27,10 +31,6 @@ from marl_wrappers.core.adapter import (
     SequentialAdapter,
     Turn,
 )
-from marl_wrappers.core.errors import BackendError
-from marl_wrappers.core.reading import reward_amount
-from marl_wrappers.core.spaces import Space
-from marl_wrappers.core.types import Agent
 
 _NUMBERS = (int, float, np.number)
 

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import pettingzoo
 
-from marl_wrappers.core.errors import require, suggest
-from marl_wrappers.core.types import EnvType, Raw
+from marl_wrappers.arrays.errors import require, suggest
+from marl_wrappers.arrays.nests import Raw
+from marl_wrappers.core.types import EnvType
 
 _HAS_REGISTRY = hasattr(pettingzoo, "aec_registry")  # since PettingZoo 1.27
 _PACKAGES = {

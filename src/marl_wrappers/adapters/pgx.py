@@ -13,11 +13,12 @@ from gymnasium import spaces
 
 from marl_wrappers.adapters.calling import overrides, refuse_options
 from marl_wrappers.adapters.jax_rows import JaxRows
+from marl_wrappers.arrays.errors import suggest
+from marl_wrappers.arrays.nests import Raw
+from marl_wrappers.arrays.spaces import unbounded_box
 from marl_wrappers.core.attributes import mark_compiled
-from marl_wrappers.core.batched_adapter import BatchedSequentialAdapter, BatchedTurn
-from marl_wrappers.core.errors import suggest
-from marl_wrappers.core.spaces import unbounded_box
-from marl_wrappers.core.types import EnvType, Options, Raw
+from marl_wrappers.core.types import EnvType, Options
+from marl_wrappers.stepping.batched.adapter import BatchedSequentialAdapter, BatchedTurn
 
 _ROWS_PER_EXTRA_VIEW = 8
 

@@ -4,8 +4,8 @@ import inspect
 from numbers import Integral
 
 from marl_wrappers.adapters.calling import has, instance_of
-from marl_wrappers.core.errors import BackendError
-from marl_wrappers.core.types import Raw
+from marl_wrappers.arrays.errors import BackendError
+from marl_wrappers.arrays.nests import Raw
 
 _OWN_ADAPTER = "subclass ParallelAdapter or SequentialAdapter, and pass that to wrap()"
 _OWN_BATCH = "subclass BatchedParallelAdapter"

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 from marl_wrappers.adapters.calling import has, instance_of
 from marl_wrappers.adapters.refusals import refuse_lookalike, unknown_kind
-from marl_wrappers.core.adapter import Adapter
-from marl_wrappers.core.backend import Backend
-from marl_wrappers.core.errors import import_name, is_import_name, require, suggest
+from marl_wrappers.arrays.errors import import_name, is_import_name, require, suggest
+from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.core.snapshots import setting_text
-from marl_wrappers.core.types import EnvType, Raw
+from marl_wrappers.core.types import EnvType
+from marl_wrappers.stepping.adapter import Adapter
+from marl_wrappers.stepping.backend import Backend
 
 _ENTRY_POINTS = "marl_wrappers.backends"
 _UNITY_METHODS = ("behavior_specs", "get_steps", "set_actions", "reset", "step")

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from marl_wrappers.adapters.calling import Resetter, can_call, wrapper_chain
 from marl_wrappers.adapters.conventions import MASK
-from marl_wrappers.core.spaces import Space
-from marl_wrappers.core.types import Agent, Raw
+from marl_wrappers.arrays.nests import Raw
+from marl_wrappers.arrays.spaces import Space
+from marl_wrappers.core.types import Agent
 
 _NAMING_ATTRIBUTES = ("possible_agents", "agents", "_agent_ids", "action_spaces")
 

@@ -11,9 +11,10 @@ from marl_wrappers.adapters.calling import Resetter, five_values
 from marl_wrappers.adapters.conventions import truncate_marked
 from marl_wrappers.adapters.copied import CopiedAdapter
 from marl_wrappers.adapters.lists import AgentLists
-from marl_wrappers.core.adapter import JointStep, ParallelAdapter
-from marl_wrappers.core.spaces import Space, unbounded_box
-from marl_wrappers.core.types import Agent, Options, Raw
+from marl_wrappers.arrays.nests import Raw
+from marl_wrappers.arrays.spaces import Space, unbounded_box
+from marl_wrappers.core.types import Agent, Options
+from marl_wrappers.stepping.adapter import JointStep, ParallelAdapter
 
 _METHODS = ("get_env_info", "get_obs", "get_avail_actions", "reset", "step")
 

@@ -9,11 +9,12 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_wrappers.adapters.calling import refuse_options
-from marl_wrappers.core.adapter import Exit, SequentialAdapter, Turn
-from marl_wrappers.core.errors import BackendError, WarnOnce, suggest, whole_number
-from marl_wrappers.core.sizes import check_size
-from marl_wrappers.core.spaces import Space
-from marl_wrappers.core.types import Agent, Nest
+from marl_wrappers.arrays.errors import BackendError, WarnOnce, suggest, whole_number
+from marl_wrappers.arrays.nests import Nest
+from marl_wrappers.arrays.sizes import check_size
+from marl_wrappers.arrays.spaces import Space
+from marl_wrappers.core.types import Agent
+from marl_wrappers.stepping.adapter import Exit, SequentialAdapter, Turn
 
 _PATIENCE = 1000
 """How many Unity steps to wait for a behaviour to appear, or for any agent to want a decision."""

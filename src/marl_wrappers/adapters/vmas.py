@@ -10,10 +10,10 @@ import vmas
 
 from marl_wrappers.adapters.calling import refuse_options, refuse_seed
 from marl_wrappers.adapters.vmas_generators import VmasGenerators, users_generators_kept
-from marl_wrappers.core.batched_adapter import BatchedParallelAdapter, BatchedStep
-from marl_wrappers.core.errors import suggest
-from marl_wrappers.core.nests import map_leaves, select
-from marl_wrappers.core.types import Agent, EnvType, Nest, Options, Raw
+from marl_wrappers.arrays.errors import suggest
+from marl_wrappers.arrays.nests import Nest, Raw, map_leaves, select
+from marl_wrappers.core.types import Agent, EnvType, Options
+from marl_wrappers.stepping.batched.adapter import BatchedParallelAdapter, BatchedStep
 
 
 def known_ids() -> list[str]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from marl_wrappers.core.types import Raw
+from marl_wrappers.arrays.nests import Raw
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from typing import Annotated, Any
 
 import typer
 
+from marl_wrappers.arrays.errors import WorkerError, with_notes
 from marl_wrappers.cli import values
 from marl_wrappers.cli.options import (
     ENV_ARGS,
@@ -27,7 +28,6 @@ from marl_wrappers.cli.options import (
     option,
 )
 from marl_wrappers.cli.run import run
-from marl_wrappers.core.errors import WorkerError, with_notes
 
 app = typer.Typer(
     help="Look at, check, record and run multi-agent environments.",
@@ -75,7 +75,7 @@ def list_ids(
 ) -> None:
     """List the ids of the installed backends."""
     from marl_wrappers.adapters.registry import known_ids
-    from marl_wrappers.core.errors import suggest
+    from marl_wrappers.arrays.errors import suggest
 
     ids = known_ids()
     found = [each for each in ids if fnmatch.fnmatchcase(each.lower(), f"*{pattern.lower()}*")]

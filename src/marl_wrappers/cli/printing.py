@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.table import Table
 from tqdm import tqdm
 
+from marl_wrappers.arrays.nests import map_leaves
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.environment_spec import make_environment_spec
-from marl_wrappers.core.nests import map_leaves
 from marl_wrappers.experiments import RunSummary
 
 _UNWRAPPED_WIDTH = 1000

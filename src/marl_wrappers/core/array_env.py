@@ -6,12 +6,12 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
+from marl_wrappers.arrays.nests import Nest, Raw, map_leaves, put
 from marl_wrappers.core.attributes import Visit, visit_rows
 from marl_wrappers.core.layout import Layout
-from marl_wrappers.core.nests import map_leaves, put
 from marl_wrappers.core.statistics import Statistic, StatisticsTree
 from marl_wrappers.core.step import Actions, ArrayStep
-from marl_wrappers.core.types import Agent, Infos, Nest, Options, Origin, Raw, Rows, Saved
+from marl_wrappers.core.types import Agent, Infos, Options, Origin, Rows, Saved
 
 
 class ArrayEnv(abc.ABC):

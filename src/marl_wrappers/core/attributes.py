@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.core.global_generators import call_backend
-from marl_wrappers.core.types import Raw
 
 Visit = Callable[[Raw], Any]
 """Something to do with one backend. It may be sent to a worker."""

@@ -12,7 +12,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from marl_wrappers.core.types import Raw
+from marl_wrappers.arrays.nests import Raw
 
 _ATOMS = {str, int, float, bool, bytes, tuple, type(None)}
 _STATELESS_PACKAGES = {*sys.stdlib_module_names, "numpy", "scipy", "torch", "jax", "pygame"}

@@ -9,24 +9,23 @@ import dm_env
 import numpy as np
 from dm_env import specs
 
+from marl_wrappers.arrays.nests import Array, Nest
+from marl_wrappers.arrays.spaces import KnownSpace, batched_spec, spec_of
 from marl_wrappers.core.array_env import Layer
 from marl_wrappers.core.attributes import Assign, Call, Has, Read
 from marl_wrappers.core.layout import Group, Layout
-from marl_wrappers.core.lifecycle import Lifecycle
 from marl_wrappers.core.rows import chosen_rows
 from marl_wrappers.core.seeding import row_seeds
 from marl_wrappers.core.snapshots import Snapshot, check_origin
-from marl_wrappers.core.spaces import KnownSpace, batched_spec, spec_of
+from marl_wrappers.core.stack import Stack
 from marl_wrappers.core.statistics import merged_state, with_frozen, with_loaded
 from marl_wrappers.core.step import LAST, ArrayStep, FinishedEpisode
 from marl_wrappers.core.timesteps import format_for
 from marl_wrappers.core.types import (
     OLT,
     Agent,
-    Array,
     EnvType,
     MaybeNone,
-    Nest,
     Origin,
     RowNumbers,
     Seeds,
@@ -57,7 +56,7 @@ class Environment(_Base):
 
     _first_sent = False
 
-    def __init__(self, stack: Lifecycle) -> None:
+    def __init__(self, stack: Stack) -> None:
         self._stack = stack
         self._timestep_format = format_for(stack.layout)
 
@@ -443,14 +442,14 @@ def visit_backends(
         raise
 
 
-def array_env(env: Environment) -> Lifecycle:
+def stack_of(env: Environment) -> Stack:
     """The array form of an environment. Before you step it, call `refuse_overrides`."""
     return env._stack
 
 
 def add_layer(env: Environment, layer: Layer) -> None:
-    """Makes a layer around `array_env(env).inner` part of a wrapper that is being built."""
-    env._stack = Lifecycle(layer, env._stack.status, env._stack.wrappers)
+    """Makes a layer around `stack_of(env).inner` part of a wrapper that is being built."""
+    env._stack = Stack(layer, env._stack.status, env._stack.wrappers)
     env._timestep_format = format_for(layer.layout)
 
 

@@ -2,15 +2,16 @@
 
 from typing import Any, NamedTuple
 
+from marl_wrappers.arrays.nests import Nest
+from marl_wrappers.arrays.spaces import spec_of
 from marl_wrappers.core.environment import (
     DISCOUNT_SPEC,
     REWARD_SPEC,
     Environment,
-    array_env,
     olt_spec,
+    stack_of,
 )
-from marl_wrappers.core.spaces import spec_of
-from marl_wrappers.core.types import OLT, Agent, Nest
+from marl_wrappers.core.types import OLT, Agent
 
 
 class AgentSpec(NamedTuple):
@@ -40,7 +41,7 @@ class EnvironmentSpec(NamedTuple):
 
 def make_environment_spec(env: Environment) -> EnvironmentSpec:
     """Returns the specs by agent and by group. For a vector, they describe a single row."""
-    layout = array_env(env).layout
+    layout = stack_of(env).layout
     groups = {
         name: AgentSpec(olt_spec(group), group.action_spec, REWARD_SPEC, DISCOUNT_SPEC)
         for name, group in layout.groups.items()

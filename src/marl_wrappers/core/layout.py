@@ -1,6 +1,7 @@
 """Who the agents are, how they are grouped, and what their spaces are."""
 
 import dataclasses
+import math
 import re
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
@@ -10,10 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from marl_wrappers.core.actions import ActionChecker, checker_for
-from marl_wrappers.core.nests import leaves
-from marl_wrappers.core.reading import MaskReader, Reader, reader_for
-from marl_wrappers.core.spaces import (
+from marl_wrappers.arrays.actions import ActionChecker, checker_for
+from marl_wrappers.arrays.nests import Nest, Raw, Shape, leaves
+from marl_wrappers.arrays.reading import MaskReader, Reader, reader_for
+from marl_wrappers.arrays.sizes import SPACE_COPIES, bytes_of, check_size
+from marl_wrappers.arrays.spaces import (
     Space,
     blank,
     legal_spec_of,
@@ -21,7 +23,7 @@ from marl_wrappers.core.spaces import (
     spec_of,
     supported_space,
 )
-from marl_wrappers.core.types import Agent, EnvType, Nest, Raw, Shape
+from marl_wrappers.core.types import Agent, EnvType
 
 GroupNames = Mapping[str, Sequence[Agent]]
 
@@ -303,4 +305,24 @@ def _unequal(first: Group, second: Group) -> str:
     return (
         f"{first.agents[0]!r} has the {field.replace('_', ' ')} {getattr(first, field)} "
         f"and {second.agents[0]!r} has {getattr(second, field)}."
+    )
+
+
+def step_bytes(layout: Layout) -> int:
+    """The observations, masks, actions and states of one step, with their spaces."""
+    size = 0
+    for name, group in layout.block_groups.items():
+        entry = bytes_of((group.observation_spec, group.legal_spec, group.action_spec))
+        size += (math.prod(layout.leading_shape(name)) + SPACE_COPIES) * entry
+    if layout.state_space is not None:
+        size += ((layout.num_envs or 1) + SPACE_COPIES) * bytes_of(spec_of(layout.state_space))
+    return size
+
+
+def check_rows(layout: Layout) -> None:
+    """For a vector that is about to be made."""
+    check_size(
+        f"One step with num_envs={layout.num_envs}",
+        step_bytes(layout),
+        "Use fewer environments, or shrink the observations inside the factory.",
     )

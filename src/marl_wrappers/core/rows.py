@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from marl_wrappers.core.errors import whole_number
-from marl_wrappers.core.kernels import all_equal, any_true
+from marl_wrappers.arrays.errors import whole_number
+from marl_wrappers.arrays.kernels import all_equal, any_true
+from marl_wrappers.arrays.nests import Array, Raw, map_leaves
 from marl_wrappers.core.layout import Layout
-from marl_wrappers.core.nests import map_leaves
 from marl_wrappers.core.step import ArrayStep, Block, first_flags, present_flags
-from marl_wrappers.core.types import Array, Raw, Rows
+from marl_wrappers.core.types import Rows
 
 _fields = attrgetter("observation", "legal_actions", "terminal", "reward", "raw_reward", "discount")
 

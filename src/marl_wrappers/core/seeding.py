@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from marl_wrappers.core.errors import BackendError, UnknownOptionsError, whole_number
+from marl_wrappers.arrays.errors import BackendError, UnknownOptionsError, whole_number
 from marl_wrappers.core.types import Saved
 
 SEED_LIMIT = 2**31

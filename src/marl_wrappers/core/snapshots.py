@@ -14,7 +14,8 @@ import cloudpickle
 import numpy as np
 from gymnasium import Space
 
-from marl_wrappers.core.types import Origin, Raw, Saved
+from marl_wrappers.arrays.nests import Raw
+from marl_wrappers.core.types import Origin, Saved
 
 _WRITTEN_OUT = (str, bytes, Number, np.generic, np.dtype, Space, type, type(None))
 _MOST_ENTRIES = 1000

@@ -10,8 +10,7 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from marl_wrappers.core.nests import leaves, map_leaves
-from marl_wrappers.core.types import Array
+from marl_wrappers.arrays.nests import Array, leaves, map_leaves
 
 VERSION = "v1"
 FIELDS = ("count", "mean", "m2")

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from dm_env import StepType
 
+from marl_wrappers.arrays.nests import Array, Nest, Raw, map_leaves
 from marl_wrappers.core.layout import Layout
-from marl_wrappers.core.nests import map_leaves
-from marl_wrappers.core.types import Agent, Array, Nest, Raw, Rows
+from marl_wrappers.core.types import Agent, Rows
 
 # Looking up an enum's member is slow enough to show on the step path.
 FIRST = StepType.FIRST

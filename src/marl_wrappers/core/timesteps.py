@@ -9,12 +9,12 @@ from itertools import repeat
 import numpy as np
 from dm_env import specs
 
-from marl_wrappers.core.errors import CONVERSION_ERRORS, IllegalActionError, suggest
-from marl_wrappers.core.kernels import all_equal, joined, new_tuple, tuple_getter
+from marl_wrappers.arrays.errors import CONVERSION_ERRORS, IllegalActionError, suggest
+from marl_wrappers.arrays.kernels import all_equal, joined, new_tuple, tuple_getter
+from marl_wrappers.arrays.nests import Raw, map_leaves, unstack
 from marl_wrappers.core.layout import Group, Layout
-from marl_wrappers.core.nests import map_leaves, unstack
 from marl_wrappers.core.step import LAST, Actions, ArrayStep, Block, check_actions, whose
-from marl_wrappers.core.types import OLT, Raw, TimeStep
+from marl_wrappers.core.types import OLT, TimeStep
 
 
 class TimestepFormat(abc.ABC):

@@ -6,17 +6,12 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from marl_wrappers.arrays.nests import Nest
+
 Agent: TypeAlias = Any
 """Any hashable name. With `Hashable`, a checker would refuse a user's `agent: str`."""
 MaybeNone: TypeAlias = Any
 """Stands for None where the caller knows whether it can come, so a checker asks for no test."""
-Array: TypeAlias = Any
-"""A NumPy array, or a NumPy scalar where it would have no axes."""
-Nest: TypeAlias = Any
-"""An array, or dicts and tuples of arrays."""
-Raw: TypeAlias = Any
-"""An object of a backend or of a caller, which has not been checked."""
-Shape: TypeAlias = tuple[int, ...]
 Rows: TypeAlias = np.ndarray | None
 """Some of a vector's environments, as ascending indices. None means all of them."""
 Options: TypeAlias = dict[str, Any] | None

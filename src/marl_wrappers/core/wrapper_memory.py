@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from marl_wrappers.arrays.nests import Raw, leaves
 from marl_wrappers.core.array_env import Layer, beneath
 from marl_wrappers.core.copying import AttributeCopy
-from marl_wrappers.core.nests import leaves
-from marl_wrappers.core.types import Raw
 
 if TYPE_CHECKING:
-    from marl_wrappers.core.lifecycle import Lifecycle
+    from marl_wrappers.core.stack import Stack
 
 
 def is_ours(wrapper: Raw) -> bool:
@@ -20,25 +19,25 @@ def is_ours(wrapper: Raw) -> bool:
 
 
 class WrapperMemory:
-    def __init__(self, stack: "Lifecycle") -> None:
+    def __init__(self, stack: "Stack") -> None:
         self._attributes = AttributeCopy(_owners(stack), _kept(stack))
         self._random_states = [each.bit_generator.state for each in _generators(stack)]
 
-    def restore(self, stack: "Lifecycle", seeds: Sequence[int] | None) -> None:
+    def restore(self, stack: "Stack", seeds: Sequence[int] | None) -> None:
         self._attributes.restore(_owners(stack), _kept(stack), seeds and seeds[0])  # type: ignore[arg-type]
         for generator, state in zip(_generators(stack), self._random_states, strict=True):
             generator.bit_generator.state = state
 
 
-def _owners(stack: "Lifecycle") -> list[Any]:
+def _owners(stack: "Stack") -> list[Any]:
     return [wrapper for wrapper, _ in stack.wrappers if not is_ours(wrapper)]
 
 
-def _generators(stack: "Lifecycle") -> list[np.random.Generator]:
+def _generators(stack: "Stack") -> list[np.random.Generator]:
     return [stack.status.generator(depth + 1) for depth in range(len(stack.wrappers))]
 
 
-def _kept(stack: "Lifecycle") -> list[Any]:
+def _kept(stack: "Stack") -> list[Any]:
     """All of the environment that a wrapper may refer to. Each part looks after its own state."""
     kept: list[Any] = _generators(stack)
     wrappers = [wrapper for wrapper, _ in stack.wrappers]

@@ -8,8 +8,8 @@ from typing import Any
 
 import marl_wrappers
 from marl_wrappers import wrappers as wrapper_package
+from marl_wrappers.arrays.errors import import_name, is_import_name, suggest
 from marl_wrappers.core.environment import Environment
-from marl_wrappers.core.errors import import_name, is_import_name, suggest
 from marl_wrappers.factory import Recipe, WrapperEntry, is_our_wrapper
 from marl_wrappers.loops.executor import complete
 from marl_wrappers.loops.q_learning import QLearningExecutor

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from marl_wrappers.core.archives import json_bytes, read_array, write_arrays
+from marl_wrappers.arrays.archives import json_bytes, read_array, write_arrays
 from marl_wrappers.experiments.progress import Progress
 from marl_wrappers.experiments.writing import replacing
 

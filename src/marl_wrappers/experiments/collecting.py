@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from marl_wrappers.core.errors import whole_number
+from marl_wrappers.arrays.errors import whole_number
+from marl_wrappers.batches.sample_batch import SampleBatch
 from marl_wrappers.experiments.building import NamedWrappers
 from marl_wrappers.experiments.text_arguments import typed_make_options
 from marl_wrappers.factory import Recipe
-from marl_wrappers.rollouts.sample_batch import SampleBatch
 from marl_wrappers.rollouts.worker import RolloutWorker
 
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Unpack
 
-from marl_wrappers.core.errors import suggest
+from marl_wrappers.arrays.errors import suggest
+from marl_wrappers.core.interrupts import stop_requests
 from marl_wrappers.experiments import checkpoints, folder
-from marl_wrappers.experiments.interrupts import stop_requests
 from marl_wrappers.experiments.progress import RunSummary
 from marl_wrappers.experiments.run import Run
 from marl_wrappers.experiments.scheduled_environment import ScheduledArgumentsError, globals_kept

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from marl_wrappers.core.archives import json_bytes
+from marl_wrappers.arrays.archives import json_bytes
+from marl_wrappers.arrays.errors import require
 from marl_wrappers.core.environment import Environment
-from marl_wrappers.core.errors import require
 from marl_wrappers.core.types import OLT
 
 _NEST = "nest"

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.labels import labels_of
 from marl_wrappers.experiments import checkpoints
 from marl_wrappers.experiments.building import our_wrapper
 from marl_wrappers.experiments.checkpointed_executor import CheckpointedExecutor
@@ -17,7 +18,6 @@ from marl_wrappers.experiments.origin import check_fit, earlier_settings, wrappe
 from marl_wrappers.experiments.settings import Settings, names_a_run
 from marl_wrappers.experiments.trust import Trust, code_in_executor, code_in_state
 from marl_wrappers.loops.executor import Executor
-from marl_wrappers.loops.labels import labels_of
 from marl_wrappers.loops.loop import Observer, make_loop, raw_returns_of
 from marl_wrappers.wrappers.base import RewardWrapper
 from marl_wrappers.wrappers.episodes import TimeLimit, ValidateSpecs

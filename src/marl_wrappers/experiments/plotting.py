@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from marl_wrappers.core.errors import require, suggest, whole_number
+from marl_wrappers.arrays.errors import require, suggest, whole_number
 from marl_wrappers.experiments.episodes_file import (
     EPISODES,
     decimal_mark,

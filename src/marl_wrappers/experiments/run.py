@@ -10,8 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from marl_wrappers.core.environment import Environment, array_env, frozen
-from marl_wrappers.core.files import sync
+from marl_wrappers.arrays.archives import sync
+from marl_wrappers.core.environment import Environment, frozen, stack_of
 from marl_wrappers.core.seeding import DerivedSeed, derive_seed
 from marl_wrappers.experiments import checkpoints
 from marl_wrappers.experiments.checkpointed_executor import CheckpointedExecutor
@@ -138,7 +138,7 @@ class Run:
             else (_EPISODES, progress.episodes)
         )
         for_env, for_globals, for_heatup = (derive_seed(self._seed, *episode, n) for n in range(3))
-        if array_env(self._scheduled.env).layout.reseeds:
+        if stack_of(self._scheduled.env).layout.reseeds:
             self._scheduled.env.seed(DerivedSeed(for_env))
         elif not progress.rows:  # given again, it would repeat the first episodes
             self._scheduled.env.seed(settings.seed + self._index)

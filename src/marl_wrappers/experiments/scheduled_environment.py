@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from marl_wrappers.core.environment import Environment, array_env
+from marl_wrappers.core.environment import Environment, stack_of
 from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.experiments.building import make_options
 from marl_wrappers.experiments.settings import Settings
@@ -94,7 +94,7 @@ class ScheduledEnvironment:
 
     def _make_alike(self, arguments: dict[str, Any]) -> Environment:
         made = self._make(arguments)
-        if difference := array_env(self.env).layout.difference(array_env(made).layout):
+        if difference := stack_of(self.env).layout.difference(stack_of(made).layout):
             made.close()
             raise ScheduledArgumentsError(
                 f"The arguments {arguments} change the environment's specs: {difference}. A "

@@ -9,12 +9,12 @@ from typing import Annotated, Any, Self, TypedDict
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from marl_wrappers.core.errors import is_import_name
+from marl_wrappers.arrays.errors import is_import_name
+from marl_wrappers.arrays.sizes import check_size
 from marl_wrappers.core.seeding import SEED_LIMIT
-from marl_wrappers.core.sizes import check_size
+from marl_wrappers.experiments.argument_sampler import ArgumentSampler
 from marl_wrappers.experiments.config_files import read_config
 from marl_wrappers.experiments.curriculum import Curriculum
-from marl_wrappers.experiments.sampler import Sampler
 from marl_wrappers.experiments.validation import Config, Value
 
 _DEFAULT_EPISODES = 100
@@ -83,7 +83,7 @@ class Settings(Schedule):
     eval_episodes: PositiveInt = 5
     eval_opponent: str | None = None
     restore: str | None = None
-    sampler: Sampler | None = None
+    sampler: ArgumentSampler | None = None
     curriculum: Curriculum | None = None
     lesson: NonNegativeInt | None = None
 
@@ -153,7 +153,7 @@ def names_a_run(opponent: object) -> bool:
 
 def _with_files_read(given: Mapping[str, Any]) -> dict[str, Any]:
     read = dict(given)
-    for name, kind in (("sampler", Sampler), ("curriculum", Curriculum)):
+    for name, kind in (("sampler", ArgumentSampler), ("curriculum", Curriculum)):
         if isinstance(path := given.get(name), str | os.PathLike):
             read[name] = kind.checked(read_config(Path(path)), str(path)).model_dump()
     if "restore" in given:

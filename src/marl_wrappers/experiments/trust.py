@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from marl_wrappers.adapters.registry import is_plain_id
-from marl_wrappers.core.errors import is_import_name
+from marl_wrappers.arrays.errors import is_import_name
 from marl_wrappers.experiments.building import is_our_executor, our_wrapper
 from marl_wrappers.experiments.checkpoints import PICKLED_FORMS, Checkpoint
 from marl_wrappers.experiments.pickled_states import names_in_pickle

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 import numpy as np
 import pydantic
 
-from marl_wrappers.core.errors import suggest
+from marl_wrappers.arrays.errors import suggest
 
 _TAG = "$literal"
 

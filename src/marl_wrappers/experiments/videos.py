@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from marl_wrappers.arrays.errors import require
 from marl_wrappers.core.environment import Environment
-from marl_wrappers.core.errors import require
 from marl_wrappers.experiments.writing import place_aside, replacing, writing
 
 VIDEOS = "videos"

@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from marl_wrappers.core.errors import WorkerError, with_notes
-from marl_wrappers.experiments.interrupts import STOP_SIGNALS, handled_by
+from marl_wrappers.arrays.errors import WorkerError, with_notes
+from marl_wrappers.core.interrupts import STOP_SIGNALS, handled_by
 from marl_wrappers.experiments.run import Reporter, Run
 from marl_wrappers.experiments.settings import Settings
 from marl_wrappers.experiments.trust import Trust

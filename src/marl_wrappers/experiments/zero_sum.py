@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 
 from marl_wrappers.adapters.declarations import declarations_of
-from marl_wrappers.core.environment import Environment, array_env
+from marl_wrappers.core.environment import Environment, stack_of
 from marl_wrappers.experiments.progress import Progress
 from marl_wrappers.experiments.settings import Settings
 from marl_wrappers.stepping.building import books_of
@@ -15,7 +15,7 @@ _ROUNDING = 1e-6
 
 def refuse_declared_constant_sum(settings: Settings, env: Environment) -> None:
     if _watchers(settings):
-        total = declarations_of(books_of(array_env(env)).adapter).constant_sum
+        total = declarations_of(books_of(stack_of(env)).adapter).constant_sum
         if total is not None:
             raise _refusal(settings, f"{env} declares that its returns add up to {total}")
 

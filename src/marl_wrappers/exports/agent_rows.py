@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from marl_wrappers.arrays.errors import CONVERSION_ERRORS, IllegalActionError, WorkerError
+from marl_wrappers.arrays.kernels import any_true
+from marl_wrappers.arrays.nests import Nest, Raw, leaves, map_leaves, take
+from marl_wrappers.arrays.spaces import space_parts
 from marl_wrappers.core.attributes import Read
-from marl_wrappers.core.environment import Environment, array_env, refuse_overrides, visit_backends
-from marl_wrappers.core.errors import CONVERSION_ERRORS, IllegalActionError, WorkerError
-from marl_wrappers.core.kernels import any_true
-from marl_wrappers.core.nests import leaves, map_leaves, take
-from marl_wrappers.core.spaces import space_parts
+from marl_wrappers.core.environment import Environment, refuse_overrides, stack_of, visit_backends
 from marl_wrappers.core.step import LAST, Actions, ArrayStep, whose
-from marl_wrappers.core.types import Nest, Options, Raw
+from marl_wrappers.core.types import Options
 from marl_wrappers.exports.farama import AgentFormat, InfoKeys, flat_masks, frame_rate
 from marl_wrappers.exports.masked import BlockActions
 
@@ -34,7 +34,7 @@ class AgentRows:
         _check_exportable(env, export)
         self._env = env
         self._export = export
-        self._arrays = array_env(env)
+        self._arrays = stack_of(env)
         self._layout = layout = self._arrays.layout
         self.width = len(layout.agents)
         self.count = self.width * layout.batch_shape[0]
@@ -151,7 +151,7 @@ class AgentRows:
 
 
 def _check_exportable(env: Environment, export: str) -> None:
-    layout = array_env(env).layout
+    layout = stack_of(env).layout
     if layout.num_envs is None:
         raise ValueError(f"{export} takes a vector, and {env} is single. Use make_vector().")
     if layout.sequential:

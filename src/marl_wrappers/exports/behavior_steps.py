@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from marl_wrappers.core.sizes import check_size
+from marl_wrappers.arrays.sizes import check_size
 from marl_wrappers.core.types import MaybeNone
 
 

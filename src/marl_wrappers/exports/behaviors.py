@@ -8,14 +8,14 @@ import optree
 from dm_env import specs
 from gymnasium import spaces
 
-from marl_wrappers.core.environment import Environment, array_env, refuse_overrides
-from marl_wrappers.core.errors import BackendError, IllegalActionError, suggest
+from marl_wrappers.arrays.errors import BackendError, IllegalActionError, suggest
+from marl_wrappers.arrays.nests import Nest, leaves
+from marl_wrappers.arrays.reading import cast
+from marl_wrappers.arrays.spaces import bounds, space_parts
+from marl_wrappers.core.environment import Environment, refuse_overrides, stack_of
 from marl_wrappers.core.layout import Layout
-from marl_wrappers.core.nests import leaves
-from marl_wrappers.core.reading import cast
-from marl_wrappers.core.spaces import bounds, space_parts
 from marl_wrappers.core.step import Block, present_flags
-from marl_wrappers.core.types import Nest, Seeds
+from marl_wrappers.core.types import Seeds
 from marl_wrappers.exports.behavior_steps import (
     ActionSpec,
     ActionTuple,
@@ -153,7 +153,7 @@ class Behaviors:
 
     def __init__(self, env: Environment, replace_masked: bool) -> None:
         self.environment = env
-        self._arrays = array_env(env)
+        self._arrays = stack_of(env)
         layout = self._arrays.layout
         self._splitter = GroupSplitter(layout)
         self._checker = BlockActions(layout, "to_behaviors", replace_masked)

@@ -6,8 +6,8 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from marl_wrappers.core.environment import Environment, array_env
-from marl_wrappers.core.errors import CONVERSION_ERRORS, IllegalActionError
+from marl_wrappers.arrays.errors import CONVERSION_ERRORS, IllegalActionError
+from marl_wrappers.core.environment import Environment, stack_of
 from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.core.types import OLT, Agent, MaybeNone, TimeStep
 from marl_wrappers.exports.masked import masked_error
@@ -24,7 +24,7 @@ def needs_reset_if_interrupted(method: Method) -> Method:
         try:
             return method(self, *args, **kwargs)
         except KeyboardInterrupt:
-            array_env(self.environment).abandon()
+            stack_of(self.environment).abandon()
             raise
 
     return cast(Method, guarded)
@@ -43,7 +43,7 @@ class Driver:
                 "a vector."
             )
         self.env = env
-        self.layout = array_env(env).layout
+        self.layout = stack_of(env).layout
         self._export = export
         self._replace_masked = replace_masked
         self._mask_hint = mask_hint
@@ -53,7 +53,7 @@ class Driver:
     @property
     def running(self) -> bool:
         """False before a reset, after LAST and after the backend has raised."""
-        started = self.timestep is not None and array_env(self.env).awaiting() is not None
+        started = self.timestep is not None and stack_of(self.env).awaiting() is not None
         return started and not self.timestep.last()
 
     def reset(self, seed: Any, options: dict[str, Any] | None) -> TimeStep:

@@ -8,11 +8,11 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_wrappers.adapters.conventions import MASK
+from marl_wrappers.arrays.nests import Nest, Raw, Shape, leaves, map_leaves
+from marl_wrappers.arrays.spaces import Space, space_parts
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.layout import Layout
-from marl_wrappers.core.nests import leaves, map_leaves
-from marl_wrappers.core.spaces import Space, space_parts
-from marl_wrappers.core.types import Agent, Nest, Raw, Shape
+from marl_wrappers.core.types import Agent
 
 InfoKeys: TypeAlias = Iterable[str] | None
 """The entries of a backend's info that an export passes on. None means all of them."""

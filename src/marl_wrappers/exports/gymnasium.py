@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from marl_wrappers.core.errors import whole_number
+from marl_wrappers.arrays.errors import whole_number
 from marl_wrappers.core.types import OLT, Agent
 from marl_wrappers.exports.driver import Driver, needs_reset_if_interrupted
 from marl_wrappers.exports.farama import AgentFormat, InfoKeys, flat_masks, rendering

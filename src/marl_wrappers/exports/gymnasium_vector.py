@@ -9,12 +9,11 @@ import numpy as np
 from gymnasium.vector.utils import batch_space
 
 from marl_wrappers.adapters.conventions import MASK
+from marl_wrappers.arrays.errors import whole_number
+from marl_wrappers.arrays.nests import Nest, unstack
 from marl_wrappers.core.environment import Environment
-from marl_wrappers.core.errors import whole_number
-from marl_wrappers.core.nests import unstack
 from marl_wrappers.core.seeding import SEED_LIMIT
 from marl_wrappers.core.step import ArrayStep
-from marl_wrappers.core.types import Nest
 from marl_wrappers.exports.agent_rows import AgentRows
 from marl_wrappers.exports.driver import needs_reset_if_interrupted
 from marl_wrappers.exports.farama import InfoKeys

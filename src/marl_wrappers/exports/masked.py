@@ -5,13 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from marl_wrappers.core.errors import IllegalActionError
+from marl_wrappers.arrays.actions import allowed
+from marl_wrappers.arrays.errors import IllegalActionError
+from marl_wrappers.arrays.nests import Nest, select
 from marl_wrappers.core.layout import Layout
-from marl_wrappers.core.legality import allowed
-from marl_wrappers.core.nests import select
 from marl_wrappers.core.seeding import wrapper_generator
 from marl_wrappers.core.step import Block, check_actions, whose
-from marl_wrappers.core.types import Nest
 from marl_wrappers.loops.random import random_actions
 
 

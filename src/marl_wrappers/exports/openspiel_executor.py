@@ -11,8 +11,9 @@ from open_spiel.python.rl_agent import AbstractAgent
 
 from marl_wrappers.adapters.openspiel import OpenSpielAdapter
 from marl_wrappers.adapters.openspiel_positions import play_move
+from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.core.environment import Environment
-from marl_wrappers.core.types import OLT, Agent, Raw
+from marl_wrappers.core.types import OLT, Agent
 from marl_wrappers.exports.openspiel import openspiel_adapter
 from marl_wrappers.loops.executor import Executor
 

@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 from open_spiel.python import policy
 
 from marl_wrappers.adapters.openspiel import OpenSpielAdapter
+from marl_wrappers.arrays.nests import Raw, leaves
 from marl_wrappers.core.array_env import Layer, beneath
-from marl_wrappers.core.environment import Environment, array_env, frozen
-from marl_wrappers.core.nests import leaves
-from marl_wrappers.core.types import OLT, Agent, Raw
+from marl_wrappers.core.environment import Environment, frozen, stack_of
+from marl_wrappers.core.types import OLT, Agent
 from marl_wrappers.exports.openspiel import openspiel_adapter
 from marl_wrappers.loops.random import RandomExecutor
 from marl_wrappers.wrappers.layers import RewardLayer
@@ -43,7 +43,7 @@ def to_openspiel_policy(env: Environment, probabilities: Probabilities) -> "_Pol
         raise ValueError("to_openspiel_policy needs the game's own form. Leave env_type out.")
     if not callable(probabilities):
         raise TypeError(f"probabilities must be a function of (agent, olt), not {probabilities!r}.")
-    layers = [each for each in beneath(array_env(env)) if isinstance(each, Layer)]
+    layers = [each for each in beneath(stack_of(env)) if isinstance(each, Layer)]
     declares_memory = any(each.memory for each in layers if not isinstance(each, RewardLayer))
     if declares_memory or not _play_agrees_with_positions(env, adapter):
         raise ValueError(_REMEMBERS.format(env=env))
@@ -53,7 +53,7 @@ def to_openspiel_policy(env: Environment, probabilities: Probabilities) -> "_Pol
 @contextlib.contextmanager
 def _borrowed(env: Environment) -> Iterator[None]:
     """Leaves the environment as it was, whether it has an episode or not."""
-    stack = array_env(env)
+    stack = stack_of(env)
     stack.awaiting()
     saved = stack.snapshot()
     try:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from marl_wrappers.core.errors import require
+from marl_wrappers.arrays.errors import require
 from marl_wrappers.exports.farama import InfoKeys
 from marl_wrappers.exports.opening import VectorExportable, opened
 from marl_wrappers.vector.factory import make_vector

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
+from marl_wrappers.arrays.kernels import any_true
+from marl_wrappers.arrays.nests import Nest, take
 from marl_wrappers.core.attributes import Assign, Call, Has, Read
-from marl_wrappers.core.environment import Environment, array_env, visit_backends
-from marl_wrappers.core.kernels import any_true
-from marl_wrappers.core.nests import take
-from marl_wrappers.core.types import Nest
+from marl_wrappers.core.environment import Environment, stack_of, visit_backends
 from marl_wrappers.exports.agent_rows import AgentRows
 from marl_wrappers.exports.driver import needs_reset_if_interrupted
 from marl_wrappers.exports.farama import InfoKeys
@@ -88,7 +87,7 @@ class SB3Export(VecEnv):  # type: ignore[misc]
     def has_attr(self, attr_name: str) -> bool:
         rows = range(self.environment.num_envs or 1)
         ours = attr_name in (_MASKS, "render_mode")
-        return ours or all(array_env(self.environment).visit(Has(attr_name), rows))
+        return ours or all(stack_of(self.environment).visit(Has(attr_name), rows))
 
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
         places = self._get_indices(indices)

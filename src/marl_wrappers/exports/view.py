@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from marl_wrappers.core.errors import suggest
-from marl_wrappers.core.nests import map_leaves
+from marl_wrappers.arrays.errors import suggest
+from marl_wrappers.arrays.nests import map_leaves
+from marl_wrappers.arrays.spaces import blank
 from marl_wrappers.core.seeding import derive_seed
-from marl_wrappers.core.spaces import blank
 from marl_wrappers.core.types import OLT, Agent, TimeStep
 from marl_wrappers.exports.driver import Driver
 from marl_wrappers.loops.executor import complete

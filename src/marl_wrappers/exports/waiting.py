@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 
 from marl_wrappers.adapters.pettingzoo import PettingZooAECAdapter
+from marl_wrappers.arrays.nests import Nest
+from marl_wrappers.arrays.reading import reward_amount
+from marl_wrappers.arrays.spaces import blank
 from marl_wrappers.core.array_env import beneath
-from marl_wrappers.core.environment import Environment, array_env, frozen, overrides
-from marl_wrappers.core.reading import reward_amount
-from marl_wrappers.core.spaces import blank
+from marl_wrappers.core.environment import Environment, frozen, overrides, stack_of
 from marl_wrappers.core.step import MID, ArrayStep, Block
-from marl_wrappers.core.types import Agent, Nest
+from marl_wrappers.core.types import Agent
 from marl_wrappers.stepping.building import books_of
 from marl_wrappers.wrappers.layers import ObservationLayer, RewardLayer
 
@@ -24,8 +25,8 @@ class WaitingAgents:
 
     def __init__(self, env: Environment) -> None:
         self._env = env
-        self._books: Any = books_of(array_env(env))
-        layers = list(beneath(array_env(env)))[::-1]
+        self._books: Any = books_of(stack_of(env))
+        layers = list(beneath(stack_of(env)))[::-1]
         self._observation_layers = [each for each in layers if isinstance(each, ObservationLayer)]
         self._own_step = overrides(env, "step")
         self.views_are_plain = not (self._own_step or self._observation_layers)
@@ -77,6 +78,6 @@ class WaitingAgents:
             present=None,
             first=np.True_,
         )
-        moves = latest.moves if (latest := array_env(self._env).awaiting()) else 0
+        moves = latest.moves if (latest := stack_of(self._env).awaiting()) else 0
         step = layer.on_step(ArrayStep(MID, [block], moves, seat.number, state=None))
         return step.blocks[0].observation

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal, Protocol, TypeAlias
 
-from marl_wrappers.core.errors import IllegalActionError
+from marl_wrappers.arrays.errors import IllegalActionError
 from marl_wrappers.core.types import OLT, Agent, TimeStep
 
 Phase: TypeAlias = Literal["heatup", "train", "eval"]

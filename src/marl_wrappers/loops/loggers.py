@@ -12,8 +12,8 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from tqdm import tqdm
 
-from marl_wrappers.core.files import replacing
-from marl_wrappers.loops.labels import unused_label
+from marl_wrappers.arrays.archives import replacing
+from marl_wrappers.core.labels import unused_label
 
 _FORMULA_MARKS = tuple("=+-@\t\r\n")
 

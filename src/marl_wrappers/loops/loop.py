@@ -7,12 +7,12 @@ from typing import Any, ClassVar, Protocol
 
 from tqdm import tqdm
 
-from marl_wrappers.core.environment import Environment, array_env, frozen
-from marl_wrappers.core.errors import whole_number
+from marl_wrappers.arrays.errors import whole_number
+from marl_wrappers.core.environment import Environment, frozen, stack_of
+from marl_wrappers.core.labels import labels_of
 from marl_wrappers.core.types import Agent, EnvType, TimeStep
 from marl_wrappers.loops.counter import Counter
 from marl_wrappers.loops.executor import AnyExecutor, complete, is_executor
-from marl_wrappers.loops.labels import labels_of
 from marl_wrappers.loops.loggers import Loggers, writers_of
 from marl_wrappers.loops.raw_returns import RawReturns
 from marl_wrappers.loops.seating import SeatedExecutors, by_agent
@@ -72,7 +72,7 @@ class EnvironmentLoop:
         if self._env_type not in (None, env.env_type):
             raise ValueError(f"{env} does not fit a {type(self).__name__}. Use make_loop().")
         if isinstance(executor, Mapping) and not is_executor(executor):
-            layout = array_env(env).layout
+            layout = stack_of(env).layout
             executor = SeatedExecutors(by_agent(layout, executor, "The dict of executors"))
         self._env = env
         self._executor = complete(executor)
@@ -94,14 +94,14 @@ class EnvironmentLoop:
         started = time.perf_counter()
         with contextlib.nullcontext() if self._should_update else frozen(self._env):
             first = self._env.reset()
-            self._raw_returns = RawReturns(array_env(self._env).layout)
+            self._raw_returns = RawReturns(stack_of(self._env).layout)
             transitions = Transitions(self._env, self._executor)
             running = RUNNING.set(transitions)
             try:
                 length, returns = self._play(transitions, first)
             finally:
                 RUNNING.reset(running)
-                array_env(self._env).status.listener = None
+                stack_of(self._env).status.listener = None
         result = {
             "episode_length": length,
             "mean_episode_return": sum(returns.values()) / len(returns),
@@ -140,7 +140,7 @@ class EnvironmentLoop:
     def _play(self, transitions: Transitions, timestep: TimeStep) -> tuple[int, dict[Agent, float]]:
         """The episode's length, and each agent's return."""
         env = self._env
-        status = array_env(env).status
+        status = stack_of(env).status
         sequential = env.env_type is EnvType.SEQUENTIAL
         returns = dict.fromkeys(env.possible_agents, 0.0)
         for observer in self._observers:

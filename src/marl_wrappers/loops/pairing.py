@@ -2,7 +2,8 @@
 
 from typing import Generic, NamedTuple, TypeVar
 
-from marl_wrappers.core.types import Agent, Array
+from marl_wrappers.arrays.nests import Array
+from marl_wrappers.core.types import Agent
 
 Note = TypeVar("Note")
 

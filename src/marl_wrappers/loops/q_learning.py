@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from marl_wrappers.arrays.nests import Array, Nest, leaves
 from marl_wrappers.core.environment import Environment
-from marl_wrappers.core.nests import leaves
-from marl_wrappers.core.types import OLT, Agent, Array, Nest, TimeStep
-from marl_wrappers.loops.labels import labels_of
+from marl_wrappers.core.labels import labels_of
+from marl_wrappers.core.types import OLT, Agent, TimeStep
 from marl_wrappers.loops.random import SeededExecutor
 from marl_wrappers.loops.specs import misfit, specs_as_text
 

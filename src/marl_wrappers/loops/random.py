@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from marl_wrappers.arrays.nests import Array, Nest, map_leaves
+from marl_wrappers.arrays.spaces import Space, bounds, space_parts
 from marl_wrappers.core.environment import Environment
-from marl_wrappers.core.nests import map_leaves
-from marl_wrappers.core.spaces import Space, bounds, space_parts
-from marl_wrappers.core.types import OLT, Agent, Array, Nest
+from marl_wrappers.core.types import OLT, Agent
 from marl_wrappers.loops.executor import Executor, Phase
 
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from dm_env import StepType
 
-from marl_wrappers.core.errors import suggest
+from marl_wrappers.arrays.errors import suggest
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.types import OLT, Agent, TimeStep
 from marl_wrappers.loops.executor import Executor, actions_from, complete

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import optree
 from gymnasium import spaces
 
+from marl_wrappers.arrays.spaces import KnownSpace, space_parts
 from marl_wrappers.core.environment import Environment
-from marl_wrappers.core.spaces import KnownSpace, space_parts
-from marl_wrappers.loops.labels import labels_of
+from marl_wrappers.core.labels import labels_of
 
 
 def specs_as_text(env: Environment) -> dict[str, str]:

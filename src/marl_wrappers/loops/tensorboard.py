@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from marl_wrappers.core.errors import require
+from marl_wrappers.arrays.errors import require
 from marl_wrappers.loops.loggers import encodable, scalar
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from marl_wrappers.core.environment import Environment, array_env
+from marl_wrappers.arrays.nests import map_leaves
+from marl_wrappers.core.environment import Environment, stack_of
 from marl_wrappers.core.layout import Layout
-from marl_wrappers.core.nests import map_leaves
 from marl_wrappers.core.step import ArrayStep, first_flags
 from marl_wrappers.core.types import Agent
 from marl_wrappers.loops.transitions import RUNNING, Transitions
@@ -57,17 +57,17 @@ class Contexts:
     def follow_restore(self) -> None:
         """For after a policy has answered. If it searched, a copy has replaced the latest step."""
         if self._running is None and self._env is not None:
-            self._step = array_env(self._env).status.latest
+            self._step = stack_of(self._env).status.latest
 
     def _latest(self) -> tuple[Layout, ArrayStep]:
         running = RUNNING.get(None)
         env = self._env if running is None else running.env
-        if env is None or (step := array_env(env).status.latest) is None:
+        if env is None or (step := stack_of(env).status.latest) is None:
             raise RuntimeError(
                 "A Policy gets its context from an episode that is under way. Run this executor in "
                 "a loop, or reset and step the environment that it was made with."
             )
-        return array_env(env).layout, step
+        return stack_of(env).layout, step
 
     def _restarted(self, step: ArrayStep, first: np.ndarray) -> bool:
         """Without a loop, only an agent that enters as the time goes back shows a new episode."""

@@ -6,12 +6,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from marl_wrappers.arrays.errors import WorkerError, whole_number
+from marl_wrappers.arrays.sizes import check_size
 from marl_wrappers.core.array_env import beneath
-from marl_wrappers.core.environment import Environment, array_env, frozen, refuse_overrides
-from marl_wrappers.core.errors import WorkerError, whole_number
+from marl_wrappers.core.environment import Environment, frozen, refuse_overrides, stack_of
 from marl_wrappers.core.layout import Layout
-from marl_wrappers.core.lifecycle import Lifecycle
-from marl_wrappers.core.sizes import check_size
+from marl_wrappers.core.stack import Stack
 from marl_wrappers.core.types import Agent
 from marl_wrappers.loops.executor import AnyExecutor, Executor, for_evaluation, is_executor
 from marl_wrappers.loops.loop import make_loop, raw_returns_of
@@ -84,7 +84,7 @@ def evaluate(
     is_dict = isinstance(players, Mapping) and not is_executor(players)
     named: dict[str, Any] = dict(players) if is_dict else {DEFAULT: players}  # type: ignore[arg-type]
     by_name({name: None if is_executor(each) else each for name, each in named.items()})
-    layout = array_env(env).layout
+    layout = stack_of(env).layout
     if rotate_seats:
         line_ups = _rotating(layout, list(named), policy_mapping_fn)
     else:
@@ -114,7 +114,7 @@ def _seeded(env: Environment, seed: int | None) -> Iterator[None]:
     if seed is None:
         yield
         return
-    stack = array_env(env)
+    stack = stack_of(env)
     stack.finish_sent_step()
     before = stack.get_seed_streams()
     try:
@@ -157,7 +157,7 @@ def _rotating(layout: Layout, names: list[str], mapping: PolicyMapping) -> LineU
 def _play_one_by_one(
     env: Environment, players: dict[str, Any], line_ups: LineUps, episodes: int, seed: int | None
 ) -> list[tuple[int, dict[Agent, float]]]:
-    layout = array_env(env).layout
+    layout = stack_of(env).layout
     executors: dict[str, Executor] = {}
     results = []
     with contextlib.ExitStack() as phases:
@@ -191,7 +191,7 @@ def _play_in_vector(
             f"{executors} are executors, which play one environment. Give evaluate() a single "
             "environment, or policies."
         )
-    arrays = array_env(env)
+    arrays = stack_of(env)
     if len(line_ups) == 1:
         roster = Roster(arrays.layout, players, line_ups[0].__getitem__, None, (), seed)
     else:
@@ -203,7 +203,7 @@ def _play_in_vector(
     yield from _first_whole(_outcomes(arrays, roster), episodes, len(line_ups), most_cut)
 
 
-def _outcomes(arrays: Lifecycle, roster: Roster) -> Iterator[tuple[int, _Outcome]]:
+def _outcomes(arrays: Stack, roster: Roster) -> Iterator[tuple[int, _Outcome]]:
     """Plays for ever. Episodes are numbered as they begin, and come as they end."""
     size = FragmentSize((arrays.layout.num_envs or 1) * _STEPS_BETWEEN_LOOKS)
     fragments = Fragments(size, roster)

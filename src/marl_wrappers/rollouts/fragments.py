@@ -6,10 +6,12 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
-from marl_wrappers.core.errors import WorkerError, suggest, whole_number
-from marl_wrappers.core.nests import take_rows
+from marl_wrappers.arrays.errors import WorkerError, suggest, whole_number
+from marl_wrappers.arrays.nests import take_rows
+from marl_wrappers.arrays.sizes import bytes_of, check_size
+from marl_wrappers.batches.sample_batch import SampleBatch, batch_from
+from marl_wrappers.batches.storage import BatchParts
 from marl_wrappers.core.rows import places_by_value
-from marl_wrappers.core.sizes import bytes_of, check_size
 from marl_wrappers.rollouts.ledger import Ledger
 from marl_wrappers.rollouts.pairing import (
     AgentTimesteps,
@@ -20,9 +22,7 @@ from marl_wrappers.rollouts.pairing import (
     timesteps_spec,
 )
 from marl_wrappers.rollouts.roster import Roster
-from marl_wrappers.rollouts.sample_batch import SampleBatch, batch_from
 from marl_wrappers.rollouts.savepoint import Savepoint
-from marl_wrappers.rollouts.storage import BatchParts
 
 BatchMode: TypeAlias = Literal["truncate_episodes", "complete_episodes"]
 StepUnit: TypeAlias = Literal["env_steps", "agent_steps"]

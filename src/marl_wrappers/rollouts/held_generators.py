@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from marl_wrappers.core.types import Raw
+from marl_wrappers.arrays.nests import Raw
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from marl_wrappers.core.nests import map_leaves, put, take_rows
-from marl_wrappers.core.types import Nest
+from marl_wrappers.arrays.nests import Nest, map_leaves, put, take_rows
 from marl_wrappers.rollouts.policies import PolicyCaller
 
 

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from dm_env import specs
 
+from marl_wrappers.arrays.nests import Array, Nest, concatenate, leaves, map_leaves, take, take_rows
+from marl_wrappers.arrays.spaces import Space, spec_of
+from marl_wrappers.batches.sample_batch import COLUMNS, Columns, form_of
 from marl_wrappers.core.layout import Group
-from marl_wrappers.core.nests import concatenate, leaves, map_leaves, take, take_rows
-from marl_wrappers.core.spaces import Space, spec_of
-from marl_wrappers.core.types import Array, Nest
 from marl_wrappers.rollouts.policies import Decisions
 from marl_wrappers.rollouts.policy import PolicyContext
-from marl_wrappers.rollouts.sample_batch import COLUMNS, Columns, form_of
 
 
 class AgentTimesteps(NamedTuple):

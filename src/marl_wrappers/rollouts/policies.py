@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from marl_wrappers.core.errors import IllegalActionError, suggest, whole_number
+from marl_wrappers.arrays.errors import IllegalActionError, suggest, whole_number
+from marl_wrappers.arrays.nests import Nest, Raw, Shape, map_leaves
+from marl_wrappers.batches.columns import plain_array
 from marl_wrappers.core.layout import Layout
-from marl_wrappers.core.nests import map_leaves
 from marl_wrappers.core.seeding import derive_seed
-from marl_wrappers.core.types import OLT, Agent, Nest, Raw, Shape
+from marl_wrappers.core.types import OLT, Agent
 from marl_wrappers.loops.random import random_actions
-from marl_wrappers.rollouts.columns import plain_array
 from marl_wrappers.rollouts.policy import Decision, Policy, PolicyContext
 
 AnyPolicy: TypeAlias = Policy | Callable[[OLT], Any] | None

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from marl_wrappers.core.types import OLT, Nest
+from marl_wrappers.arrays.nests import Nest
+from marl_wrappers.core.types import OLT
 
 
 class PolicyContext(NamedTuple):

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from marl_wrappers.core.environment import Environment, array_env
+from marl_wrappers.core.environment import Environment, stack_of
 from marl_wrappers.core.types import OLT, Agent
 from marl_wrappers.loops.executor import Executor, Observations
 from marl_wrappers.rollouts.contexts import Contexts
@@ -43,10 +43,10 @@ class PolicyExecutor(Executor):
     ) -> None:
         if not isinstance(env, Environment):
             raise TypeError(f"PolicyExecutor takes the environment first, not {env!r:.100}.")
-        self._seat_callers(env, assign(array_env(env).layout, policies, policy_mapping_fn, seed))
+        self._seat_callers(env, assign(stack_of(env).layout, policies, policy_mapping_fn, seed))
 
     def _seat_callers(self, env: Environment, callers: dict[str, PolicyCaller]) -> None:
-        layout = array_env(env).layout
+        layout = stack_of(env).layout
         self._seats = layout.seats
         self._callers = callers
         self._names = policy_names(layout, callers)

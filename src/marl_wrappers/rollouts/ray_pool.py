@@ -11,10 +11,11 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from marl_wrappers.arrays.errors import WorkerError, check_timeout, require, whole_number
+from marl_wrappers.arrays.nests import Array
+from marl_wrappers.batches.sample_batch import SampleBatch
 from marl_wrappers.core.environment import Environment
-from marl_wrappers.core.errors import WorkerError, check_timeout, require, whole_number
 from marl_wrappers.core.statistics import State, checked_state, merge_statistics
-from marl_wrappers.core.types import Array
 from marl_wrappers.factory import Recipe, WrapperEntry
 from marl_wrappers.rollouts.fragments import BatchMode, StepUnit
 from marl_wrappers.rollouts.held_generators import reseed_held_generators
@@ -26,7 +27,6 @@ from marl_wrappers.rollouts.policies import (
     initial_memory_of,
 )
 from marl_wrappers.rollouts.roster import Matchmaker
-from marl_wrappers.rollouts.sample_batch import SampleBatch
 from marl_wrappers.rollouts.worker import RolloutWorker
 
 Value = TypeVar("Value")

@@ -6,12 +6,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from marl_wrappers.core.errors import suggest, whole_number
+from marl_wrappers.arrays.errors import suggest, whole_number
+from marl_wrappers.arrays.nests import leaves
+from marl_wrappers.batches.description import Description
 from marl_wrappers.core.layout import Layout
-from marl_wrappers.core.nests import leaves
 from marl_wrappers.core.types import Agent
 from marl_wrappers.loops.seating import by_agent
-from marl_wrappers.rollouts.description import Description
 from marl_wrappers.rollouts.policies import (
     Policies,
     PolicyCaller,

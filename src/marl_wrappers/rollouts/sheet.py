@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from marl_wrappers.core.errors import IllegalActionError
-from marl_wrappers.core.kernels import any_true, new_tuple
-from marl_wrappers.core.nests import map_leaves, put, take
-from marl_wrappers.core.types import OLT, Nest
+from marl_wrappers.arrays.errors import IllegalActionError
+from marl_wrappers.arrays.kernels import any_true, new_tuple
+from marl_wrappers.arrays.nests import Nest, map_leaves, put, take
+from marl_wrappers.core.types import OLT
 from marl_wrappers.rollouts.memories import Memories, Recalled
 from marl_wrappers.rollouts.policies import Decisions, PolicyCaller
 from marl_wrappers.rollouts.policy import PolicyContext

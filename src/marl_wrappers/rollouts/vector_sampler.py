@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from marl_wrappers.core.kernels import all_equal, any_true
+from marl_wrappers.arrays.kernels import all_equal, any_true
+from marl_wrappers.arrays.nests import Nest, Shape, map_leaves, put, take, take_rows
 from marl_wrappers.core.layout import Layout
-from marl_wrappers.core.lifecycle import Lifecycle
-from marl_wrappers.core.nests import map_leaves, put, take, take_rows
 from marl_wrappers.core.rows import map_blocks
+from marl_wrappers.core.stack import Stack
 from marl_wrappers.core.step import FIRST, LAST, MID, Actions, ArrayStep, first_flags
-from marl_wrappers.core.types import Nest, Shape
 from marl_wrappers.rollouts.fragments import Fragments
 from marl_wrappers.rollouts.memories import Memories
 from marl_wrappers.rollouts.pairing import AgentTimesteps, RowPairing, narrowed
@@ -92,7 +91,7 @@ def _end_to_end(*arrays: np.ndarray) -> np.ndarray:
 
 class VectorSampler:
     def __init__(
-        self, env: Lifecycle, roster: Roster, fragments: Fragments, first_episode: int
+        self, env: Stack, roster: Roster, fragments: Fragments, first_episode: int
     ) -> None:
         layout = env.layout
         self._env = env

@@ -5,18 +5,18 @@ import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self
 
-from marl_wrappers.core.environment import Environment, array_env, refuse_overrides
-from marl_wrappers.core.errors import check_timeout, whole_number
+from marl_wrappers.arrays.errors import check_timeout, whole_number
+from marl_wrappers.arrays.nests import Raw
+from marl_wrappers.batches.episode_ids import EPISODES_PER_WORKER, MAX_WORKER_INDEX
+from marl_wrappers.batches.sample_batch import SampleBatch
+from marl_wrappers.core.environment import Environment, refuse_overrides, stack_of
 from marl_wrappers.core.seeding import derive_seed
-from marl_wrappers.core.types import Raw
 from marl_wrappers.factory import Recipe, WrapperEntry, close_quietly, wrap
-from marl_wrappers.rollouts.episode_ids import EPISODES_PER_WORKER, MAX_WORKER_INDEX
 from marl_wrappers.rollouts.external.serving import SimulatorServer
 from marl_wrappers.rollouts.external.simulator import ExternalMultiAgentEnv, mailbox_of
 from marl_wrappers.rollouts.fragments import BatchMode, Fragments, FragmentSize, StepUnit
 from marl_wrappers.rollouts.policies import Policies, PolicyMapping
 from marl_wrappers.rollouts.roster import Matchmaker, Roster
-from marl_wrappers.rollouts.sample_batch import SampleBatch
 from marl_wrappers.rollouts.vector_sampler import VectorSampler
 from marl_wrappers.vector.factory import make_vector
 
@@ -119,12 +119,12 @@ class RolloutWorker:
                 on_failure.enter_context(vector)
                 self.env = env = wrap(vector, env_preprocess_wrappers=vector_wrappers)
                 refuse_overrides(env, ["step", "reset"], "a RolloutWorker")
-                self._roster = roster = Roster(array_env(env).layout, *seating, seed)
+                self._roster = roster = Roster(stack_of(env).layout, *seating, seed)
                 self._fragments = fragments = Fragments(size, roster, index)
                 if seed is not None and given_seed is not None:
-                    reseeds = array_env(env).layout.reseeds
+                    reseeds = stack_of(env).layout.reseeds
                     env.seed(seed if reseeds else given_seed + index * num_envs)
-                self._sampler = VectorSampler(array_env(env), roster, fragments, first_episode)
+                self._sampler = VectorSampler(stack_of(env), roster, fragments, first_episode)
             size.check(roster)
             on_failure.pop_all()
         self._closed = False

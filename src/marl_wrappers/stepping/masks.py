@@ -3,9 +3,8 @@
 import numpy as np
 from gymnasium import spaces
 
-from marl_wrappers.core.nests import map_leaves
-from marl_wrappers.core.spaces import Space, space_parts
-from marl_wrappers.core.types import Array, Nest
+from marl_wrappers.arrays.nests import Array, Nest, map_leaves
+from marl_wrappers.arrays.spaces import Space, space_parts
 
 
 def idle_mask(action_space: Space) -> Nest:

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from marl_wrappers.core.errors import BackendError
-from marl_wrappers.core.flattening import Flattener
+from marl_wrappers.arrays.errors import BackendError
+from marl_wrappers.arrays.flattening import Flattener
+from marl_wrappers.arrays.nests import Nest, Shape
+from marl_wrappers.arrays.reading import cast
+from marl_wrappers.arrays.spaces import box
 from marl_wrappers.core.layout import Layout
-from marl_wrappers.core.reading import cast
-from marl_wrappers.core.spaces import box
-from marl_wrappers.core.types import Agent, Nest, Shape
+from marl_wrappers.core.types import Agent
 
 _FLOAT32 = np.dtype(np.float32)
 

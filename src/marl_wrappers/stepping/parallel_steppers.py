@@ -6,13 +6,13 @@ from itertools import cycle, repeat
 
 import numpy as np
 
-from marl_wrappers.core.errors import CONVERSION_ERRORS
-from marl_wrappers.core.kernels import any_true, byte_array, float32_array, joined
+from marl_wrappers.arrays.errors import CONVERSION_ERRORS
+from marl_wrappers.arrays.kernels import any_true, byte_array, float32_array, joined
+from marl_wrappers.arrays.nests import Nest, Raw, constant, map_leaves, select, take
+from marl_wrappers.arrays.reading import read_all, reward_amount
 from marl_wrappers.core.layout import Layout
-from marl_wrappers.core.nests import constant, map_leaves, select, take
-from marl_wrappers.core.reading import read_all, reward_amount
 from marl_wrappers.core.step import ArrayStep, Block
-from marl_wrappers.core.types import Nest, Raw, Rows
+from marl_wrappers.core.types import Rows
 from marl_wrappers.stepping.episode import ABSENT, DISCOUNT, TERMINAL
 from marl_wrappers.stepping.masks import with_a_choice
 from marl_wrappers.stepping.parallel import ParallelEpisode

@@ -5,13 +5,14 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from marl_wrappers.arrays.kernels import byte_array
+from marl_wrappers.arrays.nests import Array, Nest, Raw
+from marl_wrappers.arrays.reading import read_all, read_one, reader_for
+from marl_wrappers.arrays.spaces import spec_of
 from marl_wrappers.core.array_env import ArrayEnv
-from marl_wrappers.core.kernels import byte_array
 from marl_wrappers.core.layout import Layout
-from marl_wrappers.core.reading import read_all, read_one, reader_for
-from marl_wrappers.core.spaces import spec_of
 from marl_wrappers.core.step import Actions, ArrayStep, Block
-from marl_wrappers.core.types import Agent, Array, Infos, Nest, Options, Origin, Raw, Rows, Saved
+from marl_wrappers.core.types import Agent, Infos, Options, Origin, Rows, Saved
 from marl_wrappers.stepping.episode import Episode
 
 EpisodeType = TypeVar("EpisodeType", bound=Episode[Any])

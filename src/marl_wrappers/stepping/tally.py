@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from marl_wrappers.arrays.kernels import all_equal
 from marl_wrappers.core.array_env import ArrayEnv, Layer
-from marl_wrappers.core.kernels import all_equal
 from marl_wrappers.core.rows import row_numbers
 from marl_wrappers.core.step import FIRST, LAST, MID, ArrayStep, FinishedRows
 

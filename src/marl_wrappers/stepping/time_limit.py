@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from marl_wrappers.core.adapter import Adapter, JointStep, Turn
+from marl_wrappers.arrays.errors import BackendError
+from marl_wrappers.arrays.nests import Raw
+from marl_wrappers.arrays.reading import reward_amount
 from marl_wrappers.core.attributes import levels_of
 from marl_wrappers.core.copying import SeparateCopy
-from marl_wrappers.core.errors import BackendError
 from marl_wrappers.core.global_generators import GlobalGenerators
-from marl_wrappers.core.reading import reward_amount
-from marl_wrappers.core.types import Agent, EnvType, Raw
+from marl_wrappers.core.types import Agent, EnvType
+from marl_wrappers.stepping.adapter import Adapter, JointStep, Turn
 
 _LIMIT_NAME = re.compile(
     r"(max|limit).*(step|cycle|frame|time)|(step|time|episode).*(max|limit)|horizon"

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from marl_wrappers.core.errors import with_notes
+from marl_wrappers.arrays.errors import with_notes
 from marl_wrappers.core.types import Agent
 from marl_wrappers.testing.steps import Place
 

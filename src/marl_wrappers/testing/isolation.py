@@ -15,7 +15,7 @@ from typing import Any
 
 import cloudpickle
 
-from marl_wrappers.core.errors import WorkerError
+from marl_wrappers.arrays.errors import WorkerError
 from marl_wrappers.factory import Recipe
 from marl_wrappers.testing.check import Check, Fault
 from marl_wrappers.testing.checks import BY_NAME, CHECKS

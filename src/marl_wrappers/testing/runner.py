@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from marl_wrappers.core.errors import require, suggest
+from marl_wrappers.arrays.errors import require, suggest
 from marl_wrappers.factory import Recipe
 from marl_wrappers.testing.check import Check
 from marl_wrappers.testing.checks import BY_NAME, CHECKS

@@ -8,8 +8,8 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from marl_wrappers.core.errors import check_timeout, whole_number
-from marl_wrappers.core.sizes import check_size
+from marl_wrappers.arrays.errors import check_timeout, whole_number
+from marl_wrappers.arrays.sizes import check_size
 from marl_wrappers.factory import Recipe
 from marl_wrappers.testing.check import Check, Fault
 from marl_wrappers.testing.checks import BY_NAME, CHECKS, EXPLAINED_BY

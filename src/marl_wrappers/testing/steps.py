@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from marl_wrappers.arrays.validation import Misfit
 from marl_wrappers.core.types import Agent
-from marl_wrappers.core.validation import Misfit
 
 if TYPE_CHECKING:
     from marl_wrappers.testing.probes.probe import Probe

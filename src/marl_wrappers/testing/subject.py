@@ -11,12 +11,12 @@ from functools import cached_property
 import numpy as np
 from gymnasium import spaces
 
-from marl_wrappers.core.environment import Environment, array_env
-from marl_wrappers.core.errors import CONVERSION_ERRORS
-from marl_wrappers.core.nests import leaves, map_leaves
+from marl_wrappers.arrays.errors import CONVERSION_ERRORS
+from marl_wrappers.arrays.nests import Nest, leaves, map_leaves
+from marl_wrappers.arrays.spaces import Space, space_parts
+from marl_wrappers.core.environment import Environment, stack_of
 from marl_wrappers.core.seeding import SeedStream, derive_seed, note_derived_seed
-from marl_wrappers.core.spaces import Space, space_parts
-from marl_wrappers.core.types import Agent, Nest
+from marl_wrappers.core.types import Agent
 from marl_wrappers.factory import Recipe
 from marl_wrappers.loops.random import random_actions
 from marl_wrappers.stepping.building import books_of
@@ -118,7 +118,7 @@ class Subject:
         self._open.append(env := self._recipe())
         if env.num_envs is not None:
             raise ValueError(f"{env} is a vector. Check the factory of one of its rows.")
-        self.reseeds = array_env(env).layout.reseeds
+        self.reseeds = stack_of(env).layout.reseeds
         return env
 
     def make_rows(self, num_envs: int) -> Environment:
@@ -129,7 +129,7 @@ class Subject:
 
     def probe(self) -> Probe:
         """The raw backend of a new instance."""
-        return probe_for(books_of(array_env(self.make())))
+        return probe_for(books_of(stack_of(self.make())))
 
     def clean_up(self) -> None:
         self.place = None

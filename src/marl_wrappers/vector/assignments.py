@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 import cloudpickle
 
+from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.core.attributes import Assign, Has, Read, visit_rows
-from marl_wrappers.core.types import Raw
 
 Place: TypeAlias = tuple[str, int]
 """An attribute's name, and a row of the vector."""

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from dm_env import specs
 
-from marl_wrappers.core.kernels import all_equal, any_true
+from marl_wrappers.arrays.kernels import all_equal, any_true
+from marl_wrappers.arrays.nests import Nest, Shape, leaves, map_leaves, put, take
+from marl_wrappers.arrays.spaces import spec_of
 from marl_wrappers.core.layout import Layout
-from marl_wrappers.core.nests import leaves, map_leaves, put, take
 from marl_wrappers.core.rows import block_index
-from marl_wrappers.core.spaces import spec_of
 from marl_wrappers.core.step import Actions, ArrayStep, Block
-from marl_wrappers.core.types import Nest, Rows, Shape
+from marl_wrappers.core.types import Rows
 
 _ALIGNMENT = 64
 _LARGE_FIELDS = ("observation", "legal_actions")

@@ -12,17 +12,17 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from marl_wrappers.arrays.errors import WorkerError
+from marl_wrappers.arrays.kernels import joined
+from marl_wrappers.arrays.nests import Nest, Raw, leaves
 from marl_wrappers.core.array_env import ArrayEnv
 from marl_wrappers.core.attributes import Assign, Visit
-from marl_wrappers.core.errors import WorkerError
-from marl_wrappers.core.kernels import joined
 from marl_wrappers.core.layout import Layout
-from marl_wrappers.core.nests import leaves
 from marl_wrappers.core.rows import row_numbers
 from marl_wrappers.core.seeding import DerivedSeed, derive_seed
 from marl_wrappers.core.statistics import StatisticsTree
 from marl_wrappers.core.step import Actions, ArrayStep
-from marl_wrappers.core.types import Agent, Infos, Nest, Options, Origin, Raw, Rows, Saved
+from marl_wrappers.core.types import Agent, Infos, Options, Origin, Rows, Saved
 from marl_wrappers.vector.assignments import Assignments, differing, of_rows, with_later
 from marl_wrappers.vector.buffer import StepBuffer, bytes_per_step
 from marl_wrappers.vector.joined import RowRecipe

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
-from marl_wrappers.core.errors import WorkerError
+from marl_wrappers.arrays.errors import WorkerError
 from marl_wrappers.vector.shared_memory import SharedMemory
 from marl_wrappers.vector.spawning import Process
 from marl_wrappers.vector.worker import serve

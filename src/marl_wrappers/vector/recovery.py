@@ -13,12 +13,12 @@ Three things stay true, whichever call meets the failure:
 
 import numpy as np
 
+from marl_wrappers.arrays.nests import Array, Raw, put, select, take, zeros
+from marl_wrappers.arrays.spaces import spec_of
 from marl_wrappers.core.array_env import Layer
-from marl_wrappers.core.nests import put, select, take, zeros
 from marl_wrappers.core.rows import block_index, merge_rows, row_numbers
-from marl_wrappers.core.spaces import spec_of
 from marl_wrappers.core.step import FIRST, LAST, MID, Actions, ArrayStep, Block
-from marl_wrappers.core.types import Agent, Array, Infos, Options, Raw, Rows
+from marl_wrappers.core.types import Agent, Infos, Options, Rows
 from marl_wrappers.vector.pool import WorkerPool
 
 

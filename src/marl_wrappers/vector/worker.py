@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from marl_wrappers.arrays.errors import IllegalActionError
 from marl_wrappers.core.array_env import ArrayEnv, beneath
 from marl_wrappers.core.attributes import visit_rows
-from marl_wrappers.core.errors import IllegalActionError
 from marl_wrappers.core.statistics import StatisticsTree
 from marl_wrappers.core.step import ArrayStep
 from marl_wrappers.core.types import Rows

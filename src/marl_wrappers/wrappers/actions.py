@@ -6,14 +6,13 @@ from typing import Any, TypeGuard
 import numpy as np
 from gymnasium import spaces
 
-from marl_wrappers.core.environment import Environment, array_env
-from marl_wrappers.core.errors import CONVERSION_ERRORS
-from marl_wrappers.core.legality import allowed
-from marl_wrappers.core.nests import leaves, map_leaves
-from marl_wrappers.core.reading import reader_for
-from marl_wrappers.core.spaces import KnownSpace, Space, box, map_space, space_parts
+from marl_wrappers.arrays.actions import allowed
+from marl_wrappers.arrays.errors import CONVERSION_ERRORS
+from marl_wrappers.arrays.nests import Array, Nest, leaves, map_leaves
+from marl_wrappers.arrays.reading import reader_for
+from marl_wrappers.arrays.spaces import KnownSpace, Space, box, map_space, space_parts
+from marl_wrappers.core.environment import Environment, stack_of
 from marl_wrappers.core.step import Block
-from marl_wrappers.core.types import Array, Nest
 from marl_wrappers.wrappers.base import ActionWrapper
 from marl_wrappers.wrappers.layers import trusted
 
@@ -27,7 +26,7 @@ def _continuous(space: Space) -> TypeGuard[spaces.Box]:
 def _own_spaces(wrapper: ActionWrapper) -> dict[str, Nest]:
     """The parts of each group's action space beneath a wrapper, if some are continuous."""
     name = type(wrapper).__name__
-    layout = array_env(wrapper.env).layout
+    layout = stack_of(wrapper.env).layout
     if layout.widened_bounds:
         raise ValueError(
             f"{name} needs each agent's own bounds, which PadActions has joined. "
@@ -158,8 +157,8 @@ class ActionLambda(ActionWrapper):
         self._space = space
         self._tables: dict[str, tuple[Nest, np.ndarray]] = {}
         super().__init__(env)
-        self._old = array_env(env).layout.groups
-        self._new = array_env(self).layout.groups
+        self._old = stack_of(env).layout.groups
+        self._new = stack_of(self).layout.groups
 
     def transform_space(self, space: Space, group: str) -> Space:
         if self._space is None:

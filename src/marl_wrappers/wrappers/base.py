@@ -8,16 +8,15 @@ from typing import Any, Self, cast
 
 import numpy as np
 
+from marl_wrappers.arrays.nests import Nest, map_leaves, zeros
+from marl_wrappers.arrays.sizes import bytes_of, check_size
+from marl_wrappers.arrays.spaces import KnownSpace, Space, supported_space
 from marl_wrappers.core.array_env import Layer
-from marl_wrappers.core.environment import Environment, add_layer, array_env, refuse_overrides
-from marl_wrappers.core.layout import Layout
-from marl_wrappers.core.lifecycle import Lifecycle
-from marl_wrappers.core.nests import map_leaves, zeros
-from marl_wrappers.core.sizes import bytes_of, check_size, step_bytes
+from marl_wrappers.core.environment import Environment, add_layer, refuse_overrides, stack_of
+from marl_wrappers.core.layout import Layout, step_bytes
 from marl_wrappers.core.snapshots import WrapperSettings
-from marl_wrappers.core.spaces import KnownSpace, Space, supported_space
+from marl_wrappers.core.stack import Stack
 from marl_wrappers.core.step import Block
-from marl_wrappers.core.types import Nest
 from marl_wrappers.wrappers.layers import ActionLayer, ObservationLayer, RewardLayer
 
 _SMALLER = "Use fewer environments, or smaller spaces."
@@ -80,9 +79,9 @@ class Wrapper(Environment):
         check_adapted(self, env)
         refuse_overrides(env, ["step", "reset"], "a wrapper around it")
         self.env = env
-        stack = array_env(env)
+        stack = stack_of(env)
         wrappers = (*stack.wrappers, (self, self._snapshot_settings))
-        super().__init__(Lifecycle(stack.inner, stack.status, wrappers))
+        super().__init__(Stack(stack.inner, stack.status, wrappers))
 
     @cached_property
     def rng(self) -> np.random.Generator:
@@ -90,7 +89,7 @@ class Wrapper(Environment):
 
         Around a vector, all rows share it.
         """
-        stack = array_env(self)
+        stack = stack_of(self)
         return stack.status.generator(len(stack.wrappers))
 
     def __repr__(self) -> str:
@@ -120,7 +119,7 @@ def wrappers_of(env: Environment) -> Iterator[Wrapper]:
 
 def top_layer(wrapper: Wrapper) -> Layer:
     """The layer that a wrapper has added last."""
-    return cast(Layer, array_env(wrapper).inner)
+    return cast(Layer, stack_of(wrapper).inner)
 
 
 def declare_memory(wrapper: Wrapper, group: str, spec: Nest) -> Nest:
@@ -162,7 +161,7 @@ class ObservationWrapper(Wrapper):
 
     def __init__(self, env: Environment) -> None:
         super().__init__(env)
-        inner = array_env(env).inner
+        inner = stack_of(env).inner
         name = type(self).__name__
         spaces = {}
         for key, group in inner.layout.groups.items():
@@ -211,7 +210,7 @@ class RewardWrapper(Wrapper):
 
     def __init__(self, env: Environment) -> None:
         super().__init__(env)
-        inner = array_env(env).inner
+        inner = stack_of(env).inner
         add_layer(self, RewardLayer(inner, inner.layout, type(self).__name__, self.transform))
 
     def transform(self, reward: Any, block: Block) -> Any:
@@ -249,7 +248,7 @@ class ActionWrapper(Wrapper):
 
     def __init__(self, env: Environment) -> None:
         super().__init__(env)
-        inner = array_env(env).inner
+        inner = stack_of(env).inner
         name = type(self).__name__
         spaces = {
             key: supported_space(

@@ -6,15 +6,14 @@ from collections.abc import Callable
 import numpy as np
 from gymnasium import spaces
 
+from marl_wrappers.arrays.errors import BackendError, whole_number
+from marl_wrappers.arrays.nests import Nest, Shape, leaves, map_leaves
+from marl_wrappers.arrays.spaces import space_parts
+from marl_wrappers.arrays.validation import array_misfits
 from marl_wrappers.core.array_env import ArrayEnv, Layer
-from marl_wrappers.core.environment import Environment, add_layer, array_env
-from marl_wrappers.core.errors import BackendError, whole_number
-from marl_wrappers.core.nests import leaves, map_leaves
+from marl_wrappers.core.environment import Environment, add_layer, stack_of
 from marl_wrappers.core.rows import row_numbers
-from marl_wrappers.core.spaces import space_parts
 from marl_wrappers.core.step import ArrayStep, whose
-from marl_wrappers.core.types import Nest, Shape
-from marl_wrappers.core.validation import array_misfits
 from marl_wrappers.wrappers.base import Wrapper
 
 _LARGEST = np.finfo(np.float32).max
@@ -43,7 +42,7 @@ class TimeLimit(Wrapper):
     def __init__(self, env: Environment, max_steps: int) -> None:
         max_steps = whole_number("TimeLimit's max_steps", max_steps)
         super().__init__(env)
-        add_layer(self, _TimeLimitLayer(array_env(env).inner, max_steps))
+        add_layer(self, _TimeLimitLayer(stack_of(env).inner, max_steps))
 
 
 class _TimeLimitLayer(Layer):
@@ -79,7 +78,7 @@ class ValidateSpecs(Wrapper):
 
     def __init__(self, env: Environment) -> None:
         super().__init__(env)
-        add_layer(self, _ValidationLayer(array_env(env).inner))
+        add_layer(self, _ValidationLayer(stack_of(env).inner))
 
 
 class _ValidationLayer(Layer):

@@ -8,13 +8,12 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from gymnasium import spaces
 
-from marl_wrappers.core.environment import Environment, array_env
-from marl_wrappers.core.errors import require, whole_number
-from marl_wrappers.core.nests import leafwise, leaves, map_leaves
-from marl_wrappers.core.sizes import SPACE_COPIES, check_size
-from marl_wrappers.core.spaces import Space, box, map_space, space_parts
+from marl_wrappers.arrays.errors import require, whole_number
+from marl_wrappers.arrays.nests import Nest, Shape, leafwise, leaves, map_leaves
+from marl_wrappers.arrays.sizes import SPACE_COPIES, check_size
+from marl_wrappers.arrays.spaces import Space, box, map_space, space_parts
+from marl_wrappers.core.environment import Environment, stack_of
 from marl_wrappers.core.step import Block
-from marl_wrappers.core.types import Nest, Shape
 from marl_wrappers.wrappers.base import ObservationWrapper, check_adapted
 from marl_wrappers.wrappers.layers import trusted
 
@@ -49,7 +48,7 @@ class _ImageWrapper(ObservationWrapper):
         if channels not in (None, "first", "last"):
             raise ValueError(f"channels must be 'first', 'last' or None, not {channels!r}.")
         self._channels = channels
-        self._frame_axes = array_env(env).layout.frame_axes
+        self._frame_axes = stack_of(env).layout.frame_axes
         parts = leaves(tuple(map(space_parts, env.observation_spaces.values())))
         if not any(self._is_image(self._frame_shape(part)) for part in parts):
             agent, space = next(iter(env.observation_spaces.items()))
@@ -203,7 +202,7 @@ class ResizeObservation(_ImageWrapper):
         super().__init__(env, channels)
 
     def transform_space(self, space: Space, group: str) -> Space:
-        images = math.prod(array_env(self).layout.leading_shape(group)) + SPACE_COPIES
+        images = math.prod(stack_of(self).layout.leading_shape(group)) + SPACE_COPIES
         check_size(
             f"Images of height={self._height} and width={self._width}",
             images * sum(map(self._largest_bytes, leaves(space_parts(space)))),

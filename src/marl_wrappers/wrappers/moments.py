@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from marl_wrappers.arrays.kernels import sum_rows
+from marl_wrappers.arrays.nests import Array, Shape, leaves
 from marl_wrappers.core.array_env import Layer
-from marl_wrappers.core.kernels import sum_rows
-from marl_wrappers.core.nests import leaves
 from marl_wrappers.core.rows import places_by_value
 from marl_wrappers.core.statistics import FIELDS, VERSION, Statistic
 from marl_wrappers.core.step import Block
-from marl_wrappers.core.types import Array, Shape
 
 EPSILON = 1e-8
 """Added to a variance before its root is taken."""

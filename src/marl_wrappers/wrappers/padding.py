@@ -9,11 +9,8 @@ import numpy as np
 from dm_env import specs
 from gymnasium import spaces
 
-from marl_wrappers.core.array_env import Layer
-from marl_wrappers.core.environment import Environment, add_layer, array_env
-from marl_wrappers.core.layout import GroupNames, Layout, check_partition
-from marl_wrappers.core.nests import leaves, map_leaves
-from marl_wrappers.core.spaces import (
+from marl_wrappers.arrays.nests import Array, Nest, Shape, leaves, map_leaves
+from marl_wrappers.arrays.spaces import (
     Space,
     bounds,
     box,
@@ -23,8 +20,10 @@ from marl_wrappers.core.spaces import (
     space_parts,
     spec_of,
 )
+from marl_wrappers.core.array_env import Layer
+from marl_wrappers.core.environment import Environment, add_layer, stack_of
+from marl_wrappers.core.layout import GroupNames, Layout, check_partition
 from marl_wrappers.core.step import Block
-from marl_wrappers.core.types import Array, Nest, Shape
 from marl_wrappers.wrappers.base import ActionWrapper, ObservationWrapper, check_adapted, top_layer
 from marl_wrappers.wrappers.layers import trusted
 from marl_wrappers.wrappers.regrouping import Regrouping
@@ -50,7 +49,7 @@ class PadObservations(ObservationWrapper):
 
     def __init__(self, env: Environment, groups: GroupNames | None = None) -> None:
         check_adapted(self, env)
-        self._targets = _common_spaces(array_env(env).layout, "observation_space", groups)
+        self._targets = _common_spaces(stack_of(env).layout, "observation_space", groups)
         self._padded_specs = {name: spec_of(space) for name, space in self._targets.items()}
         super().__init__(env)
         if groups is not None:
@@ -87,7 +86,7 @@ class PadActions(ActionWrapper):
 
     def __init__(self, env: Environment, groups: GroupNames | None = None) -> None:
         check_adapted(self, env)
-        layout = array_env(env).layout
+        layout = stack_of(env).layout
         self._targets = _common_spaces(layout, "action_space", groups)
         self._mask_specs = {name: legal_spec_of(space) for name, space in self._targets.items()}
         self._parts = {name: space_parts(each.action_space) for name, each in layout.groups.items()}

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from marl_wrappers.arrays.nests import map_leaves
 from marl_wrappers.core.array_env import ArrayEnv, Layer
 from marl_wrappers.core.layout import GroupNames, Layout, make_groups
-from marl_wrappers.core.nests import map_leaves
 from marl_wrappers.core.rows import block_index, map_blocks
 from marl_wrappers.core.step import Actions, ArrayStep
 from marl_wrappers.core.types import Agent, Rows

@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from marl_wrappers.arrays.kernels import float32_array
+from marl_wrappers.arrays.nests import Array
 from marl_wrappers.core.environment import Environment
-from marl_wrappers.core.kernels import float32_array
 from marl_wrappers.core.step import Block
-from marl_wrappers.core.types import Array
 from marl_wrappers.wrappers.base import RewardWrapper
 from marl_wrappers.wrappers.layers import fitted_reward, trusted
 

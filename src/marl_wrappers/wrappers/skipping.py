@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 from gymnasium import spaces
 
+from marl_wrappers.arrays.actions import allowed
+from marl_wrappers.arrays.errors import BackendError, IllegalActionError, whole_number
+from marl_wrappers.arrays.kernels import all_equal, any_true
+from marl_wrappers.arrays.nests import Array, Nest, leaves, map_leaves, select, take, zeros
+from marl_wrappers.arrays.spaces import Space, space_parts
 from marl_wrappers.core.array_env import ArrayEnv, Layer
-from marl_wrappers.core.environment import Environment, add_layer, array_env
-from marl_wrappers.core.errors import BackendError, IllegalActionError, whole_number
-from marl_wrappers.core.kernels import all_equal, any_true
-from marl_wrappers.core.legality import allowed
-from marl_wrappers.core.nests import leaves, map_leaves, select, take, zeros
+from marl_wrappers.core.environment import Environment, add_layer, stack_of
 from marl_wrappers.core.rows import merge_rows, row_numbers, select_rows
-from marl_wrappers.core.spaces import Space, space_parts
 from marl_wrappers.core.step import (
     FIRST,
     LAST,
@@ -23,7 +23,7 @@ from marl_wrappers.core.step import (
     present_flags,
     whose,
 )
-from marl_wrappers.core.types import Agent, Array, Infos, Nest, Options, Rows
+from marl_wrappers.core.types import Agent, Infos, Options, Rows
 from marl_wrappers.stepping.episode import detached
 from marl_wrappers.stepping.tally import EpisodeTally
 from marl_wrappers.wrappers.base import Wrapper, top_layer
@@ -53,7 +53,7 @@ class FrameSkip(Wrapper):
     def __init__(self, env: Environment, n: int, max_pool: bool = False) -> None:
         n = whole_number("FrameSkip's n", n)
         super().__init__(env)
-        layout = array_env(env).layout
+        layout = stack_of(env).layout
         if layout.sequential:
             raise ValueError(
                 "FrameSkip repeats a joint action, and this environment takes turns. "
@@ -65,9 +65,9 @@ class FrameSkip(Wrapper):
                 "only step all its rows at once. Repeat the action inside the simulator."
             )
         if max_pool:
-            add_layer(self, _MaxPoolLayer(array_env(self).inner))
+            add_layer(self, _MaxPoolLayer(stack_of(self).inner))
         if n > 1:
-            add_layer(self, _SkipLayer(array_env(self).inner, n))
+            add_layer(self, _SkipLayer(stack_of(self).inner, n))
             if self.num_envs:  # the one beneath counts the inner steps
                 add_layer(self, EpisodeTally(top_layer(self)))
 

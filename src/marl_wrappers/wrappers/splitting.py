@@ -5,11 +5,10 @@ from operator import itemgetter
 
 import numpy as np
 
+from marl_wrappers.arrays.nests import Nest, concatenate, take
 from marl_wrappers.core.layout import Layout
-from marl_wrappers.core.nests import concatenate, take
 from marl_wrappers.core.rows import map_blocks, places_by_value
 from marl_wrappers.core.step import Actions, ArrayStep, Block
-from marl_wrappers.core.types import Nest
 
 Hook = Callable[[Nest, Block], Nest]
 StepHook = Callable[[ArrayStep], ArrayStep]

@@ -11,13 +11,13 @@ import optree
 from dm_env import specs
 from gymnasium import spaces
 
+from marl_wrappers.arrays.nests import Array, Nest, leafwise, map_leaves
+from marl_wrappers.arrays.spaces import Space, bounds, box, map_space, space_parts
 from marl_wrappers.core.array_env import Layer
-from marl_wrappers.core.environment import Environment, add_layer, array_env, frozen
-from marl_wrappers.core.nests import leafwise, map_leaves
-from marl_wrappers.core.spaces import Space, bounds, box, map_space, space_parts
+from marl_wrappers.core.environment import Environment, add_layer, frozen, stack_of
 from marl_wrappers.core.statistics import with_loaded
 from marl_wrappers.core.step import ArrayStep, Block
-from marl_wrappers.core.types import Agent, Array, Nest
+from marl_wrappers.core.types import Agent
 from marl_wrappers.wrappers.base import (
     ObservationWrapper,
     RewardWrapper,
@@ -124,7 +124,7 @@ class StandardizeObservation(ObservationWrapper):
         self._keys = None if keys is None else list(keys)
         self._unscaled: dict[str, Space] = {}
         super().__init__(env)
-        layout = array_env(env).layout
+        layout = stack_of(env).layout
         maker = MomentsMaker(top_layer(self), "observation")
 
         def scalers(space: Space, group: str | None) -> Callable[..., Nest]:
@@ -174,7 +174,7 @@ def standardized_apart(
     env: Environment, agents: Collection[Agent], state: Mapping[str, Array]
 ) -> Iterator[None]:
     """Freezes a single environment, and scales these agents' observations by another state."""
-    stack = array_env(env)
+    stack = stack_of(env)
 
     def scale_apart(
         scale: Callable[..., Nest], members: list[Agent], observation: Nest, block: Block

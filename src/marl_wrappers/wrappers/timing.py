@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from marl_wrappers.arrays.actions import allowed
+from marl_wrappers.arrays.errors import IllegalActionError, whole_number
+from marl_wrappers.arrays.kernels import any_true
+from marl_wrappers.arrays.nests import Array, Nest, map_leaves, put, select, take, zeros
+from marl_wrappers.arrays.spaces import Space, batched_spec, space_parts
 from marl_wrappers.core.array_env import ArrayEnv, Layer
-from marl_wrappers.core.environment import Environment, add_layer, array_env
-from marl_wrappers.core.errors import IllegalActionError, whole_number
-from marl_wrappers.core.kernels import any_true
-from marl_wrappers.core.legality import allowed
-from marl_wrappers.core.nests import map_leaves, put, select, take, zeros
+from marl_wrappers.core.environment import Environment, add_layer, stack_of
 from marl_wrappers.core.rows import block_index, row_numbers
 from marl_wrappers.core.seeding import RowStreams
-from marl_wrappers.core.spaces import Space, batched_spec, space_parts
 from marl_wrappers.core.step import FIRST, Actions, ArrayStep, Block, first_flags
-from marl_wrappers.core.types import Array, Nest, Rows, Saved
+from marl_wrappers.core.types import Rows, Saved
 from marl_wrappers.wrappers.base import ObservationWrapper, Wrapper, declare_memory
 from marl_wrappers.wrappers.context import check_frames, pushed_frames
 from marl_wrappers.wrappers.layers import trusted
@@ -47,7 +47,7 @@ class StickyActions(Wrapper):
                 f"StickyActions' probability must be between 0 and 1, not {probability!r}."
             )
         super().__init__(env)
-        stack = array_env(env)
+        stack = stack_of(env)
         add_layer(self, _StickyLayer(stack.inner, probability, stack.status.seeds))
 
 
@@ -193,7 +193,7 @@ class DelayObservation(ObservationWrapper):
         check_frames(f"DelayObservation's n={n}", env, n + 1)
         self._frames = {
             name: declare_memory(self, name, batched_spec(group.observation_spec, (n + 1,)))
-            for name, group in array_env(env).layout.groups.items()
+            for name, group in stack_of(env).layout.groups.items()
         }
 
     @trusted

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from marl_wrappers.core.errors import BackendError
+from marl_wrappers.arrays.errors import BackendError
+from marl_wrappers.arrays.nests import Nest, map_leaves
 from marl_wrappers.core.layout import Layout
-from marl_wrappers.core.nests import map_leaves
-from marl_wrappers.core.types import Agent, Nest
+from marl_wrappers.core.types import Agent
 from marl_wrappers.loops.pairing import Pairing
 from marl_wrappers.rollouts.pairing import AgentTimesteps
 

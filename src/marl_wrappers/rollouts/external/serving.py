@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from marl_wrappers.core.errors import WorkerError
-from marl_wrappers.core.nests import map_leaves, take
-from marl_wrappers.core.reading import reader_for
+from marl_wrappers.arrays.errors import WorkerError
+from marl_wrappers.arrays.nests import map_leaves, take
+from marl_wrappers.arrays.reading import reader_for
 from marl_wrappers.core.types import Agent
 from marl_wrappers.rollouts.external.mailbox import Call, Reply
 from marl_wrappers.rollouts.external.simulator import ExternalMultiAgentEnv, mailbox_of

@@ -10,10 +10,10 @@ import numpy as np
 from dm_env import specs
 
 from marl_wrappers.adapters.conventions import MaskSplitter
-from marl_wrappers.core.errors import suggest, whole_number
+from marl_wrappers.arrays.errors import suggest, whole_number
+from marl_wrappers.arrays.reading import read_one, reader_for
+from marl_wrappers.arrays.spaces import KnownSpace, Space
 from marl_wrappers.core.layout import Layout, make_groups
-from marl_wrappers.core.reading import read_one, reader_for
-from marl_wrappers.core.spaces import KnownSpace, Space
 from marl_wrappers.core.types import Agent, EnvType
 from marl_wrappers.rollouts.external.mailbox import Mailbox, View
 

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from marl_wrappers.core.batched_adapter import BatchedStep, BatchedTurn
-from marl_wrappers.core.errors import CONVERSION_ERRORS, BackendError
-from marl_wrappers.core.kernels import any_true, for_agents
-from marl_wrappers.core.reading import cast
-from marl_wrappers.core.types import Raw
+from marl_wrappers.arrays.errors import CONVERSION_ERRORS, BackendError
+from marl_wrappers.arrays.kernels import any_true, for_agents
+from marl_wrappers.arrays.nests import Raw
+from marl_wrappers.arrays.reading import cast
+from marl_wrappers.stepping.batched.adapter import BatchedStep, BatchedTurn
 
 _BOOL = np.dtype(bool)
 _FLOAT64 = np.dtype(np.float64)

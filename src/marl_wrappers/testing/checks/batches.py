@@ -5,8 +5,8 @@ from itertools import islice, pairwise, takewhile
 
 import numpy as np
 
-from marl_wrappers.core.nests import leaves
-from marl_wrappers.core.types import Agent, Raw
+from marl_wrappers.arrays.nests import Raw, leaves
+from marl_wrappers.core.types import Agent
 from marl_wrappers.testing.check import Fault, Skip, check
 from marl_wrappers.testing.differences import first_difference
 from marl_wrappers.testing.rows import NUM_ROWS, WATCHED, RowPlan, Rows

@@ -12,10 +12,10 @@ from dm_env import StepType, TimeStep, specs
 from gymnasium import spaces
 
 from marl_wrappers.adapters.calling import call_if_present
-from marl_wrappers.core.environment import Environment, array_env
-from marl_wrappers.core.errors import BackendError
-from marl_wrappers.core.nests import leaves, take
-from marl_wrappers.core.spaces import space_parts
+from marl_wrappers.arrays.errors import BackendError
+from marl_wrappers.arrays.nests import leaves, take
+from marl_wrappers.arrays.spaces import space_parts
+from marl_wrappers.core.environment import Environment, stack_of
 from marl_wrappers.core.types import OLT, Agent
 from marl_wrappers.loops.loggers import InMemoryLogger
 from marl_wrappers.loops.loop import make_loop
@@ -118,7 +118,7 @@ def specs_exist(subject: Subject) -> None:
             if not all(isinstance(leaf, specs.Array) for leaf in leaves(by_agent.get(agent))):
                 raise Fault(f"specs from {name}()", repr(by_agent.get(agent)), agent)
     other = subject.make()
-    if difference := array_env(env).layout.difference(array_env(other).layout):
+    if difference := stack_of(env).layout.difference(stack_of(other).layout):
         raise Fault("the same agents and specs on every instance", f"that {difference}")
 
 
@@ -152,7 +152,7 @@ class _Spy:
 @check("Pass on each acting agent's action, once and in the backend's own action space.")
 def actions_reach_backend(subject: Subject) -> None:
     env = subject.make()
-    books = books_of(array_env(env))
+    books = books_of(stack_of(env))
     spy = _Spy(books)
     in_backend: list[Agent] = []
     for actions, _ in _timesteps(subject, env, subject.short_run):
@@ -165,7 +165,7 @@ def actions_reach_backend(subject: Subject) -> None:
             raise Fault(f"one step of the backend, with actions of {expected}", str(received))
         for agent in expected:
             action, arrived = actions[agent], received[0][agent]
-            if array_env(env).translates_actions:
+            if stack_of(env).translates_actions:
                 space = books.layout.group_of(agent).action_space
                 if not space.contains(arrived):
                     raise Fault(f"the backend to get an action in {space}", repr(arrived), agent)
@@ -247,7 +247,7 @@ def closes_twice(subject: Subject) -> None:
     start = subject.episodes[0][0]
     env = subject.make()
     with contextlib.suppress(BackendError):  # what the adapter refuses is no fault of close()
-        subject.reset(adapter_probe(books_of(array_env(env))), start.place.seed)
+        subject.reset(adapter_probe(books_of(stack_of(env))), start.place.seed)
     env.close()
     env.close()
     if start.probe.used_directly:  # our environment shields its backend from the second call

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from marl_wrappers.core.errors import CONVERSION_ERRORS
-from marl_wrappers.core.types import Agent, Nest
+from marl_wrappers.arrays.errors import CONVERSION_ERRORS
+from marl_wrappers.arrays.nests import Nest
+from marl_wrappers.core.types import Agent
 from marl_wrappers.testing.check import Fault, Skip, check, step_check
 from marl_wrappers.testing.steps import RawStep
 from marl_wrappers.testing.subject import Subject, offers_a_choice

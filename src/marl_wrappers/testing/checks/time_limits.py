@@ -4,9 +4,9 @@ import contextlib
 import copy
 from collections import Counter, defaultdict
 
+from marl_wrappers.arrays.errors import BackendError
 from marl_wrappers.core.attributes import levels_of
-from marl_wrappers.core.environment import array_env
-from marl_wrappers.core.errors import BackendError
+from marl_wrappers.core.environment import stack_of
 from marl_wrappers.stepping.building import books_of
 from marl_wrappers.stepping.time_limit import Limit, TimeLimitTest, named_limits
 from marl_wrappers.testing.check import Fault, Skip, check
@@ -64,7 +64,7 @@ def _test_on_copies(subject: Subject, episodes: list[RecordedEpisode]) -> None:
     recorded = episodes[0][0].probe
     if recorded.layout.batched or not any(named_limits(recorded.backend)):
         raise _UntestableError
-    books = books_of(array_env(subject.make()))
+    books = books_of(stack_of(subject.make()))
     probe = adapter_probe(books)
     for episode in episodes:
         test = TimeLimitTest(probe.adapter, books.generators, needed=True)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from marl_wrappers.core.spaces import Space, supported_space
-from marl_wrappers.core.validation import misfits
+from marl_wrappers.arrays.spaces import Space, supported_space
+from marl_wrappers.arrays.validation import misfits
 from marl_wrappers.testing.check import Fault, Skip, check, step_check
 from marl_wrappers.testing.steps import RawStep, fingerprint
 from marl_wrappers.testing.subject import Subject

@@ -1,6 +1,6 @@
 """Drives each kind of backend as its own interface prescribes, and notes what it says."""
 
-from marl_wrappers.core.adapter import WaitingAdapter
+from marl_wrappers.stepping.adapter import WaitingAdapter
 from marl_wrappers.stepping.building import Books
 from marl_wrappers.testing.probes import backends
 from marl_wrappers.testing.probes.adapters import BatchedProbe, JointProbe, TurnProbe, WaitingProbe

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from marl_wrappers.core.adapter import JointStep, Turn
-from marl_wrappers.core.errors import BackendError
-from marl_wrappers.core.kernels import any_in_row
-from marl_wrappers.core.nests import map_leaves
+from marl_wrappers.arrays.errors import BackendError
+from marl_wrappers.arrays.kernels import any_in_row
+from marl_wrappers.arrays.nests import Nest, Raw, map_leaves
+from marl_wrappers.arrays.spaces import blank, spec_of
 from marl_wrappers.core.seeding import RowSeeds
-from marl_wrappers.core.spaces import blank, spec_of
-from marl_wrappers.core.types import Agent, Nest, Raw
+from marl_wrappers.core.types import Agent
+from marl_wrappers.stepping.adapter import JointStep, Turn
 from marl_wrappers.stepping.batched.reports import read_movers, read_outcome
 from marl_wrappers.stepping.turn_taking import PATIENCE
 from marl_wrappers.testing.probes.probe import Probe

@@ -8,8 +8,8 @@ import numpy as np
 
 from marl_wrappers.adapters.calling import Resetter, can_call, owner_of
 from marl_wrappers.adapters.conventions import EVERYONE, MASK, MaskSplitter, flags_for_all
-from marl_wrappers.core.adapter import JointStep
 from marl_wrappers.core.types import Agent
+from marl_wrappers.stepping.adapter import JointStep
 from marl_wrappers.stepping.building import Books
 from marl_wrappers.testing.probes.adapters import JointProbe, WaitingProbe
 from marl_wrappers.testing.probes.probe import Probe, supported_spaces

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from marl_wrappers.adapters.declarations import declarations_of
-from marl_wrappers.core.spaces import Space, supported_space
-from marl_wrappers.core.types import Agent, Nest
+from marl_wrappers.arrays.nests import Nest
+from marl_wrappers.arrays.spaces import Space, supported_space
+from marl_wrappers.core.types import Agent
 from marl_wrappers.stepping.building import Books
 from marl_wrappers.stepping.episode import detached
 from marl_wrappers.testing.steps import JointAction, Place, RawStep

@@ -1,0 +1,1 @@
+"""Recorded experience, and its files. Nothing here knows how it was recorded."""

@@ -1,0 +1,206 @@
+"""The top layer of every environment, which knows whether its episodes can go on."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from marl_wrappers.core.array_env import ArrayEnv, Layer, beneath
+from marl_wrappers.core.rows import merge_rows
+from marl_wrappers.core.seeding import wrapper_generator
+from marl_wrappers.core.snapshots import WrapperSettings
+from marl_wrappers.core.step import Actions, ArrayStep
+from marl_wrappers.core.types import Options, Origin, Rows, Saved
+from marl_wrappers.core.wrapper_memory import WrapperMemory, is_ours
+
+
+@dataclasses.dataclass(slots=True)
+class Status:
+    """What an environment shares with all the wrappers around it.
+
+    Attributes:
+        name: What messages call the environment.
+        latest: The latest step of every row.
+        driver: The outermost layer through which the episodes are played. Only its layers have
+            seen all of them. There is none while a step runs, so none is left if the step fails.
+        sender: The outermost layer whose step waits for the caller's `recv`.
+        options: Those of the latest reset of all rows.
+        listener: Gets every step.
+        seeds: The latest that were given, one for each row.
+        generators: The `rng` of each wrapper that has asked for one, by the wrapper's depth.
+        sampled: The latest step to which a worker or `evaluate` has moved the episodes.
+    """
+
+    name: str
+    latest: ArrayStep | None = None
+    driver: ArrayEnv | None = None
+    sender: ArrayEnv | None = None
+    options: Options = None
+    listener: Callable[[ArrayStep], None] | None = None
+    closed: bool = False
+    seeds: Sequence[int] | None = None
+    generators: dict[int, np.random.Generator] = dataclasses.field(default_factory=dict)
+    sampled: ArrayStep | None = None
+
+    def generator(self, depth: int) -> np.random.Generator:
+        if depth not in self.generators:
+            self.generators[depth] = wrapper_generator(self.seeds, depth)
+        return self.generators[depth]
+
+
+class Stack(Layer):
+    """What `stack_of` returns. Call `awaiting` to learn whether to step or to reset.
+
+    Attributes:
+        wrappers: Those of its environment with their settings, from the innermost out.
+    """
+
+    def __init__(
+        self,
+        inner: ArrayEnv,
+        status: Status,
+        wrappers: tuple[tuple[Any, WrapperSettings], ...] = (),
+    ) -> None:
+        super().__init__(inner)
+        self.status = status
+        self.wrappers = wrappers
+        self._has_foreign_wrapper = not all(is_ours(wrapper) for wrapper, _ in wrappers)
+
+    def awaiting(self) -> ArrayStep | None:
+        """The step that the next actions answer, or None if a reset must come first."""
+        status = self.status
+        if status.driver is self.inner:
+            return status.latest
+        self.check_idle()
+        if status.driver is not None and self.inner in beneath(status.driver):
+            raise RuntimeError(
+                "This episode was started through a wrapper around this environment. "
+                "Step that wrapper, or call reset() here."
+            )
+        return None
+
+    def seed(self, seeds: Sequence[int]) -> None:
+        self._seed_wrappers(seeds)
+        self.inner.seed(seeds)
+
+    def get_seed_streams(self) -> Saved:
+        status = self.status
+        states = {depth: each.bit_generator.state for depth, each in status.generators.items()}
+        return self.inner.get_seed_streams(), status.seeds, states
+
+    def set_seed_streams(self, saved: Saved) -> None:
+        inner, seeds, states = saved
+        self._seed_wrappers(seeds)  # for the generators that have been made since
+        for depth, state in states.items():
+            self.status.generators[depth].bit_generator.state = state
+        self.inner.set_seed_streams(inner)
+
+    def _seed_wrappers(self, seeds: Sequence[int] | None) -> None:
+        self.status.seeds = seeds
+        for depth, generator in self.status.generators.items():  # in place: a wrapper may hold it
+            generator.bit_generator.state = wrapper_generator(seeds, depth).bit_generator.state
+
+    def origin(self) -> Origin:
+        return self.inner.origin(), *(str(settings) for _, settings in self.wrappers)
+
+    def snapshot(self) -> Saved:
+        status = self.status
+        memory = WrapperMemory(self) if self._has_foreign_wrapper else None
+        latest = status.latest and status.latest.detached()
+        playable = status.driver is self.inner
+        return self.inner.snapshot(), memory, latest, playable, status.options, status.seeds
+
+    def restore(self, saved: Saved, seeds: Sequence[int] | None) -> None:
+        status = self.status
+        status.driver = None
+        inner, memory, latest, playable, status.options, status.seeds = saved
+        self.inner.restore(inner, seeds)
+        if memory is not None:
+            memory.restore(self, seeds)
+        if seeds is not None:
+            self._seed_wrappers(seeds)
+        status.latest = latest and latest.detached()
+        status.driver = self.inner if playable else None
+
+    def restart(self) -> ArrayStep:
+        """The reset that a step stands for when there is no episode to continue."""
+        self.check_unbroken()
+        return self.reset(self.status.options)
+
+    def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
+        status = self.status
+        if status.driver is None:
+            self.finish_sent_step()
+        status.driver = None
+        options = options and copy.copy(options)
+        if rows is None:
+            status.options = options
+        return self.on_step(self.inner.reset(options, rows))
+
+    def send(self, actions: Actions | None, rows: Rows = None) -> None:
+        self.status.driver = None
+        try:
+            self.inner.send(actions, rows)
+        except Exception:
+            self.status.driver = self.inner  # no row has moved
+            raise
+
+    def step(self, actions: Actions | None, rows: Rows = None) -> ArrayStep:
+        """The same as `send` and then `recv`, inlined for speed."""
+        status = self.status
+        status.driver = None
+        try:
+            self.inner.send(actions, rows)
+        except Exception:
+            status.driver = self.inner
+            raise
+        step = self.inner.recv()
+        if rows is not None or status.listener is not None:
+            return self.on_step(step)
+        status.latest = step
+        status.driver = self.inner
+        return step
+
+    def on_step(self, step: ArrayStep) -> ArrayStep:
+        status = self.status
+        if status.listener is not None:
+            status.listener(step)
+        if step.rows is None or status.latest is None:
+            status.latest = step
+        else:
+            status.latest = merge_rows(self.layout, status.latest, step)
+        status.driver = self.inner
+        return step
+
+    def finish_sent_step(self) -> None:
+        """Takes a step that was sent and never received. Workers have, so all vectors must."""
+        if (sender := self.status.sender) is not None:
+            self.status.sender = None
+            sender.discard()
+        self.check_idle()
+
+    def abandon(self) -> None:
+        """Demands a reset, since the caller may have missed a step that was taken."""
+        self.status.driver = None
+
+    def check_unbroken(self) -> None:
+        if self.status.driver is None and self.status.latest is not None:
+            raise RuntimeError(
+                "An earlier step failed or was interrupted, so its episode cannot go on. "
+                "Call reset()."
+            )
+
+    def check_idle(self) -> None:
+        if self.status.closed:
+            raise RuntimeError("This environment is closed. Make a new one.")
+        if self.status.sender is not None:
+            raise RuntimeError("A step that send() began is under way. Call recv() first.")
+
+    def close(self) -> None:
+        status = self.status
+        if not status.closed:
+            status.closed = True
+            status.driver = status.sender = None
+            self.inner.close()
