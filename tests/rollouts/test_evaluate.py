@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 
 import marl_wrappers as mw
-from marl_wrappers.rollouts.scores import student_quantile
+from marl_wrappers.rollouts.scores import score
 from tests.rollouts.games import TIC_TAC_TOE, Clock, always, first_legal
 
 TAG = "pettingzoo:mpe/simple_tag-v4"
@@ -43,10 +43,13 @@ def test_short_episodes_are_not_favoured(episodes):
 
 
 @pytest.mark.parametrize(
-    ("degrees", "t"), [(1, 12.706205), (2, 4.302653), (9, 2.262157), (10**7, 1.959964)]
+    ("degrees", "t"), [(1, 12.706205), (2, 4.302653), (9, 2.262157), (1000, 1.962339)]
 )
 def test_students_quantiles(degrees, t):
-    assert student_quantile(degrees) == pytest.approx(t, abs=1e-5)
+    returns = np.arange(degrees + 1.0)
+    low, high = score(["a"], returns[:, None])["a"].interval
+    standard_error = returns.std(ddof=1) / math.sqrt(len(returns))
+    assert (high - low) / 2 / standard_error == pytest.approx(t, abs=1e-5)
 
 
 @both_forms

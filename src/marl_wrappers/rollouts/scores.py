@@ -9,9 +9,6 @@ import numpy as np
 from marl_wrappers.core.types import MaybeNone
 
 _CONFIDENCE = 0.95
-_LARGEST_T = 13
-"""Above the quantile for one degree of freedom, which is the largest."""
-_GRID_POINTS = 20_001
 _ROUNDING = 1e-12
 """Means of equal returns over teams of unequal size can differ by this share."""
 
@@ -72,26 +69,18 @@ class Evaluation(Mapping[str, PlayerResult]):
 
 def score(names: Sequence[str], returns: np.ndarray) -> Evaluation:
     """`returns` is `[episodes, players]`."""
+    from scipy.special import stdtrit  # late, since it is slow to import
+
     count = len(returns)
     highest = np.isclose(returns, returns.max(1, keepdims=True), rtol=_ROUNDING, atol=0)
     alone = highest.sum(1) == 1
-    scale = student_quantile(count - 1) / math.sqrt(count) if count > 1 else None
+    t = float(stdtrit(count - 1, (1 + _CONFIDENCE) / 2)) if count > 1 else None
     results = {}
     for name, own, best in zip(names, returns.T, highest.T, strict=True):
         mean = float(own.mean())
-        margin = math.inf if scale is None else scale * float(own.std(ddof=1))
+        margin = math.inf if t is None else t * float(own.std(ddof=1)) / math.sqrt(count)
         outcomes = (int(each.sum()) for each in (best & alone, best & ~alone, ~best))
         wins, draws, losses = outcomes if len(names) > 1 else (None, None, None)
         interval = mean - margin, mean + margin
         results[name] = PlayerResult(mean, interval, wins, draws, losses, count)
     return Evaluation(results)
-
-
-def student_quantile(degrees: int) -> float:
-    """The t that |T| stays below with the chance `_CONFIDENCE`, by integrating the density."""
-    t = np.linspace(0, _LARGEST_T, _GRID_POINTS)
-    peak = math.exp(math.lgamma((degrees + 1) / 2) - math.lgamma(degrees / 2))
-    shape = np.exp(-(degrees + 1) / 2 * np.log1p(t**2 / degrees))
-    density = peak / math.sqrt(degrees * math.pi) * shape
-    within = np.append(0, np.cumsum(density[1:] + density[:-1]) * t[1])
-    return float(np.interp(_CONFIDENCE, within, t))
