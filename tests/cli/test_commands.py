@@ -19,7 +19,7 @@ def test_help_imports_nothing_heavy(shell, line):
     imported = {each.rpartition("|")[2].strip() for each in err.splitlines()}
     assert "Usage:" in out
     assert "typer" in imported
-    assert not imported & {"numpy", "pydantic", "rich", "yaml", "gymnasium", "tqdm", "filelock"}
+    assert not imported & {"numpy", "pydantic", "rich", "ruamel", "gymnasium", "tqdm", "filelock"}
 
 
 def test_list(shell):

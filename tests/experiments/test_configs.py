@@ -102,9 +102,12 @@ def bomb(line):
         ("a.yaml", "a: 1:30.5", "1:30.5 is no number"),
         ("a.yaml", "a:\xa01\nb: 2", "no-break spaces"),
         ("a.yaml", "a: [[low, off]]", "off could be text or a boolean"),
-        ("a.yaml", "a: !!bool x", "line 1: 'x' is no bool"),
-        ("a.yaml", "a: !!int ''", "'' is no int"),
-        ("a.yaml", "a: !!float x", "'x' is no float"),
+        ("a.yaml", "a: [{b: No}]", "No could be text or a boolean"),
+        ("a.yaml", "%YAML 1.1\n---\na: 010", "Remove its %YAML line"),
+        ("a.yaml", "a: {<<: {k: 1}, b: 1, b: 2}", "'b' is given twice"),
+        ("a.yaml", "a: !!bool x", "does not fit its YAML type.*'x'"),
+        ("a.yaml", "a: !!int ''", "does not fit its YAML type"),
+        ("a.yaml", "a: !!float x", "float: 'x'"),
         ("a.yaml", "a: !!int [1]", "line 1"),
     ],
     ids=lambda value: value[:20],
@@ -118,9 +121,25 @@ def test_unreadable_files_are_refused(tmp_path, name, text, message):
 @pytest.mark.filterwarnings("error")
 def test_values_are_read_as_they_are_meant(tmp_path):
     path = tmp_path / "a.yaml"
-    path.write_text("on: [0_10, 0_9, -010, 0x10, 1_000.5, 2024-13-01, '1:30', 'no']\nflag: yes")
-    expected = {"on": [10, 9, -10, 16, 1000.5, "2024-13-01", "1:30", "no"], "flag": True}
+    path.write_text(
+        "---\non: [0_10, 0_9, -010, 0x10, 1_000.5, .5e3, 2024-13-01, '1:30', no, [{on: 'no'}]]"
+    )
+    expected = {"on": [10, 9, -10, 16, 1000.5, 500.0, "2024-13-01", "1:30", "no", [{"on": "no"}]]}
     assert repr(read_config(path)) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    ("word", "meant"), [("yes", True), ("No", False), ("ON", True), ("off", False)]
+)
+def test_a_switch_takes_the_words_for_booleans(tmp_path, word, meant):
+    path = lessons_file(tmp_path, f"prize: [1, 2]\nsignal_smoothing: {word}")
+    assert Curriculum.checked(read_config(path), "a test").signal_smoothing is meant
+
+
+def test_the_ways_out_of_a_doubtful_value_work(tmp_path):
+    path = tmp_path / "a.yaml"
+    path.write_text("%YAML 1.2\n---\na: [[false, 'off', !!str off, !!str .5e3, 010]]")
+    assert read_config(path) == {"a": [[False, "off", "off", ".5e3", 10]]}
 
 
 def lessons_file(tmp_path, parameters):

@@ -8,44 +8,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel import yaml
 
 MAX_BYTES = 64_000
 _TAG = "tag:yaml.org,2002:"
-_OLD_BOOLEANS = ("yes", "no", "on", "off")
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads values as people mean them. YAML 1.1 takes `1e-3` for text and `010` for eight."""
-
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        try:
-            return super().construct_object(node, deep)
-        except (LookupError, ValueError, AttributeError, TypeError):  # as from `!!bool x`
-            kind = node.tag.removeprefix(_TAG)
-            raise _refusal(node, f"{node.value!r:.60} is no {kind}") from None
-
-
-def _refusal(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
-    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
-
-
-def _number(loader: _Loader, node: yaml.ScalarNode) -> float:
-    if ":" in node.value:  # YAML 1.1 counts in sixties, and takes 1:30 for 90
-        raise _refusal(node, f"{node.value} is no number. Write one, or put text in quotes")
-    if node.tag == f"{_TAG}float":
-        return loader.construct_yaml_float(node)
-    digits = node.value.replace("_", "")
-    return int(digits) if digits.lstrip("+-").isdigit() else loader.construct_yaml_int(node)
-
-
-_Loader.add_constructor(f"{_TAG}int", _number)
-_Loader.add_constructor(f"{_TAG}float", _number)
-_Loader.add_constructor(f"{_TAG}timestamp", lambda _, node: str(node.value))
-_Loader.add_implicit_resolver(f"{_TAG}int", re.compile(r"[-+]?\d+(_\d+)*$"), "+-0")
-_Loader.add_implicit_resolver(
-    f"{_TAG}float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"), "+-.0123456789"
-)
+_OLD_BOOLEAN = re.compile("yes|no|on|off", re.IGNORECASE)
+_OLD_NUMBER = re.compile(r"[-+]?\d[\d_]*(:[0-5]?\d)+(\.[\d_]*)?")
+"""YAML 1.1 counts in sixties, and takes 1:30 for 90."""
+_MISSED_FLOAT = re.compile(r"[-+]?\.\d+[eE]\d+")
+"""YAML 1.2 has `.5e3` as a number, but ruamel.yaml takes it for text."""
 
 
 def read_config(path: Path) -> Any:
@@ -57,17 +28,12 @@ def read_config(path: Path) -> Any:
         if path.suffix.lower() == ".json":
             # Python 3.14 reads deeper nests than Python code can walk, and copying walks them.
             return copy.deepcopy(json.loads(data, object_pairs_hook=_json_object))
-        loader = _Loader(data)
-        root = loader.get_single_node()
-        if root is None:
-            raise ValueError("it is empty")
-        _check_nodes(root)
-        return loader.construct_document(root)
+        return _load_yaml(data)
     except RecursionError:
         raise ValueError(f"Cannot read {path}: it is nested too deeply.") from None
     except (UnicodeError, yaml.reader.ReaderError) as error:
         raise ValueError(f"Cannot read {path}: {error}. Save it as UTF-8 text.") from None
-    except yaml.MarkedYAMLError as error:
+    except yaml.error.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " Replace its no-break spaces with plain ones." if "\xa0".encode() in data else ""
         raise ValueError(f"Cannot read {path} as YAML{line}: {error.problem}.{hint}") from None
@@ -77,6 +43,20 @@ def read_config(path: Path) -> Any:
         ) from None
     except ValueError as error:
         raise ValueError(f"Cannot read {path}: {error}") from None
+
+
+def _load_yaml(data: bytes) -> Any:
+    loader = yaml.YAML(typ="safe", pure=True)  # the optional C parser knows only YAML 1.1
+    try:
+        root = loader.compose(data)
+        if root is None:
+            raise ValueError("it is empty")
+        if loader.version not in (None, (1, 2)):  # which would make 010 eight
+            raise ValueError("it is read as YAML 1.2. Remove its %YAML line.")
+        _check_nodes(root)
+        return loader.constructor.construct_document(root)
+    except (LookupError, TypeError, OverflowError, AssertionError) as error:  # as from `!!bool x`
+        raise ValueError(f"a value does not fit its YAML type ({error}).") from None
 
 
 def _check_nodes(root: yaml.Node) -> None:
@@ -92,20 +72,26 @@ def _check_nodes(root: yaml.Node) -> None:
         if isinstance(node, yaml.MappingNode):
             _check_unique(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
             for key, value in node.value:
-                if _is_old_boolean(key):  # the name of an argument
-                    key.tag = f"{_TAG}str"
-                waiting += [(each, depth and depth + 1) for each in (key, value)]
+                waiting += [(key, 0), (value, depth and depth + 1)]
         elif isinstance(node, yaml.SequenceNode):
             waiting.extend((item, depth + 1) for item in node.value)
-        elif _is_old_boolean(node) and depth == 1:  # the type of its parameter will decide
-            node.tag = f"{_TAG}str"
-        elif _is_old_boolean(node) and depth:
-            problem = f"{node.value} could be text or a boolean"
-            raise _refusal(node, f"{problem}. Write true or false, or put text in quotes")
+        elif isinstance(node, yaml.ScalarNode) and not (node.style or node.ctag.handle):
+            _check_plain(node, depth)  # it has no quotes and no `!!tag`
 
 
-def _is_old_boolean(node: yaml.Node) -> bool:
-    return node.tag == f"{_TAG}bool" and str(node.value).lower() in _OLD_BOOLEANS
+def _check_plain(node: yaml.Node, depth: int) -> None:
+    """Keeps what was meant as a number or a boolean from passing as text."""
+    where = f"line {node.start_mark.line + 1}: {node.value}"
+    if _OLD_NUMBER.fullmatch(node.value):
+        raise ValueError(f"{where} is no number. Write one, or put text in quotes.")
+    if depth > 1 and _OLD_BOOLEAN.fullmatch(node.value):  # no parameter's type will decide
+        raise ValueError(
+            f"{where} could be text or a boolean. Write true or false, or put text in quotes."
+        )
+    if node.tag == f"{_TAG}timestamp":
+        node.tag = f"{_TAG}str"
+    elif _MISSED_FLOAT.fullmatch(node.value):
+        node.tag = f"{_TAG}float"
 
 
 def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
