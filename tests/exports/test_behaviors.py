@@ -177,7 +177,7 @@ def observing(value, dtype):
 def test_an_observation_that_float32_would_change_is_refused(value, dtype):
     env = mw.make(lambda: observing(value, dtype))
     export = mw.to_behaviors(env)
-    with pytest.raises(mw.BackendError, match=r"'echo' observes .*ObservationLambda"):
+    with pytest.raises(mw.BackendError, match=r"'echo', float32 cannot hold .*ObservationLambda"):
         export.reset()
     with pytest.raises(RuntimeError, match="reset"):
         export.get_steps("echo")

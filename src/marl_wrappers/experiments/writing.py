@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from marl_wrappers.core import files
+from marl_wrappers.arrays import archives
 
 REPLACED = "-replaced-"
 
@@ -21,7 +21,7 @@ def place_aside(path: Path) -> Path:
 def replacing(path: Path, drafts: Path | None = None) -> Iterator[Path]:
     """Yields a draft, in `drafts` or beside `path`, which replaces `path` once it is on disk."""
     draft = (drafts or path.parent) / f".draft{path.suffix}"
-    with writing(path), files.replacing(path, draft):
+    with writing(path), archives.replacing(path, draft):
         yield draft
 
 
