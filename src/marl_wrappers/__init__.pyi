@@ -44,11 +44,11 @@ from .loops.random import RandomExecutor as RandomExecutor
 from .loops.random import random_actions as random_actions
 from .loops.tensorboard import TensorBoardLogger as TensorBoardLogger
 from .rollouts.evaluation import evaluate as evaluate
+from .rollouts.executor import PolicyExecutor as PolicyExecutor
 from .rollouts.external import ExternalMultiAgentEnv as ExternalMultiAgentEnv
 from .rollouts.policy import Decision as Decision
 from .rollouts.policy import Policy as Policy
 from .rollouts.policy import PolicyContext as PolicyContext
-from .rollouts.policy_executor import PolicyExecutor as PolicyExecutor
 from .rollouts.ray_pool import RayRolloutPool as RayRolloutPool
 from .rollouts.scores import Evaluation as Evaluation
 from .rollouts.scores import PlayerResult as PlayerResult

@@ -1,10 +1,44 @@
-"""Makes arrays of the columns that users add to a batch, or refuses if that would lose data."""
+"""The columns of a batch: our own, and those that users add, which become plain arrays."""
 
 from collections.abc import Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from marl_wrappers.arrays.nests import Nest, Raw, map_leaves
+
+Columns: TypeAlias = dict[str, Nest]
+
+COLUMNS = (
+    "observation",
+    "legal_actions",
+    "action",
+    "reward",
+    "discount",
+    "terminal",
+    "next_observation",
+    "next_legal_actions",
+    "agent_index",
+    "episode_id",
+    "t",
+    "next_t",
+    "state",
+    "next_state",
+)
+"""The names of the columns that a worker fills in."""
+
+
+def form_of(columns: Columns) -> dict[str, Any]:
+    """The shape of one row of each column."""
+    return {
+        name: column.shape[1:] if type(column) is np.ndarray else map_leaves(_row_shape, column)
+        for name, column in columns.items()
+    }
+
+
+def _row_shape(leaf: ArrayLike) -> tuple[int, ...]:
+    return np.asarray(leaf).shape[1:]
 
 
 def plain_array(value: Raw) -> np.ndarray:

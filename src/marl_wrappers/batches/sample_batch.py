@@ -4,54 +4,22 @@ import copy
 import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 import optree
 from numpy.typing import ArrayLike
 
 from marl_wrappers.arrays.errors import suggest, whole_number
-from marl_wrappers.arrays.nests import Array, Nest, concatenate, leaves, map_leaves, take
+from marl_wrappers.arrays.nests import Array, Nest, concatenate, leaves, take
 from marl_wrappers.arrays.spaces import KnownSpace
 from marl_wrappers.batches import padded, storage
-from marl_wrappers.batches.columns import plain_columns, without_lists
+from marl_wrappers.batches.columns import Columns, form_of, plain_columns, without_lists
 from marl_wrappers.batches.description import Description
 from marl_wrappers.batches.episode_ids import Workers, check_seams, joined_workers, renumbered
 from marl_wrappers.batches.summaries import EpisodeSummary
 from marl_wrappers.batches.trajectories import Lives
 from marl_wrappers.core.types import Agent, EnvType, MaybeNone
-
-Columns: TypeAlias = dict[str, Nest]
-
-COLUMNS = (
-    "observation",
-    "legal_actions",
-    "action",
-    "reward",
-    "discount",
-    "terminal",
-    "next_observation",
-    "next_legal_actions",
-    "agent_index",
-    "episode_id",
-    "t",
-    "next_t",
-    "state",
-    "next_state",
-)
-"""The names of the columns that a worker fills in."""
-
-
-def form_of(columns: Columns) -> dict[str, Any]:
-    """The shape of one row of each column."""
-    return {
-        name: column.shape[1:] if type(column) is np.ndarray else map_leaves(_row_shape, column)
-        for name, column in columns.items()
-    }
-
-
-def _row_shape(leaf: ArrayLike) -> tuple[int, ...]:
-    return np.asarray(leaf).shape[1:]
 
 
 def _count(policy: str, columns: Columns) -> int:

@@ -10,31 +10,18 @@ from marl_wrappers.arrays.errors import WorkerError, whole_number
 from marl_wrappers.arrays.sizes import check_size
 from marl_wrappers.core.array_env import beneath
 from marl_wrappers.core.environment import Environment, frozen, refuse_overrides, stack_of
-from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.stack import Stack
 from marl_wrappers.core.types import Agent
 from marl_wrappers.loops.executor import AnyExecutor, Executor, for_evaluation, is_executor
 from marl_wrappers.loops.loop import make_loop, raw_returns_of
 from marl_wrappers.loops.random import RandomExecutor, in_evaluation_phase
-from marl_wrappers.rollouts.fragments import Fragments, FragmentSize
-from marl_wrappers.rollouts.policies import (
-    DEFAULT,
-    AnyPolicy,
-    PolicyCaller,
-    PolicyMapping,
-    by_name,
-    check_alike,
-    random_play_seed,
-    seating,
-)
-from marl_wrappers.rollouts.policy_executor import SeatedPolicy
-from marl_wrappers.rollouts.roster import Roster
+from marl_wrappers.rollouts.batch_size import BatchSize
+from marl_wrappers.rollouts.executor import Contexts, LineUpExecutor
+from marl_wrappers.rollouts.policy import DEFAULT, AnyPolicy, PolicyMapping
+from marl_wrappers.rollouts.roster import Roster, UnseatedAgentError, random_play_seed
 from marl_wrappers.rollouts.scores import Evaluation, score
 from marl_wrappers.rollouts.vector_sampler import VectorSampler
 from marl_wrappers.vector.recovery import Recovery
-
-LineUps: TypeAlias = list[dict[Agent, str]]
-"""Each agent's player, for one episode after another. Then they begin again."""
 
 _Outcome: TypeAlias = dict[Agent, float] | None
 """Each agent's return, or None if a worker's restart has cut the episode short."""
@@ -83,29 +70,61 @@ def evaluate(
     seed = None if seed is None else whole_number("seed", seed, 0)
     is_dict = isinstance(players, Mapping) and not is_executor(players)
     named: dict[str, Any] = dict(players) if is_dict else {DEFAULT: players}  # type: ignore[arg-type]
-    by_name({name: None if is_executor(each) else each for name, each in named.items()})
-    layout = stack_of(env).layout
-    if rotate_seats:
-        line_ups = _rotating(layout, list(named), policy_mapping_fn)
-    else:
-        members = _seating(layout, None if players is None else named, policy_mapping_fn)
-        named = dict.fromkeys(members) if players is None else named
-        if unseated := [name for name in named if name not in members]:
-            raise ValueError(
-                f"No agent plays {unseated}. Name the players after agents or groups, or give a "
-                "policy_mapping_fn or rotate_seats=True."
-            )
-        line_ups = [{agent: name for name, agents in members.items() for agent in agents}]
-    play = _play_in_vector if env.num_envs else _play_one_by_one
+    random_names = players is None and not rotate_seats  # which the roster then chooses
+    roster = _roster(env, None if random_names else named, policy_mapping_fn, rotate_seats, seed)
+    named = dict.fromkeys(roster.names) if random_names else named
     check_size(f"The returns of episodes={episodes}", 8 * episodes * len(named), "Play fewer.")
     returns = np.zeros((episodes, len(named)))
     with frozen(env), _seeded(env, seed):
-        for episode, by_agent in play(env, named, line_ups, episodes, seed):
-            by_player: dict[str, list[float]] = {name: [] for name in named}
-            for agent, name in line_ups[episode % len(line_ups)].items():
-                by_player[name].append(by_agent[agent])
-            returns[episode] = [sum(own) / len(own) for own in by_player.values()]
-    return score(list(named), returns)
+        if env.num_envs:
+            outcomes = _play_in_vector(env, roster, episodes)
+        else:
+            outcomes = _play_one_by_one(env, roster, named, episodes, seed)
+        for episode, by_agent in outcomes:
+            line_up = roster.line_up(episode)
+            returns[episode] = np.bincount(line_up, list(by_agent.values())) / np.bincount(line_up)
+    numbers = {name: number for number, name in enumerate(roster.names)}
+    return score(list(named), returns[:, [numbers[name] for name in named]])
+
+
+def _roster(
+    env: Environment,
+    players: Mapping[str, Any] | None,
+    mapping: PolicyMapping,
+    rotate: bool,
+    seed: int | None,
+) -> Roster:
+    """An executor is seated like any policy, but the roster holds None in its place."""
+    given = players or {}
+    executors = [name for name, player in given.items() if is_executor(player)]
+    if env.num_envs and executors:
+        raise TypeError(
+            f"{executors} are executors, which play one environment. Give evaluate() a single "
+            "environment, or policies."
+        )
+    policies = None if players is None else {**players, **dict.fromkeys(executors)}
+
+    def is_asked_alone(name: str) -> bool:
+        return not env.num_envs and (policies is None or policies[name] is None)
+
+    layout = stack_of(env).layout
+    try:
+        roster = Roster(
+            layout, policies, mapping, seed, rotate=rotate, record=(), any_kind=is_asked_alone
+        )
+    except UnseatedAgentError as error:
+        if mapping is not None:
+            raise
+        raise ValueError(
+            f"{error} Or name the players after agents or groups, or give rotate_seats=True."
+        ) from None
+    seated = set(roster.names)
+    if unseated := [name for name in given if name not in seated]:
+        raise ValueError(
+            f"No agent plays {unseated}. Name the players after agents or groups, or give a "
+            "policy_mapping_fn or rotate_seats=True."
+        )
+    return roster
 
 
 @contextlib.contextmanager
@@ -127,38 +146,12 @@ def _seeded(env: Environment, seed: int | None) -> Iterator[None]:
     stack.set_seed_streams(before)
 
 
-def _seating(
-    layout: Layout, named: dict[str, Any] | None, mapping: PolicyMapping
-) -> dict[str, list[Agent]]:
-    try:
-        return seating(layout, named, mapping)
-    except ValueError as error:
-        if mapping is not None:
-            raise
-        raise ValueError(
-            f"{error} Or name the players after agents or groups, or give rotate_seats=True."
-        ) from None
-
-
-def _rotating(layout: Layout, names: list[str], mapping: PolicyMapping) -> LineUps:
-    if mapping is not None:
-        raise ValueError("rotate_seats seats the players itself, so leave out policy_mapping_fn.")
-    if len(names) != len(layout.agents):
-        raise ValueError(
-            f"rotate_seats needs one player for each of the {len(layout.agents)} agents, but got "
-            f"{names}. To have a player in several seats, give it under several names."
-        )
-    return [
-        {agent: names[seat - turn] for seat, agent in enumerate(layout.agents)}
-        for turn in range(len(names))
-    ]
-
-
 def _play_one_by_one(
-    env: Environment, players: dict[str, Any], line_ups: LineUps, episodes: int, seed: int | None
-) -> list[tuple[int, dict[Agent, float]]]:
-    layout = stack_of(env).layout
+    env: Environment, roster: Roster, players: dict[str, Any], episodes: int, seed: int | None
+) -> Iterator[tuple[int, dict[Agent, float]]]:
     executors: dict[str, Executor] = {}
+    contexts = Contexts(env)
+    names = roster.names
     results = []
     with contextlib.ExitStack() as phases:
         for position, (name, player) in enumerate(players.items()):
@@ -167,65 +160,45 @@ def _play_one_by_one(
             elif is_executor(player):
                 phases.enter_context(in_evaluation_phase(player))
                 executors[name] = for_evaluation(player)
-            else:
-                agents = [agent for each in line_ups for agent in each if each[agent] == name]
-                check_alike(name, agents, layout)
-                executors[name] = SeatedPolicy(env, PolicyCaller(name, layout, agents, 0, player))
-        loops = [
-            make_loop(env, {agent: executors[each[agent]] for agent in each})
-            for each in line_ups[:episodes]
-        ]
         for episode in range(episodes):
-            loop = loops[episode % len(loops)]
+            if episode == 0 or roster.fixed is None:
+                line_up = roster.line_up(episode)
+                policies = LineUpExecutor(roster, line_up, contexts)
+                seated = (executors.get(names[number], policies) for number in line_up.tolist())
+                loop = make_loop(env, dict(zip(env.possible_agents, seated, strict=True)))
             loop.run_episode()
             results.append((episode, raw_returns_of(loop)))
-    return results
+    return iter(results)
 
 
 def _play_in_vector(
-    env: Environment, players: dict[str, Any], line_ups: LineUps, episodes: int, seed: int | None
+    env: Environment, roster: Roster, episodes: int
 ) -> Iterator[tuple[int, dict[Agent, float]]]:
     refuse_overrides(env, ["step", "reset"], "evaluate()")
-    if executors := [name for name, player in players.items() if is_executor(player)]:
-        raise TypeError(
-            f"{executors} are executors, which play one environment. Give evaluate() a single "
-            "environment, or policies."
-        )
-    arrays = stack_of(env)
-    if len(line_ups) == 1:
-        roster = Roster(arrays.layout, players, line_ups[0].__getitem__, None, (), seed)
-    else:
-        roster = Roster(
-            arrays.layout, players, None, lambda n, *_: line_ups[n % len(line_ups)], (), seed
-        )
-    env.reset(options=arrays.status.options)
-    most_cut = _MOST_RESTARTS_PER_ROW * (env.num_envs or 1)
-    yield from _first_whole(_outcomes(arrays, roster), episodes, len(line_ups), most_cut)
+    stack = stack_of(env)
+    env.reset(options=stack.status.options)
+    line_ups = 1 if roster.fixed is not None else len(roster.callers)
+    most_cut = _MOST_RESTARTS_PER_ROW * env.num_envs
+    return _first_whole(_outcomes(stack, roster), episodes, line_ups, most_cut)
 
 
-def _outcomes(arrays: Stack, roster: Roster) -> Iterator[tuple[int, _Outcome]]:
+def _outcomes(stack: Stack, roster: Roster) -> Iterator[tuple[int, _Outcome]]:
     """Plays for ever. Episodes are numbered as they begin, and come as they end."""
-    size = FragmentSize((arrays.layout.num_envs or 1) * _STEPS_BETWEEN_LOOKS)
-    fragments = Fragments(size, roster)
-    sampler = VectorSampler(arrays, roster, fragments, first_episode=0)
-    recovery = next((each for each in beneath(arrays) if isinstance(each, Recovery)), None)
+    size = BatchSize((stack.layout.num_envs or 1) * _STEPS_BETWEEN_LOOKS)
+    sampler = VectorSampler(stack, size, roster)
+    recovery = next((each for each in beneath(stack) if isinstance(each, Recovery)), None)
     cut_short: set[int] = set()
-    unreported: list[int] = []
-
-    def advance() -> bool:
-        more = sampler.advance()
-        if recovery is not None:
-            unreported.extend(sampler.ended_in(recovery.cut_short))
-        return more
-
     while True:
-        summaries = fragments.next_batch(advance).finished_episodes
-        cut_short.update(unreported)
-        for summary in summaries:
+        newly_cut = []
+        while (batch := sampler.advance()) is None:
+            if recovery is not None:
+                newly_cut += [n for n in sampler.ended_in(recovery.cut_short) if n not in cut_short]
+                cut_short.update(newly_cut)
+        for summary in batch.finished_episodes:
             if summary.episode_id not in cut_short:
                 yield summary.episode_id, summary.returns
-        while unreported:
-            yield unreported.pop(), None
+        for episode in newly_cut:
+            yield episode, None
 
 
 def _first_whole(

@@ -1,15 +1,15 @@
-"""What users write to give a policy memory, or to let it know more than the observation."""
+"""What users give as policies: plain functions, or a `Policy` with a context and memory."""
 
 import abc
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from marl_wrappers.arrays.nests import Nest
-from marl_wrappers.core.types import OLT
+from marl_wrappers.core.types import OLT, Agent
 
 
 class PolicyContext(NamedTuple):
@@ -80,3 +80,26 @@ class Policy(abc.ABC):
 
         A policy without memory may also return what a plain function returns.
         """
+
+
+AnyPolicy: TypeAlias = Policy | Callable[[OLT], Any] | None
+Policies: TypeAlias = Mapping[str, AnyPolicy] | AnyPolicy
+PolicyMapping: TypeAlias = Callable[[Agent], str] | None
+
+DEFAULT = "default"
+"""The name of a policy that is given alone."""
+
+
+def by_name(policies: Policies) -> dict[str, AnyPolicy]:
+    """Checks what a user gave as policies, and names one that comes alone."""
+    named = dict(policies) if isinstance(policies, Mapping) else {DEFAULT: policies}
+    for name, policy in named.items():
+        plays = policy is None or isinstance(policy, Policy) or callable(policy)
+        uncalled = isinstance(policy, type) and issubclass(policy, Policy)
+        if not isinstance(name, str) or not plays or uncalled:
+            raise TypeError(
+                "policies must be a function from a batched OLT to actions, an instance of Policy, "
+                f"None for random play, or a dict of those by name, but {name!r} is "
+                f"{policy!r:.100}."
+            )
+    return named

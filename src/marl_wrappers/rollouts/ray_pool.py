@@ -7,7 +7,7 @@ import math
 import pickle
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,21 +15,15 @@ from marl_wrappers.arrays.errors import WorkerError, check_timeout, require, who
 from marl_wrappers.arrays.nests import Array
 from marl_wrappers.batches.sample_batch import SampleBatch
 from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.interrupts import deferring_ctrl_c
 from marl_wrappers.core.statistics import State, checked_state, merge_statistics
 from marl_wrappers.factory import Recipe, WrapperEntry
-from marl_wrappers.rollouts.fragments import BatchMode, StepUnit
+from marl_wrappers.rollouts.batch_size import BatchMode, StepUnit
+from marl_wrappers.rollouts.caller import initial_memory_of
 from marl_wrappers.rollouts.held_generators import reseed_held_generators
-from marl_wrappers.rollouts.policies import (
-    Policies,
-    PolicyMapping,
-    by_name,
-    check_known,
-    initial_memory_of,
-)
-from marl_wrappers.rollouts.roster import Matchmaker
+from marl_wrappers.rollouts.policy import Policies, PolicyMapping, by_name
+from marl_wrappers.rollouts.roster import Matchmaker, check_known
 from marl_wrappers.rollouts.worker import RolloutWorker
-
-Value = TypeVar("Value")
 
 _MOST_ACTORS = 16_384
 _MOST_DEATHS = 3
@@ -53,7 +47,6 @@ class _RolloutActor:
         self._references = policies
         self._forgettings: dict[str, int] = {}
         self._built: RolloutWorker | None = None
-        self._latest_answer: dict[int, tuple[SampleBatch, State]] = {}
 
     @property
     def _worker(self) -> RolloutWorker:
@@ -78,35 +71,13 @@ class _RolloutActor:
 
     def describe(self) -> tuple[list[str] | None, State]:
         """The only names that policies may have, or None if any will do, and the statistics."""
-        roster = self._worker._roster
+        roster = self._worker._sampler.roster
         return None if roster.fixed is None else roster.names, self._statistics()
 
     def sample(
-        self,
-        number: int,
-        policies: dict[str, Any],
-        forgettings: dict[str, int],
-        statistics: State | None,
+        self, policies: dict[str, Any], forgettings: dict[str, int], statistics: State | None
     ) -> tuple[SampleBatch, State]:
-        """A request that Ctrl-C made the pool send twice gets the same answer twice."""
-        if number not in self._latest_answer:
-            self._forget_memories(forgettings)
-            self._latest_answer = {number: self._play(policies, statistics)}
-        return self._latest_answer[number]
-
-    def _forget_memories(self, forgettings: dict[str, int]) -> None:
-        """The actor may have missed a policy without memory, since it gets only the latest."""
-        roster = self._worker._roster
-        for name, count in forgettings.items():
-            has_memory = any(each.name == name and each.memory_form for each in roster.callers)
-            if has_memory and count != self._forgettings.get(name):
-                self._worker.set_policies({name: None})
-                self._references = {**(self._references or {}), name: None}
-        self._forgettings = forgettings
-
-    def _play(
-        self, policies: dict[str, Any], statistics: State | None
-    ) -> tuple[SampleBatch, State]:
+        self._forget_memories(forgettings)
         worker = self._worker
         held = self._references or {}
         changed = _fetch({n: ref for n, ref in policies.items() if ref != held.get(n)})
@@ -116,6 +87,16 @@ class _RolloutActor:
         if statistics:
             worker.env.load_state_dict(statistics)
         return worker.sample(), self._statistics()
+
+    def _forget_memories(self, forgettings: dict[str, int]) -> None:
+        """The actor may have missed a policy without memory, since it gets only the latest."""
+        roster = self._worker._sampler.roster
+        for name, count in forgettings.items():
+            has_memory = any(each.name == name and each.memory_form for each in roster.callers)
+            if has_memory and count != self._forgettings.get(name):
+                self._worker.set_policies({name: None})
+                self._references = {**(self._references or {}), name: None}
+        self._forgettings = forgettings
 
     def close(self) -> None:
         if self._built is not None:
@@ -139,33 +120,12 @@ class _Request:
     """A request for one batch.
 
     Attributes:
-        number: Tells it from the actor's other requests.
+        answer: Ray's reference to the answer.
         loaded: The statistics that it begins with, or None if its own are not to be merged.
-        answer: Ray's reference to the answer, or None until the request has been sent.
     """
 
-    number: int
+    answer: Any
     loaded: State | None
-    answer: Any = None
-
-
-@dataclasses.dataclass(frozen=True)
-class _Books:
-    """What must change together. It is replaced in one assignment, which Ctrl-C cannot split.
-
-    Attributes:
-        statistics: Merged from all batches that have come in.
-        requests: Those whose batch has not come in.
-        delivered: The batches that have come in, and that the caller has not got.
-    """
-
-    statistics: State
-    requests: dict[_ActorSlot, _Request]
-    delivered: dict[_ActorSlot, SampleBatch]
-
-
-def _without(by_slot: dict[_ActorSlot, Value], *slots: _ActorSlot) -> dict[_ActorSlot, Value]:
-    return {slot: value for slot, value in by_slot.items() if slot not in slots}
 
 
 class RayRolloutPool:
@@ -251,15 +211,17 @@ class RayRolloutPool:
         """By name, how often a policy without memory has been set."""
         self._actor_class = self._ray.remote(**options)(_RolloutActor)
         self._indices = itertools.count()
-        self._request_numbers = itertools.count()
+        self._requests: dict[_ActorSlot, _Request] = {}
+        """Those whose batch has not come in."""
+        self._delivered: dict[_ActorSlot, SampleBatch] = {}
+        """The batches that have come in, and that the caller has not got."""
         self._slots = [_ActorSlot(self._new_actor()) for _ in range(num_actors)]
         self._turns = list(self._slots)
         """Those that have waited longest come first, so that a fast actor starves no other."""
         try:
             answers = [slot.actor.describe.remote() for slot in self._slots]
             self._wait(answers, num_actors)
-            self._names, statistics = self._get(answers)[0]
-            self._books = _Books(statistics, {}, {})
+            self._names, self._statistics = self._get(answers)[0]
         except BaseException:
             self.close()
             raise
@@ -267,7 +229,7 @@ class RayRolloutPool:
     def sample(self) -> SampleBatch:
         """Gets one batch from every actor, and returns them joined, in the order of the actors."""
         self._check_running()
-        slots = [slot for slot in self._slots if slot not in self._books.delivered]
+        slots = [slot for slot in self._slots if slot not in self._delivered]
         self._ask(slots)
         # In a fixed order, so that merged statistics repeat under one seed. All are heard before
         # a failure is raised, or the next call would raise it again.
@@ -294,25 +256,25 @@ class RayRolloutPool:
         while remaining:
             self._check_running()
             self._keep_busy(remaining)
-            if not self._books.delivered:
-                busy = [slot for slot in self._turns if slot in self._books.requests]
+            if not self._delivered:
+                busy = [slot for slot in self._turns if slot in self._requests]
                 if (failure := self._receive(busy)) is not None:
                     raise failure
-            slot = next(iter(self._books.delivered))
+            slot = next(iter(self._delivered))
             self._turns = [*(each for each in self._turns if each is not slot), slot]
             remaining = remaining - 1
             self._keep_busy(remaining, leaving=slot)
             yield self._hand_out([slot])
 
     def _hand_out(self, slots: list[_ActorSlot]) -> SampleBatch:
-        before = self._books
+        before = self._delivered
         # A copy, since arrays in the object store are read-only and hold on to its memory.
-        batch = SampleBatch.concatenate([before.delivered[slot] for slot in slots])
+        batch = SampleBatch.concatenate([before[slot] for slot in slots])
         try:
-            self._books = dataclasses.replace(before, delivered=_without(before.delivered, *slots))
+            self._delivered = {slot: before[slot] for slot in before if slot not in slots}
             return batch
-        except KeyboardInterrupt:
-            self._books = before
+        except KeyboardInterrupt:  # the caller has not got it
+            self._delivered = before
             raise
 
     def set_policies(self, policies: Policies) -> None:
@@ -329,17 +291,13 @@ class RayRolloutPool:
 
     def state_dict(self) -> dict[str, Array]:
         """Returns a copy of the running statistics, merged from all batches received so far."""
-        return {key: value.copy() for key, value in self._books.statistics.items()}
+        return {key: value.copy() for key, value in self._statistics.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replaces the running statistics of all actors, from their next batch on."""
-        books = self._books
-        statistics = checked_state(state, like=books.statistics)
-        requests = {
-            slot: dataclasses.replace(request, loaded=None)
-            for slot, request in books.requests.items()
-        }
-        self._books = _Books(statistics, requests, books.delivered)
+        self._statistics = checked_state(state, like=self._statistics)
+        for request in self._requests.values():
+            request.loaded = None
 
     def close(self) -> None:
         """Closes the environments and ends the actors. Ray itself runs on."""
@@ -374,21 +332,17 @@ class RayRolloutPool:
 
     def _keep_busy(self, wanted: float, leaving: _ActorSlot | None = None) -> None:
         """Asks for the batches that are wanted. That of `leaving` counts as handed out."""
-        busy = (self._books.delivered.keys() - {leaving}) | self._books.requests.keys()
+        busy = (self._delivered.keys() - {leaving}) | self._requests.keys()
         idle = [slot for slot in self._turns if slot not in busy]
         self._ask(idle[: max(int(min(wanted, len(self._slots))) - len(busy), 0)])
 
     def _ask(self, slots: list[_ActorSlot]) -> None:
-        """Notes each request before it is sent, so that Ctrl-C cannot orphan a batch."""
-        books = self._books
         for slot in slots:
-            if slot not in books.requests:
-                books.requests[slot] = _Request(next(self._request_numbers), books.statistics)
-            request = books.requests[slot]
-            if request.answer is None:
-                request.answer = slot.actor.sample.remote(
-                    request.number, self._references, dict(self._forgettings), request.loaded
-                )
+            if slot not in self._requests:
+                arguments = self._references, dict(self._forgettings), self._statistics
+                with deferring_ctrl_c():  # or the batch would be played, and never fetched
+                    answer = slot.actor.sample.remote(*arguments)
+                    self._requests[slot] = _Request(answer, loaded=self._statistics)
 
     def _receive(self, slots: list[_ActorSlot]) -> Exception | None:
         """Waits until one of these has delivered, and replaces those that die meanwhile.
@@ -399,7 +353,7 @@ class RayRolloutPool:
         errors = self._ray.exceptions
         while True:
             self._ask(slots)
-            requests = self._books.requests
+            requests = self._requests
             by_answer = {requests[slot].answer: slot for slot in slots}
             (answer,) = self._wait(list(by_answer), 1)
             slot = by_answer[answer]
@@ -419,18 +373,16 @@ class RayRolloutPool:
 
     def _take_in(self, slot: _ActorSlot, batch: SampleBatch, statistics: State) -> None:
         slot.deaths = 0
-        books = self._books
-        merged = books.statistics
-        if loaded := books.requests[slot].loaded:
-            merged = merge_statistics([merged, statistics], loaded)
-        self._books = _Books(
-            merged, _without(books.requests, slot), books.delivered | {slot: batch}
-        )
+        with deferring_ctrl_c():
+            loaded = self._requests.pop(slot).loaded
+            self._delivered[slot] = batch
+            if loaded:
+                self._statistics = merge_statistics([self._statistics, statistics], loaded)
 
     def _replace(self, slot: _ActorSlot, cause: Exception) -> None:
         self._ray.kill(slot.actor)  # it may only be out of reach
         slot.actor = self._new_actor()
-        del self._books.requests[slot]
+        del self._requests[slot]
         slot.deaths = slot.deaths + 1
         if slot.deaths >= _MOST_DEATHS:
             raise WorkerError(

@@ -7,16 +7,19 @@ from typing import Any, Self
 
 from marl_wrappers.arrays.errors import check_timeout, whole_number
 from marl_wrappers.arrays.nests import Raw
-from marl_wrappers.batches.episode_ids import EPISODES_PER_WORKER, MAX_WORKER_INDEX
+from marl_wrappers.batches.episode_ids import MAX_WORKER_INDEX
 from marl_wrappers.batches.sample_batch import SampleBatch
 from marl_wrappers.core.environment import Environment, refuse_overrides, stack_of
+from marl_wrappers.core.interrupts import deferring_ctrl_c
+from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.factory import Recipe, WrapperEntry, close_quietly, wrap
-from marl_wrappers.rollouts.external.serving import SimulatorServer
+from marl_wrappers.rollouts.batch_size import BatchMode, BatchSize, StepUnit
+from marl_wrappers.rollouts.external.serving import SimulatorSampler
 from marl_wrappers.rollouts.external.simulator import ExternalMultiAgentEnv, mailbox_of
-from marl_wrappers.rollouts.fragments import BatchMode, Fragments, FragmentSize, StepUnit
-from marl_wrappers.rollouts.policies import Policies, PolicyMapping
+from marl_wrappers.rollouts.policy import Policies, PolicyMapping
 from marl_wrappers.rollouts.roster import Matchmaker, Roster
+from marl_wrappers.rollouts.sampler import Sampler
 from marl_wrappers.rollouts.vector_sampler import VectorSampler
 from marl_wrappers.vector.factory import make_vector
 
@@ -85,7 +88,7 @@ class RolloutWorker:
         record: Collection[str] | None = None,
         **make_options: Any,
     ) -> None:
-        size = FragmentSize.of(rollout_fragment_length, batch_mode, count_steps_by)
+        size = BatchSize.of(rollout_fragment_length, batch_mode, count_steps_by)
         index = whole_number("worker_index", worker_index, 0)
         if index > MAX_WORKER_INDEX:
             raise ValueError(f"worker_index must be at most {MAX_WORKER_INDEX}, not {index}.")
@@ -93,12 +96,19 @@ class RolloutWorker:
         if seed is not None and index:
             seed = derive_seed(whole_number("seed", seed, 0), 4, index)
         check_timeout("timeout", timeout)
-        first_episode = index * EPISODES_PER_WORKER
         recipe = Recipe.of(id_or_factory, make_options)
-        seating = policies, policy_mapping_fn, matchmaker, _names(record)
+        recorded = _names(record)
+
+        def roster_for(layout: Layout) -> Roster:
+            roster = Roster(
+                layout, policies, policy_mapping_fn, seed, matchmaker=matchmaker, record=recorded
+            )
+            size.check(roster)
+            return roster
+
         backend = recipe.backend()
         self.env: Environment | Any  # a checker takes it for the vector, which is the usual case
-        self._sampler: VectorSampler | SimulatorServer
+        self._sampler: Sampler
         with contextlib.ExitStack() as on_failure:
             if isinstance(backend, ExternalMultiAgentEnv):
                 layout = mailbox_of(backend).layout
@@ -106,9 +116,7 @@ class RolloutWorker:
                 unfit = {"num_envs": num_envs != 1, "num_workers": num_workers, "restart": restart}
                 _refuse(unfit | {"vector_wrappers": vector_wrappers, **recipe.wrap_options})
                 self.env = backend
-                self._roster = roster = Roster(layout, *seating, seed)
-                self._fragments = fragments = Fragments(size, roster, index)
-                self._sampler = SimulatorServer(backend, roster, fragments, first_episode, timeout)
+                self._sampler = SimulatorSampler(backend, size, roster_for(layout), index, timeout)
             else:
                 unused = [backend]
                 on_failure.callback(_close_all, unused)
@@ -119,27 +127,32 @@ class RolloutWorker:
                 on_failure.enter_context(vector)
                 self.env = env = wrap(vector, env_preprocess_wrappers=vector_wrappers)
                 refuse_overrides(env, ["step", "reset"], "a RolloutWorker")
-                self._roster = roster = Roster(stack_of(env).layout, *seating, seed)
-                self._fragments = fragments = Fragments(size, roster, index)
+                stack = stack_of(env)
                 if seed is not None and given_seed is not None:
-                    reseeds = stack_of(env).layout.reseeds
-                    env.seed(seed if reseeds else given_seed + index * num_envs)
-                self._sampler = VectorSampler(stack_of(env), roster, fragments, first_episode)
-            size.check(roster)
+                    env.seed(seed if stack.layout.reseeds else given_seed + index * num_envs)
+                self._sampler = VectorSampler(stack, size, roster_for(stack.layout), index)
             on_failure.pop_all()
         self._closed = False
+        self._ready: list[SampleBatch] = []
+        """A batch that became full just as Ctrl-C came."""
 
     def sample(self) -> SampleBatch:
         """Plays until a batch is full, and returns it.
 
         If a policy or the matchmaker raises an exception or gives an invalid answer, nothing is
         lost and you can call this method again. If the environment raises one, its episodes end as
-        truncated, and the next call starts new ones. Ctrl-C during a step has the same effect, with
-        a warning. In every case, all complete rows are kept.
+        truncated, and the next call starts new ones. All complete rows are kept.
+
+        Ctrl-C takes effect between two steps, and loses nothing. A second one takes effect at once,
+        and the worker may have to start new episodes.
         """
         if self._closed:
             raise RuntimeError("This worker is closed. Make a new one.")
-        return self._fragments.next_batch(self._sampler.advance)
+        with deferring_ctrl_c() as pressed:
+            while not (self._ready or pressed()):
+                if (batch := self._sampler.advance()) is not None:
+                    self._ready.append(batch)
+        return self._ready.pop()
 
     def set_policies(self, policies: Policies) -> None:
         """Replaces the policies with these names, from the next action on.
@@ -147,8 +160,7 @@ class RolloutWorker:
         The agents keep their memory, unless the new policy has none. With a matchmaker, a new name
         adds a policy.
         """
-        if forgetful := self._roster.set_policies(policies):
-            self._sampler.forget_memories(forgetful)
+        self._sampler.set_policies(policies)
 
     def close(self) -> None:
         """Releases the environments or the simulator's thread. Closing again does nothing."""

@@ -15,59 +15,81 @@ from marl_wrappers.arrays.errors import BackendError
 from marl_wrappers.arrays.nests import Nest, map_leaves
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.types import Agent
-from marl_wrappers.loops.pairing import Pairing
-from marl_wrappers.rollouts.pairing import AgentTimesteps
 
 _REMEMBERED_IDS = 1000
 
 
 class View(NamedTuple):
+    """What one agent sees."""
+
     observation: Nest
     legal_actions: Nest
 
 
-Reply = queue.SimpleQueue[dict[Agent, Any] | Exception]
+class Sighting(NamedTuple):
+    """One agent's part of a call.
+
+    Attributes:
+        reward: What it has been paid since its previous one.
+        step: The number of the step whose outcome this shows, or -1 if the agent has just entered.
+    """
+
+    view: View
+    reward: float
+    terminated: bool
+    step: int
+
+
+Replies = queue.SimpleQueue[dict[Agent, Any] | Exception]
 """Only its first message is read, so it may be answered twice."""
-
-
-class Call(NamedTuple):
-    """One call of the simulator, which waits for `reply`."""
-
-    timesteps: dict[Agent, AgentTimesteps]
-    rewards: dict[Agent, float]
-    """What each of those agents has been paid since its previous timestep."""
-    actions: dict[Agent, Any] | None
-    """None asks the policies."""
-    episode: "OpenEpisode"
-    gained: tuple[int, int]
-    """The environment steps and agent steps whose outcomes this call is the first to show."""
-    ending: bool
-    reply: Reply
 
 
 @dataclasses.dataclass
 class _Step:
+    """One call with actions. It gets its number when the first of its outcomes is known."""
+
     number: int | None = None
-    """Given when the first of its outcomes is known."""
 
 
 @dataclasses.dataclass
 class OpenEpisode:
+    """An episode of the simulator, as its threads see it.
+
+    Attributes:
+        env_index: No other open episode has it.
+        rewards: What each agent has been paid since its latest call.
+        waiting: For each agent that has acted, its latest step and what it saw there.
+        latest_actors: The agents of the latest step. Others that have acted wait, or have left.
+    """
+
     number: int
     training: bool
     env_index: int
-    """No other open episode has it."""
-    line_up: np.ndarray | None = None
-    """Set by the worker."""
     steps: int = 0
-    rows: int = 0
     rewards: dict[Agent, float] = dataclasses.field(default_factory=dict)
-    pairing: Pairing[tuple[_Step, View]] = dataclasses.field(default_factory=Pairing)
+    waiting: dict[Agent, tuple[_Step, View]] = dataclasses.field(default_factory=dict)
     latest_actors: Collection[Agent] = ()
-    """The agents of the latest step. All others that have acted are waiting, or have left."""
 
     def latest_views(self) -> dict[Agent, View]:
-        return {agent: view for agent, (_, view) in self.pairing.waiting.items()}
+        return {agent: view for agent, (_, view) in self.waiting.items()}
+
+
+class Call(NamedTuple):
+    """One call of the simulator, which waits for a message in `replies`.
+
+    Attributes:
+        t: The episode's steps before this call.
+        actions: Those that the simulator has logged. None asks the policies.
+        new_steps: How many steps have their first outcome in this call.
+    """
+
+    episode: OpenEpisode
+    t: int
+    sightings: dict[Agent, Sighting]
+    actions: dict[Agent, Any] | None
+    new_steps: int
+    ending: bool
+    replies: Replies
 
 
 class Mailbox:
@@ -84,7 +106,7 @@ class Mailbox:
         self._open: dict[Hashable, OpenEpisode] = {}
         self._recent: collections.deque[Hashable] = collections.deque(maxlen=_REMEMBERED_IDS)
         self._free_indices: list[int] = []
-        self._replies: set[Reply] = set()
+        self._replies: set[Replies] = set()
         self._episode_numbers = itertools.count()
         self._step_numbers = itertools.count()
 
@@ -120,7 +142,7 @@ class Mailbox:
             if not views:
                 return {}
             reply = self._post(episode, views, actions, ending=False)
-            episode.pairing.waiting.update((agent, (step, view)) for agent, view in views.items())
+            episode.waiting.update((agent, (step, view)) for agent, view in views.items())
             episode.latest_actors = list(views)
             episode.steps += 1
         return self._wait(reply)
@@ -166,39 +188,31 @@ class Mailbox:
         actions: dict[Agent, Any] | None,
         ending: bool,
         terminated: Collection[Agent] = (),
-    ) -> Reply:
-        timesteps = {}
-        rewards = {agent: episode.rewards.pop(agent, 0.0) for agent in views}
-        steps = rows = 0
-        for agent, (observation, legal) in views.items():
-            paired = episode.pairing.observe(agent, np.float32(rewards[agent]))
-            if paired is not None:
-                step, _ = paired.note
-                rows += 1
-                if step.number is None:
-                    step.number = next(self._step_numbers)
-                    steps += 1
-            discount = int(agent not in terminated)
-            timesteps[agent] = AgentTimesteps(
-                observation,
-                legal if discount else map_leaves(np.zeros_like, legal),
-                terminal=ending,
-                reward=paired.reward if paired else 0,
-                discount=discount,
-                first=paired is None,
-                agent_index=self.layout.seats[agent].number,
-                episode_id=episode.number,
-                t=episode.steps,
-                step=step.number if paired else -1,
-                state=None,
+    ) -> Replies:
+        sightings = {}
+        new_steps = 0
+        for agent, view in views.items():
+            step = _Step(-1)
+            if agent in episode.waiting:
+                step, _ = episode.waiting.pop(agent)
+            if step.number is None:
+                step.number = next(self._step_numbers)
+                new_steps += 1
+            ended = agent in terminated
+            sightings[agent] = Sighting(
+                view=View(view.observation, map_leaves(np.zeros_like, view.legal_actions))
+                if ended
+                else view,
+                reward=episode.rewards.pop(agent, 0.0),
+                terminated=ended,
+                step=step.number,
             )
-        episode.rows += rows
-        call = Call(timesteps, rewards, actions, episode, (steps, rows), ending, Reply())
-        self._replies.add(call.reply)
+        call = Call(episode, episode.steps, sightings, actions, new_steps, ending, Replies())
+        self._replies.add(call.replies)
         self.calls.put(call)
-        return call.reply
+        return call.replies
 
-    def _wait(self, reply: Reply) -> dict[Agent, Any]:
+    def _wait(self, reply: Replies) -> dict[Agent, Any]:
         answer = reply.get()
         with self._lock:
             self._replies.discard(reply)

@@ -1,58 +1,79 @@
 """Answers an outside simulator with policies, and records it."""
 
-import itertools
+import collections
 import queue
 import threading
-from collections.abc import Callable
+import time
 from typing import Any
 
 import numpy as np
 
 from marl_wrappers.arrays.errors import WorkerError
-from marl_wrappers.arrays.nests import map_leaves, take
 from marl_wrappers.arrays.reading import reader_for
+from marl_wrappers.batches.sample_batch import SampleBatch
+from marl_wrappers.core.layout import Group
 from marl_wrappers.core.types import Agent
-from marl_wrappers.rollouts.external.mailbox import Call, Reply
+from marl_wrappers.rollouts.asking import AgentTimesteps, Answer
+from marl_wrappers.rollouts.batch_size import BatchSize
+from marl_wrappers.rollouts.external.mailbox import Call
 from marl_wrappers.rollouts.external.simulator import ExternalMultiAgentEnv, mailbox_of
-from marl_wrappers.rollouts.fragments import Fragments
-from marl_wrappers.rollouts.memories import Memories
-from marl_wrappers.rollouts.pairing import AgentTimesteps, timesteps_spec
-from marl_wrappers.rollouts.policies import Decisions
+from marl_wrappers.rollouts.recorder import Outcomes, Receipt
 from marl_wrappers.rollouts.roster import Roster
-from marl_wrappers.rollouts.sheet import Sheet
+from marl_wrappers.rollouts.sampler import Sampler
 
-_Rows = list[tuple[Call, Agent]]
+_LOOK_SECONDS = 0.1
+"""How long one wait for the simulator lasts, and so how long Ctrl-C may have to wait."""
+
+_Entries = list[tuple[Call, Agent]]
 
 
-class SimulatorServer:
+class SimulatorSampler(Sampler):
+    """Runs the simulator in a thread, and serves its calls in rounds.
+
+    A round records the calls that have come. Those that ask for actions are answered in the next
+    round, so after a full batch by the policies that are set by then.
+    """
+
     def __init__(
         self,
         simulator: ExternalMultiAgentEnv,
+        size: BatchSize,
         roster: Roster,
-        fragments: Fragments,
-        first_episode: int,
+        worker_index: int,
         timeout: float | None,
     ) -> None:
+        super().__init__(size, roster, worker_index)
         self._simulator = simulator
         self._mailbox = mailbox_of(simulator)
-        self._roster = roster
-        self._fragments = fragments
-        self._first_episode = first_episode
-        self._timeout = timeout and min(timeout, threading.TIMEOUT_MAX)
-        groups = roster.layout.groups.values()
-        self._readers = {group: reader_for(timesteps_spec(group)[:-1]) for group in groups}
-        self._action_readers = {group: reader_for(group.action_spec) for group in groups}
-        self._memories = Memories(len(roster.layout.agents), 1)
-        self._line_ups: dict[int, np.ndarray] = {}
-        """By `env_index`, that of the latest episode in which a policy took a context."""
-        self._answered: list[Sheet] = []
+        self._timeout = timeout
+        self._silent_seconds = 0.0
+        self._action_readers = {
+            kind: reader_for(kind.action_spec) for kind in roster.kinds.values()
+        }
         self._thread = threading.Thread(target=self._run, name="simulator", daemon=True)
-        self._inbox: list[Call | BaseException | None] = []
-        self._outbox: dict[Reply, dict[Agent, Any]] = {}
-        self._asking: list[Call] = []
-        self._questions: dict[int, tuple[_Rows, AgentTimesteps]] = {}
+        self._inbox: collections.deque[Call] = collections.deque()
+        self._unanswered: list[tuple[_Entries, AgentTimesteps, Receipt]] = []
         self._returned = False
         self._failure: BaseException | None = None
+
+    def advance(self) -> SampleBatch | None:
+        if self._recording:
+            raise RuntimeError(
+                "An earlier sample() was interrupted while it recorded a call of the simulator, "
+                "so its episodes cannot go on. Make a new worker."
+            )
+        if self._recorder.may_be_full:
+            return self._cut()
+        self._start()
+        if not self._inbox:
+            if self._failure is not None:
+                raise self._failure
+            if self._returned:
+                return self._last_batch()
+        self._answer()
+        self._receive()
+        self._read_inbox()
+        return None
 
     def _run(self) -> None:
         try:
@@ -64,68 +85,6 @@ class SimulatorServer:
         else:
             self._mailbox.calls.put(None)
 
-    def advance(self) -> bool:
-        """Answers the waiting calls and records the next ones. Returns whether more can follow."""
-        self._start()
-        if self._failure is not None:
-            raise self._failure
-        if self._returned:
-            return False
-        self._send()
-        self._completely(self._answer)
-        self._send()
-        self._receive()
-        self._completely(self._read_inbox)
-        self._send()
-        return True
-
-    def forget_memories(self, policies: list[int]) -> None:
-        self._send()  # or memories that an interrupt has held up would come back
-        for env, line_up in self._line_ups.items():
-            agents = np.flatnonzero(np.isin(line_up, policies))
-            self._memories.forget(self._memories.slots(np.array(env), agents))
-
-    def _completely(self, change: Callable[[], None]) -> None:
-        """After an interrupt nothing has changed, so the next `advance` can do it all again."""
-        before = self._fragments.savepoint(self)
-        try:
-            change()
-        except BaseException:
-            before.restore()
-            raise
-
-    def _send(self) -> None:
-        for sheet in self._answered:
-            sheet.keep_memories()
-        self._answered = []
-        for reply, actions in self._outbox.items():
-            reply.put(actions)
-        self._outbox = {}
-
-    def _read_inbox(self) -> None:
-        for message in self._inbox:
-            if message is None:
-                self._returned = True
-            elif isinstance(message, BaseException):
-                self._failure = self._failure or message
-        calls = [message for message in self._inbox if isinstance(message, Call)]
-        self._inbox = []
-        told = [call for call in calls if call.actions is not None]
-        for policy, (rows, _) in self._record(told).items():
-            logged = [
-                (call.actions or {})[agent]
-                for call, agent in rows
-                if call.episode.training and not call.ending
-            ]
-            if logged and self._roster.recorded[policy]:
-                pairing = self._fragments.pairing(policy)
-                actions = self._action_readers[pairing.group].many(logged, (len(logged),))
-                pairing.decisions.append(Decisions(actions, None))
-        self._outbox = {call.reply: {} for call in told}
-        # These are answered by the next call, so after a full batch by the next policies.
-        self._asking = [call for call in calls if call.actions is None]
-        self._questions = self._record(self._asking)
-
     def _start(self) -> None:
         if self._mailbox.thread is None:
             self._mailbox.thread = self._thread
@@ -134,84 +93,150 @@ class SimulatorServer:
         if self._thread.ident is None:
             self._thread.start()
 
+    def _last_batch(self) -> SampleBatch:
+        if (batch := self._cut(short=True)) is None:
+            raise WorkerError(
+                "The simulator's run() has returned, and has left no more rows. Make a new worker, "
+                "or let run() loop for ever."
+            )
+        return batch
+
     def _receive(self) -> None:
-        """Waits for one message, and takes all others that have come."""
+        """Waits a little for one message, and takes all others that have come."""
         calls = self._mailbox.calls
-        # With `extend` and `map`, no Python code runs that could be interrupted holding a message.
-        try:
-            if not self._inbox:
-                self._inbox.extend(map(calls.get, [True], [self._timeout]))
-        except queue.Empty:
+        messages = []
+        started = time.monotonic()
+        if not self._inbox:
+            try:
+                messages.append(calls.get(timeout=_LOOK_SECONDS))
+            except queue.Empty:
+                self._note_silence(time.monotonic() - started)
+                return
+        self._recording = True
+        self._silent_seconds = 0
+        messages += [calls.get() for _ in range(calls.qsize())]
+        for message in messages:
+            if message is None:
+                self._returned = True
+            elif isinstance(message, BaseException):
+                self._failure = self._failure or message
+            else:
+                self._inbox.append(message)
+        self._recording = False
+
+    def _note_silence(self, seconds: float) -> None:
+        self._silent_seconds += seconds
+        if self._timeout is not None and self._silent_seconds >= self._timeout:
+            self._silent_seconds = 0
             raise WorkerError(
                 f"The simulator has been silent for {self._timeout} seconds: it has not called "
                 "get_action(), log_action() or end_episode(). Call sample() again to wait longer, "
                 "or raise the worker's timeout."
             ) from None
-        self._inbox.extend(map(calls.get, itertools.repeat(False, calls.qsize())))
 
-    def _record(self, calls: list[Call]) -> dict[int, tuple[_Rows, AgentTimesteps]]:
-        fragments = self._fragments
-        members: dict[int, _Rows] = {}
+    def _read_inbox(self) -> None:
+        episodes = self._recorder.episodes
+        episodes.draw_line_ups(self._id_of(call) for call in self._inbox if call.t == 0)
+        self._recording = True
+        asking: list[Call] = []
+        asked_for: dict[int, set[Agent]] = {}
+        while self._inbox:
+            call = self._inbox[0]
+            env = call.episode.env_index
+            # Threads may share an episode. What follows a question must wait for its answer.
+            if env in asked_for and (
+                call.actions is not None or call.sightings.keys() & asked_for[env]
+            ):
+                break
+            self._inbox.popleft()
+            if call.t == 0:
+                self._reserve(env + 1)
+                episodes.start(np.array([env]), range(self._id_of(call), self._id_of(call) + 1))
+            if call.actions is None:
+                asking.append(call)
+                asked_for.setdefault(env, set()).update(call.sightings)
+            else:
+                self._record_told(call, call.actions)
+                call.replies.put({})
+        self._unanswered = self._observe(asking)
+        self._recording = False
+
+    def _id_of(self, call: Call) -> int:
+        return self._first_episode + call.episode.number
+
+    def _record_told(self, call: Call, actions: dict[Agent, Any]) -> None:
+        """Records a call that needs no policy: logged actions, or the end of an episode."""
+        if not call.episode.training:
+            return
+        for entries, timesteps, receipt in self._observe([call]):
+            if not call.ending:
+                logged = [actions[agent] for _, agent in entries]
+                stacked = self._action_readers[timesteps.kind].many(logged, (len(logged),))
+                self._recorder.act(receipt, Answer(timesteps, stacked, replies=[]))
+        if call.ending:
+            self._recorder.end(np.array([call.episode.env_index]))
+
+    def _observe(self, calls: list[Call]) -> list[tuple[_Entries, AgentTimesteps, Receipt]]:
+        """Records the timesteps of some calls, and returns them by kind."""
+        seats = self.roster.layout.seats
+        by_kind: dict[Group, _Entries] = {}
         for call in calls:
-            episode = call.episode
-            episode_id = self._first_episode + episode.number
-            if episode.line_up is None:  # it outlasts an interrupt, so it is asked for once
-                episode.line_up = self._roster.line_up(episode_id)
-            for agent, timestep in call.timesteps.items():
-                policy = episode.line_up.item(timestep.agent_index)
-                members.setdefault(policy, []).append((call, agent))
-            if episode.training:
-                fragments.count(call.gained[fragments.by_agent_steps])
-                if call.ending:
-                    length = episode.rows if fragments.by_agent_steps else episode.steps
-                    fragments.end(np.array([episode_id]), episode.line_up[None], length)
-        recorded = {}
-        for policy, rows in members.items():
-            values = [call.timesteps[agent][:-1] for call, agent in rows]
-            reader = self._readers[self._roster.callers[policy].group]
-            seen = AgentTimesteps(*reader.many(values, (len(rows),)), state=None)  # type: ignore[misc]
-            seen.episode_id[:] += self._first_episode
-            paid = np.array([call.rewards[agent] for call, agent in rows])
-            if (training := _training((seen, paid), rows)) is not None:
-                fragments.record(policy, policy, *training)
-            recorded[policy] = rows, seen
-        return recorded
+            if call.episode.training:
+                self._recorder.count(call.new_steps)
+            for agent in call.sightings:
+                by_kind.setdefault(self.roster.kinds[seats[agent].group], []).append((call, agent))
+        observed = []
+        for kind, entries in by_kind.items():
+            timesteps, outcomes = self._stacked(kind, entries)
+            training = np.array([call.episode.training for call, _ in entries])
+            observed.append(
+                (entries, timesteps, self._recorder.observe(timesteps, outcomes, training))
+            )
+        return observed
+
+    def _stacked(self, kind: Group, entries: _Entries) -> tuple[AgentTimesteps, Outcomes]:
+        count = (len(entries),)
+        seats = self.roster.layout.seats
+        views, rewards, terminated, steps = zip(
+            *(call.sightings[agent] for call, agent in entries), strict=True
+        )
+        envs = np.array([call.episode.env_index for call, _ in entries], np.int64)
+        agents = np.array([seats[agent].number for _, agent in entries], np.int64)
+        episodes = self._recorder.episodes.latest
+        outcomes = Outcomes(
+            reward=np.array(rewards, np.float32),
+            raw_reward=np.array(rewards, np.float64),
+            discount=1 - np.array(terminated, np.float32),
+            step=np.array(steps, np.int64),
+        )
+        timesteps = AgentTimesteps(
+            kind=kind,
+            observation=kind.observation_reader.many([view.observation for view in views], count),
+            legal_actions=kind.mask_reader.many([view.legal_actions for view in views], count),
+            terminal=np.array([call.ending for call, _ in entries]),
+            first=outcomes.step < 0,
+            env_index=envs,
+            agent_index=agents,
+            episode_id=episodes.ids[envs],
+            t=np.array([call.t for call, _ in entries], np.int64),
+            policy=episodes.line_ups[envs, agents],
+            state=None,
+        )
+        return timesteps, outcomes
 
     def _answer(self) -> None:
-        replies = {call.reply: dict.fromkeys(call.timesteps) for call in self._asking}
-        for policy, (rows, seen) in self._questions.items():
-            decisions = self._decide(policy, rows, seen)
-            if self._roster.recorded[policy]:
-                pairing = self._fragments.pairing(policy)
-                pairing.admit(decisions.columns)
-                if (training := _training(decisions, rows)) is not None:
-                    pairing.decisions.append(training)
-            actions = self._roster.callers[policy].group.checker.for_backends(decisions.action, 1)
-            for (call, agent), action in zip(rows, actions, strict=True):
-                replies[call.reply][agent] = action
-        self._outbox = replies
-        self._asking = []
-        self._questions = {}
-
-    def _decide(self, policy: int, rows: _Rows, seen: AgentTimesteps) -> Decisions:
-        caller = self._roster.callers[policy]
-        context = None
-        if caller.takes_context:
-            envs = np.array([call.episode.env_index for call, _ in rows], np.int64)
-            self._memories.reserve(int(envs.max()) + 1)
-            for call, _ in rows:
-                assert call.episode.line_up is not None
-                self._line_ups[call.episode.env_index] = call.episode.line_up
-            context = seen.context(envs, np.arange(len(rows)))
-        observation = map_leaves(np.array, seen.observation)
-        sheet = Sheet(observation, seen.legal_actions, seen.agent_index, context, self._memories)
-        self._answered.append(sheet)
-        return sheet.ask_alone(caller)
-
-
-def _training(values: Any, rows: _Rows) -> Any:
-    """The rows that belong in batches, or None if none does."""
-    kept = [call.episode.training for call, _ in rows]
-    if all(kept):
-        return values
-    return take(values, np.array(kept)) if any(kept) else None
+        answers = self._ask([timesteps for _, timesteps, _ in self._unanswered])
+        self._recording = True
+        replies = {}
+        for (entries, timesteps, receipt), answer in zip(self._unanswered, answers, strict=True):
+            self._recorder.act(receipt, answer)
+            self._memories.keep(answer, self.roster.callers)
+            actions = timesteps.kind.checker.for_backends(answer.actions, 1)
+            for (call, agent), action in zip(entries, actions, strict=True):
+                if call.replies not in replies:
+                    replies[call.replies] = dict.fromkeys(call.sightings)
+                replies[call.replies][agent] = action
+        for waiting, by_agent in replies.items():
+            waiting.put(by_agent)
+        self._unanswered = []
+        self._recording = False

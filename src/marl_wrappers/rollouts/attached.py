@@ -1,0 +1,42 @@
+"""Holds the columns that a policy attaches to its actions, until those rows are in a batch."""
+
+import numpy as np
+
+from marl_wrappers.arrays.nests import map_leaves, put
+from marl_wrappers.batches.columns import COLUMNS, Columns, form_of
+from marl_wrappers.rollouts.table import Table
+
+
+class AttachedColumns(Table):
+    """One policy's own columns, under the numbers of the timesteps that it answered.
+
+    Args:
+        name: The policy's name.
+        model: Columns that show the names and the shapes of all.
+    """
+
+    def __init__(self, name: str, model: Columns) -> None:
+        if taken := [key for key in model if key in COLUMNS or not isinstance(key, str)]:
+            raise ValueError(
+                f"Policy {name!r} cannot attach columns named {taken}. A name must be a string "
+                f"other than {list(COLUMNS)}."
+            )
+        super().__init__(map_leaves(lambda leaf: leaf[:0].copy(), model))
+        self.form = form_of(model)
+
+    def for_rows(self, numbers: np.ndarray) -> Columns:
+        """The columns of these actions. A random or logged one gets NaN, or else zero."""
+        if not self.form:
+            return {}
+        known = self.has(numbers)
+        columns: Columns = self.get(numbers[known])
+        if known.all():
+            return columns
+
+        def unknown(leaf: np.ndarray) -> np.ndarray:
+            nothing = np.zeros((len(numbers), *leaf.shape[1:]), leaf.dtype)
+            return nothing + np.nan if leaf.dtype.kind == "f" else nothing
+
+        filled: Columns = map_leaves(unknown, columns)
+        put(filled, known, columns)
+        return filled

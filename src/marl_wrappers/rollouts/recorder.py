@@ -1,0 +1,320 @@
+"""Records timesteps and actions, pairs each action with its outcome, and cuts batches."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from marl_wrappers.arrays.kernels import any_true
+from marl_wrappers.arrays.nests import Nest, zeros
+from marl_wrappers.arrays.spaces import spec_of
+from marl_wrappers.batches.columns import Columns, form_of
+from marl_wrappers.batches.episode_ids import Workers
+from marl_wrappers.batches.sample_batch import SampleBatch, batch_from
+from marl_wrappers.batches.storage import BatchParts
+from marl_wrappers.core.layout import Group
+from marl_wrappers.rollouts.asking import AgentTimesteps, Answer, slices_by_policy
+from marl_wrappers.rollouts.attached import AttachedColumns
+from marl_wrappers.rollouts.batch_size import BatchSize
+from marl_wrappers.rollouts.episodes import Episodes
+from marl_wrappers.rollouts.roster import Roster
+from marl_wrappers.rollouts.table import Table, lengthened
+
+_NONE = -1
+_NO_PLACES = np.zeros(0, np.int64)
+
+
+class Outcomes(NamedTuple):
+    """The part of some timesteps that no policy sees.
+
+    Attributes:
+        step: Numbers the environment step whose outcome each shows. Later ones have higher numbers.
+    """
+
+    reward: np.ndarray
+    raw_reward: np.ndarray
+    discount: np.ndarray
+    step: np.ndarray
+
+
+class Receipt(NamedTuple):
+    """What `observe` gives, and `act` needs to find the same timesteps.
+
+    Attributes:
+        stored: The places of those that may become part of a row, or None if all may.
+    """
+
+    numbers: np.ndarray
+    stored: np.ndarray | None
+
+
+class _Facts(NamedTuple):
+    """The small values of timesteps, which have one form for all kinds of agent."""
+
+    previous: np.ndarray
+    terminal: np.ndarray
+    first: np.ndarray
+    reward: np.ndarray
+    discount: np.ndarray
+    step: np.ndarray
+    env_index: np.ndarray
+    agent_index: np.ndarray
+    episode_id: np.ndarray
+    t: np.ndarray
+    policy: np.ndarray
+
+
+class Recorder:
+    """Serves vectors and outside simulators alike. What does not fit a batch opens the next one.
+
+    Every timestep gets a running number, under which tables hold its parts. It keeps these true:
+
+    - A timestep's `previous` is the number of the one whose action it answers. So the pair is one
+      row. Once a batch has that row, or if there is none, `previous` is `_NONE`.
+    - For each agent in each environment, `_awaited` is the number of its latest timestep, or `_NONE`
+      if the agent is not in play.
+    - `_available` is at least the length of the batch that could be cut now.
+
+    The timesteps of a policy that gives no rows still count as steps, but only their facts are kept.
+
+    Args:
+        workers: Tells the worker apart from others, when batches are joined.
+    """
+
+    def __init__(self, size: BatchSize, roster: Roster, workers: Workers) -> None:
+        self._size = size
+        self._roster = roster
+        self._workers = workers
+        self.episodes = Episodes(roster)
+        self._next_number = 0
+        self._awaited = np.zeros((0, len(roster.layout.agents)), np.int64)
+        self._available = 0
+        self._counted = _NONE
+        """The latest step that a batch has counted. Further rows of it add no environment step."""
+        dtypes = {"terminal": bool, "first": bool, "reward": np.float32, "discount": np.float32}
+        self._facts = Table(_Facts(*(np.zeros(0, dtypes.get(f, np.int64)) for f in _Facts._fields)))
+        self._seen: dict[Group, Table] = {}
+        """By kind, the observations and masks."""
+        self._actions: dict[Group, Table] = {}
+        for kind in set(roster.kinds.values()):
+            self._seen[kind] = Table(zeros((kind.observation_spec, kind.legal_spec), (0,)))
+            self._actions[kind] = Table(zeros(kind.action_spec, (0,)))
+        self._attached: dict[int, AttachedColumns] = {}
+        space = roster.layout.state_space
+        self._states = None if space is None else Table(zeros(spec_of(space), (0,)))
+        """All agents share a state, so it is held once, under the number of its step."""
+
+    @property
+    def may_be_full(self) -> bool:
+        return self._available >= self._size.length
+
+    def reserve(self, num_envs: int) -> None:
+        """Makes room for at least this many environments."""
+        self.episodes.reserve(num_envs)
+        self._awaited = lengthened(self._awaited, num_envs, _NONE)
+
+    def count(self, env_steps: int) -> None:
+        """Notes steps whose outcomes are being recorded. Too high a count only costs time."""
+        if not (self._size.whole_episodes or self._size.by_agent_steps):
+            self._available += env_steps
+
+    def observe_states(self, steps: np.ndarray, states: Nest) -> None:
+        if self._states is not None and self._roster.record != set():
+            self._states.add(steps, states)
+
+    def observe(
+        self, timesteps: AgentTimesteps, outcomes: Outcomes, wanted: np.ndarray | None = None
+    ) -> Receipt:
+        """Records timesteps, of which each agent of an environment has at most one.
+
+        Args:
+            wanted: False where a timestep belongs to an episode that no batch may show.
+        """
+        slots = timesteps.env_index * self._awaited.shape[1] + timesteps.agent_index
+        numbers = np.arange(self._next_number, self._next_number + len(slots))
+        self._next_number += len(slots)
+        previous = self._awaited.take(slots)
+        self._awaited.put(slots, numbers)
+        idle = timesteps.terminal if wanted is None else timesteps.terminal | ~wanted
+        real = None
+        if any_true(idle):
+            self._awaited.put(slots[idle], _NONE)
+            if any_true(in_no_row := idle & (previous == _NONE)):
+                real = np.flatnonzero(~in_no_row)
+        facts = _Facts(
+            previous=previous,
+            terminal=timesteps.terminal,
+            first=timesteps.first,
+            reward=outcomes.reward,
+            discount=outcomes.discount,
+            step=outcomes.step,
+            env_index=timesteps.env_index,
+            agent_index=timesteps.agent_index,
+            episode_id=timesteps.episode_id,
+            t=timesteps.t,
+            policy=timesteps.policy,
+        )
+        self._facts.add(numbers, facts, real)
+        stored = real
+        if self._roster.record is not None:
+            recorded = self._roster.recorded[timesteps.policy]
+            stored = np.flatnonzero(recorded) if real is None else real[recorded[real]]
+        seen = timesteps.observation, timesteps.legal_actions
+        self._seen[timesteps.kind].add(numbers, seen, stored)
+        self.episodes.latest.returns.ravel()[slots] += outcomes.raw_reward
+        self.episodes.latest.lengths[timesteps.env_index] = timesteps.t
+        if self._size.by_agent_steps:
+            self._count_rows(facts)
+        return Receipt(numbers, stored)
+
+    def admit(self, answer: Answer) -> None:
+        """Refuses the policies' columns if they cannot share a batch with those recorded."""
+        for policy, _, columns, _ in answer.replies:
+            if columns is None or not self._roster.recorded[policy]:
+                continue
+            held = self._attached.get(policy)
+            if held is not None and held.form == form_of(columns):
+                continue
+            name = self._roster.callers[policy].name
+            new = AttachedColumns(name, columns)
+            if held is not None:
+                self._forget_delivered()
+                if len(held.read()[0]):
+                    raise ValueError(
+                        f"Policy {name!r} attached columns with the shapes {new.form}, but actions "
+                        f"that still await their batch have {held.form}. Attach the same columns "
+                        "every time."
+                    )
+            self._attached[policy] = new
+
+    def act(self, receipt: Receipt, answer: Answer) -> None:
+        """Records the actions that answer some timesteps. Call `admit` first."""
+        self._actions[answer.timesteps.kind].add(receipt.numbers, answer.actions, receipt.stored)
+        for policy, places, columns, _ in answer.replies:
+            if columns is not None and policy in self._attached:
+                self._attached[policy].add(receipt.numbers[places], columns)
+
+    def end(self, envs: np.ndarray) -> None:
+        """Notes that the episodes in these environments have had their last timestep."""
+        ended = self.episodes.end(envs)
+        self._awaited[envs] = _NONE
+        if self._size.whole_episodes:
+            self._available += int(
+                (ended.rows if self._size.by_agent_steps else ended.lengths).sum()
+            )
+
+    def truncate(self) -> None:
+        """Ends every episode that is under way, and every life at its latest timestep."""
+        _, facts = self._facts.read()
+        facts.terminal[self._facts.places(self._awaited[self._awaited != _NONE])] = True
+        self.end(np.flatnonzero(self.episodes.under_way))
+
+    def cut(self, short: bool = False) -> SampleBatch | None:
+        """The next batch, or None if it is not full after all. With `short`, any row will do."""
+        roster = self._roster
+        facts: _Facts = self._facts.read()[1]
+        undelivered = facts.previous != _NONE
+        due = undelivered
+        if self._size.whole_episodes:
+            open_ids = np.where(self.episodes.under_way, self.episodes.latest.ids, _NONE)
+            due = undelivered & (facts.episode_id != open_ids.take(facts.env_index))
+        chosen, left, env_steps = self._choose(np.flatnonzero(due), facts, short)
+        if not len(chosen):
+            return None
+        by_policy = self._by_policy(chosen, facts)
+        columns = {
+            roster.callers[policy].name: self._rows(policy, by_policy.get(policy, _NO_PLACES))
+            for policy in np.flatnonzero(roster.recorded).tolist()
+        }
+        finished = self.episodes.report(held_back=facts.episode_id[left])
+        facts.previous[chosen] = _NONE
+        # Not every time, or a small batch would pay for moving all the episodes that are open.
+        if 2 * (np.count_nonzero(undelivered) - len(chosen)) < len(undelivered):
+            self._forget_delivered()
+        parts = BatchParts(columns, env_steps, roster.description(), finished, metadata={})
+        return batch_from(parts, workers=self._workers)
+
+    def _count_rows(self, facts: _Facts) -> None:
+        is_row = (facts.previous != _NONE) & self._roster.recorded[facts.policy]
+        if self._size.whole_episodes:
+            rows = self.episodes.latest.rows
+            rows += np.bincount(facts.env_index[is_row], minlength=len(rows))
+        else:
+            self._available += int(np.count_nonzero(is_row))
+
+    def _choose(
+        self, due: np.ndarray, facts: _Facts, short: bool
+    ) -> tuple[np.ndarray, np.ndarray, int]:
+        """Divides the outcomes at the places `due`: the next batch's, and those that are left.
+
+        The third result is the number of the batch's environment steps.
+        """
+        length, whole_episodes, by_agent_steps = self._size
+        recorded = self._roster.recorded
+        if by_agent_steps:  # which may divide a step. Its recorded rows come first, by policy
+            policy = facts.policy[due]
+            due = due[np.lexsort([policy, ~recorded[policy], facts.step[due]])]
+        else:
+            due = due[facts.step[due].argsort(kind="stable")]
+        steps = np.maximum(facts.step[due], self._counted)
+        step_starts = np.flatnonzero(np.diff(steps, prepend=self._counted))
+        units = np.flatnonzero(recorded[facts.policy[due]]) if by_agent_steps else step_starts
+        if not len(due) or (len(units) < length and not short):
+            self._available = len(units)
+            return _NO_PLACES, due, 0
+        all_fit = whole_episodes or len(units) <= length
+        stop = len(due) if all_fit else units[length]
+        self._available = 0 if all_fit else len(units) - length
+        if not whole_episodes:
+            self._counted = steps[stop - 1]
+        return np.sort(due[:stop], kind="stable"), due[stop:], int(step_starts.searchsorted(stop))
+
+    def _by_policy(self, places: np.ndarray, facts: _Facts) -> dict[int, np.ndarray]:
+        if len(self._roster.callers) == 1:
+            return {0: places}
+        order, parts = slices_by_policy(facts.policy[places], len(self._roster.callers))
+        return {policy: places[order[part]] for policy, part in parts.items()}
+
+    def _rows(self, policy: int, after: np.ndarray) -> Columns:
+        """A policy's rows, from the places of their outcomes among the facts."""
+        kind = self._roster.callers[policy].group
+        numbers, facts = self._facts.read()
+        acted = facts.previous[after]
+        before = self._facts.places(acted)
+        observation, legal_actions = self._seen[kind].get(acted)
+        next_observation, next_legal_actions = self._seen[kind].get(numbers[after])
+        reward_before_acting = np.where(facts.first[before], facts.reward[before], 0)
+        rows = {
+            "observation": observation,
+            "legal_actions": legal_actions,
+            "action": self._actions[kind].get(acted),
+            "reward": facts.reward[after] + reward_before_acting,
+            "discount": facts.discount[after],
+            "terminal": facts.terminal[after],
+            "next_observation": next_observation,
+            "next_legal_actions": next_legal_actions,
+            "agent_index": facts.agent_index[before],
+            "episode_id": facts.episode_id[before],
+            "t": facts.t[before],
+            "next_t": facts.t[after],
+        }
+        if self._states is not None:
+            rows["state"] = self._states.get(facts.step[before])
+            rows["next_state"] = self._states.get(facts.step[after])
+        if policy in self._attached:
+            rows |= self._attached[policy].for_rows(acted)
+        return rows
+
+    def _forget_delivered(self) -> None:
+        """Keeps only the timesteps that a row to come will need."""
+        numbers, facts = self._facts.read()
+        needed = facts.previous != _NONE
+        awaited = self._awaited[self._awaited != _NONE]
+        needed[self._facts.places(np.append(facts.previous[needed], awaited))] = True
+        places = np.flatnonzero(needed)
+        by_policy = self._by_policy(places, facts)
+        for policy, table in self._attached.items():
+            table.keep(numbers[by_policy.get(policy, _NO_PLACES)])
+        if self._states is not None:
+            self._states.keep(np.unique(facts.step[places]))
+        for each in (*self._seen.values(), *self._actions.values(), self._facts):
+            each.keep(numbers[places])
