@@ -4,10 +4,10 @@ from .arrays.errors import IllegalActionError as IllegalActionError
 from .arrays.errors import WorkerError as WorkerError
 from .batches.sample_batch import SampleBatch as SampleBatch
 from .batches.summaries import EpisodeSummary as EpisodeSummary
+from .core.environment import AgentSpec as AgentSpec
 from .core.environment import Environment as Environment
-from .core.environment_spec import AgentSpec as AgentSpec
-from .core.environment_spec import EnvironmentSpec as EnvironmentSpec
-from .core.environment_spec import make_environment_spec as make_environment_spec
+from .core.environment import EnvironmentSpec as EnvironmentSpec
+from .core.environment import make_environment_spec as make_environment_spec
 from .core.statistics import merge_statistics as merge_statistics
 from .core.step import Block as Block
 from .core.step import FinishedEpisode as FinishedEpisode
@@ -53,12 +53,12 @@ from .rollouts.ray_pool import RayRolloutPool as RayRolloutPool
 from .rollouts.scores import Evaluation as Evaluation
 from .rollouts.scores import PlayerResult as PlayerResult
 from .rollouts.worker import RolloutWorker as RolloutWorker
+from .stepping.adapter import Backend as Backend
 from .stepping.adapter import Exit as Exit
 from .stepping.adapter import JointStep as JointStep
 from .stepping.adapter import ParallelAdapter as ParallelAdapter
 from .stepping.adapter import SequentialAdapter as SequentialAdapter
 from .stepping.adapter import Turn as Turn
-from .stepping.backend import Backend as Backend
 from .stepping.batched.adapter import BatchedParallelAdapter as BatchedParallelAdapter
 from .stepping.batched.adapter import BatchedSequentialAdapter as BatchedSequentialAdapter
 from .stepping.batched.adapter import BatchedStep as BatchedStep

@@ -8,8 +8,14 @@ import numpy as np
 
 from marl_wrappers.arrays.nests import Raw, select
 from marl_wrappers.core.array_env import Layer
-from marl_wrappers.core.environment import Environment, add_layer, stack_of
-from marl_wrappers.core.environment_spec import AgentSpec, EnvironmentSpec, make_environment_spec
+from marl_wrappers.core.environment import (
+    AgentSpec,
+    Environment,
+    EnvironmentSpec,
+    add_layer,
+    make_environment_spec,
+    stack_of,
+)
 from marl_wrappers.core.step import FIRST, Actions, ArrayStep
 from marl_wrappers.core.timesteps import TimestepFormat, format_for
 from marl_wrappers.core.types import Agent, EnvTypeName, TimeStep

@@ -17,8 +17,7 @@ from marl_wrappers.arrays.errors import import_name, is_import_name, require, su
 from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.core.snapshots import setting_text
 from marl_wrappers.core.types import EnvType
-from marl_wrappers.stepping.adapter import Adapter
-from marl_wrappers.stepping.backend import Backend
+from marl_wrappers.stepping.adapter import Adapter, Backend
 
 _ENTRY_POINTS = "marl_wrappers.backends"
 _UNITY_METHODS = ("behavior_specs", "get_steps", "set_actions", "reset", "step")

@@ -71,12 +71,12 @@ def space_parts(space: Space) -> Nest:
     return space
 
 
-def joined_space(parts: Nest) -> Space:
+def space_from_parts(parts: Nest) -> Space:
     """The inverse of `space_parts`."""
     if isinstance(parts, dict):
-        return spaces.Dict([(key, joined_space(part)) for key, part in parts.items()])
+        return spaces.Dict([(key, space_from_parts(part)) for key, part in parts.items()])
     if isinstance(parts, tuple):
-        return spaces.Tuple(joined_space(part) for part in parts)
+        return spaces.Tuple(space_from_parts(part) for part in parts)
     return parts  # type: ignore[no-any-return]
 
 
@@ -98,7 +98,7 @@ def unbounded_box(shape: Shape, dtype: Any) -> spaces.Box:
 
 def map_space(function: Callable[[Any], Space], space: Space) -> Space:
     """The space in which `function` has replaced each plain part."""
-    return joined_space(map_leaves(function, space_parts(space)))
+    return space_from_parts(map_leaves(function, space_parts(space)))
 
 
 def space_like(example: Nest) -> Space:
@@ -111,7 +111,7 @@ def space_like(example: Nest) -> Space:
         array = np.asarray(value, np.float32 if type(value) in (int, float) else None)
         return unbounded_box(array.shape, array.dtype)
 
-    return joined_space(map_leaves(widest, example))
+    return space_from_parts(map_leaves(widest, example))
 
 
 def same_space(first: Space, second: Space) -> bool:

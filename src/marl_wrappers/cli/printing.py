@@ -9,8 +9,7 @@ from rich.table import Table
 from tqdm import tqdm
 
 from marl_wrappers.arrays.nests import map_leaves
-from marl_wrappers.core.environment import Environment
-from marl_wrappers.core.environment_spec import make_environment_spec
+from marl_wrappers.core.environment import Environment, make_environment_spec
 from marl_wrappers.experiments import RunSummary
 
 _UNWRAPPED_WIDTH = 1000

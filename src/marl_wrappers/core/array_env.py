@@ -42,7 +42,7 @@ class ArrayEnv(abc.ABC):
         """Lets the streams of `get_seed_streams` go on, from each environment's next episode."""
 
     @abc.abstractmethod
-    def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
+    def reset(self, reset_options: Options, rows: Rows = None) -> ArrayStep:
         """Starts episodes. The first call must start all rows."""
 
     @abc.abstractmethod
@@ -148,8 +148,8 @@ class Layer(ArrayEnv):
     def set_seed_streams(self, saved: Saved) -> None:
         self.inner.set_seed_streams(saved)
 
-    def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
-        return self.on_step(self.inner.reset(options, rows))
+    def reset(self, reset_options: Options, rows: Rows = None) -> ArrayStep:
+        return self.on_step(self.inner.reset(reset_options, rows))
 
     def send(self, actions: Actions | None, rows: Rows = None) -> None:
         self.inner.send(actions, rows)

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import dm_env
 import numpy as np
@@ -94,7 +94,7 @@ class Environment(_Base):
         latest = stack.status.latest if stack.status.driver is stack.inner else stack.awaiting()
         try:
             if latest is None:
-                return self._timestep_format.timestep(stack.restart())
+                return self._timestep_format.timestep(stack.reset_for_step())
             actions = self._timestep_format.actions(action, latest)
             return self._timestep_format.timestep(stack.step(actions))
         except KeyboardInterrupt:
@@ -123,7 +123,7 @@ class Environment(_Base):
             first_sent = self._first_sent
             self._first_sent = False
             if first_sent and stack.awaiting() is None:
-                return self._timestep_format.timestep(stack.restart())
+                return self._timestep_format.timestep(stack.reset_for_step())
             if stack.status.sender is not stack.inner:
                 raise RuntimeError(
                     "There is nothing to receive. Call send(actions) before recv(), or reset() if "
@@ -482,3 +482,40 @@ def refuse_overrides(
                 "Put the logic in the transform() of an ObservationWrapper, ActionWrapper or "
                 "RewardWrapper, or in a wrapper of the backend."
             )
+
+
+class AgentSpec(NamedTuple):
+    """The specs of one agent's timesteps and actions. `observations` is an `OLT` of specs."""
+
+    observations: OLT
+    actions: Nest
+    rewards: Any
+    discounts: Any
+
+
+class EnvironmentSpec(NamedTuple):
+    """An environment's specs, without any leading axes.
+
+    Attributes:
+        agents: An `AgentSpec` by agent.
+        groups: An `AgentSpec` by group. It describes one member of the group.
+        members: The agents of each group.
+        extras: The specs of `extras`.
+    """
+
+    agents: dict[Agent, AgentSpec]
+    groups: dict[str, AgentSpec]
+    members: dict[str, list[Agent]]
+    extras: dict[str, Any]
+
+
+def make_environment_spec(env: Environment) -> EnvironmentSpec:
+    """Returns the specs by agent and by group. For a vector, they describe a single row."""
+    layout = stack_of(env).layout
+    groups = {
+        name: AgentSpec(olt_spec(group), group.action_spec, REWARD_SPEC, DISCOUNT_SPEC)
+        for name, group in layout.groups.items()
+    }
+    agents = {agent: groups[seat.group] for agent, seat in layout.seats.items()}
+    extras = {} if layout.state_space is None else {"state": spec_of(layout.state_space)}
+    return EnvironmentSpec(agents, groups, env.groups, extras)

@@ -186,14 +186,14 @@ class GlobalGenerators:
         self.must_swap = self.has_streams  # an interrupted `call` may have left it False
         if seed is not None:
             # Never the user's own number, or a policy under np.random.seed(0) would draw the same.
-            self._restart(SEED_LIMIT + seed % SEED_LIMIT)
+            self._seed_streams(SEED_LIMIT + seed % SEED_LIMIT)
 
     def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Calls something that may reach the backend."""
         if not self.must_swap:
             return function(*arguments)
         if self._seed is None:
-            self._restart(_seed_from_the_callers_streams())
+            self._seed_streams(_seed_from_the_callers_streams())
         # A backend that waits for another thread's environment must not wait for ever.
         if not _IN_USE.acquire(timeout=_SECONDS_TO_WAIT):
             self.end_watch()
@@ -238,13 +238,13 @@ class GlobalGenerators:
         self._streams += [kind() for kind in missing]
         self.must_swap = self.has_streams = True
         if missing or saved.seed != self._seed or any(each.used() for each in self._streams):
-            self._restart(saved.seed)
+            self._seed_streams(saved.seed)
         for stream in self._streams:
             if type(stream) in saved.states:
                 stream.set_state(saved.states[type(stream)])
         self.seed(seed)
 
-    def _restart(self, seed: int | None) -> None:
+    def _seed_streams(self, seed: int | None) -> None:
         self._seed = seed
         self._saved = None
         if seed is not None:

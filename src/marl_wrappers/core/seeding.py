@@ -92,9 +92,9 @@ class SeedStream:
     def ensure_next(self) -> None:
         """With no seed to come, a backend would go on from one that it got in the meantime."""
         if self._reseed and self._given is None and self._later is None:
-            self.restart(DerivedSeed(np.random.default_rng().integers(SEED_LIMIT)))
+            self.seed(DerivedSeed(np.random.default_rng().integers(SEED_LIMIT)))
 
-    def restart(self, seed: int) -> None:
+    def seed(self, seed: int) -> None:
         too_large = self._reseed and seed >= SEED_LIMIT
         self._given = DerivedSeed(derive_seed(seed)) if too_large else seed
         if self.seeds_later_episodes:
@@ -124,17 +124,17 @@ class RowSeeds:
     """`SeedStream` for many rows at once. A row's seeds follow from its own first seed alone."""
 
     def __init__(self, count: int) -> None:
-        self.restart(np.random.default_rng().integers(SEED_LIMIT, size=count).tolist())
+        self.seed(np.random.default_rng().integers(SEED_LIMIT, size=count).tolist())
 
-    def restart(self, seeds: Sequence[int]) -> None:
+    def seed(self, seeds: Sequence[int]) -> None:
         self._first = _small_seeds(seeds)
         self._episodes = np.zeros_like(self._first)
 
-    def restarted(self, seeds: Sequence[int] | None) -> np.ndarray | None:
+    def seed_midway(self, seeds: Sequence[int] | None) -> np.ndarray | None:
         """Restarts in the middle of the episodes, and gives the seeds for their rest."""
         if seeds is None:
             return None
-        self.restart(seeds)
+        self.seed(seeds)
         return self.next(np.arange(len(seeds)))
 
     def next(self, rows: np.ndarray) -> np.ndarray:
@@ -159,7 +159,7 @@ class RowStreams:
         self._stream = np.uint64((stream + 1) << 32)
         self.keys = np.random.default_rng().integers(2**64, size=(count, 2), dtype=np.uint64)
 
-    def restart(self, seeds: Sequence[int]) -> None:
+    def seed(self, seeds: Sequence[int]) -> None:
         self.keys[:] = _mixed(_small_seeds(seeds) + self._stream)[:, None]
 
     def start_episodes(self, rows: np.ndarray) -> None:

@@ -1,5 +1,6 @@
 """The top layer of every environment, which knows whether its episodes can go on."""
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -7,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from marl_wrappers.arrays.nests import Raw, leaves
 from marl_wrappers.core.array_env import ArrayEnv, Layer, beneath
+from marl_wrappers.core.copying import AttributeCopy
 from marl_wrappers.core.rows import merge_rows
 from marl_wrappers.core.seeding import wrapper_generator
 from marl_wrappers.core.snapshots import WrapperSettings
 from marl_wrappers.core.step import Actions, ArrayStep
 from marl_wrappers.core.types import Options, Origin, Rows, Saved
-from marl_wrappers.core.wrapper_memory import WrapperMemory, is_ours
 
 
 @dataclasses.dataclass(slots=True)
@@ -66,7 +68,7 @@ class Stack(Layer):
         super().__init__(inner)
         self.status = status
         self.wrappers = wrappers
-        self._has_foreign_wrapper = not all(is_ours(wrapper) for wrapper, _ in wrappers)
+        self._has_foreign_wrapper = not all(_is_ours(wrapper) for wrapper, _ in wrappers)
 
     def awaiting(self) -> ArrayStep | None:
         """The step that the next actions answer, or None if a reset must come first."""
@@ -124,20 +126,20 @@ class Stack(Layer):
         status.latest = latest and latest.detached()
         status.driver = self.inner if playable else None
 
-    def restart(self) -> ArrayStep:
+    def reset_for_step(self) -> ArrayStep:
         """The reset that a step stands for when there is no episode to continue."""
         self.check_unbroken()
         return self.reset(self.status.options)
 
-    def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
+    def reset(self, reset_options: Options, rows: Rows = None) -> ArrayStep:
         status = self.status
         if status.driver is None:
             self.finish_sent_step()
         status.driver = None
-        options = options and copy.copy(options)
+        reset_options = reset_options and copy.copy(reset_options)
         if rows is None:
-            status.options = options
-        return self.on_step(self.inner.reset(options, rows))
+            status.options = reset_options
+        return self.on_step(self.inner.reset(reset_options, rows))
 
     def send(self, actions: Actions | None, rows: Rows = None) -> None:
         self.status.driver = None
@@ -204,3 +206,42 @@ class Stack(Layer):
             status.closed = True
             status.driver = status.sender = None
             self.inner.close()
+
+
+def _is_ours(wrapper: Raw) -> bool:
+    return bool(type(wrapper).__module__.startswith("marl_wrappers."))
+
+
+class WrapperMemory:
+    def __init__(self, stack: Stack) -> None:
+        self._attributes = AttributeCopy(_owners(stack), _kept(stack))
+        self._random_states = [each.bit_generator.state for each in _generators(stack)]
+
+    def restore(self, stack: Stack, seeds: Sequence[int] | None) -> None:
+        self._attributes.restore(_owners(stack), _kept(stack), seeds and seeds[0])  # type: ignore[arg-type]
+        for generator, state in zip(_generators(stack), self._random_states, strict=True):
+            generator.bit_generator.state = state
+
+
+def _owners(stack: Stack) -> list[Any]:
+    return [wrapper for wrapper, _ in stack.wrappers if not _is_ours(wrapper)]
+
+
+def _generators(stack: Stack) -> list[np.random.Generator]:
+    return [stack.status.generator(depth + 1) for depth in range(len(stack.wrappers))]
+
+
+def _kept(stack: Stack) -> list[Any]:
+    """All of the environment that a wrapper may refer to. Each part looks after its own state."""
+    kept: list[Any] = _generators(stack)
+    wrappers = [wrapper for wrapper, _ in stack.wrappers]
+    for env in (wrappers[0].env, *wrappers):
+        kept += [env, env._stack, env._timestep_format]
+    for layer in beneath(stack):
+        kept += [layer, layer.layout, layer.layout.groups]
+        if isinstance(layer, Layer):
+            kept += [*leaves(layer.memory), *layer.statistics.values()]
+    with contextlib.suppress(AttributeError):  # those in workers cannot be referred to
+        for backend in stack.backends():
+            kept += [backend, getattr(backend, "unwrapped", backend)]
+    return kept

@@ -122,12 +122,12 @@ def merge_statistics(
         keys = [f"{name}/{field}" for field in FIELDS]
         moments: list[Any] = [(weight, *(state[key] for key in keys)) for weight, state in parts]
         # Relative to the fullest part, so that a large mean costs no precision.
-        _, most, origin, spread = max(moments, key=lambda part: float(part[1]))
+        _, most, reference, spread = max(moments, key=lambda part: float(part[1]))
         count = sum(weight * n for weight, n, _, _ in moments)
-        mean = origin
+        mean = reference
         m2 = spread
         if count > most:
-            mean = origin + sum(w * n * (m - origin) for w, n, m, _ in moments) / count
+            mean = reference + sum(w * n * (m - reference) for w, n, m, _ in moments) / count
             m2 = np.maximum(sum(w * (s + n * (m - mean) ** 2) for w, n, m, s in moments), 0)
         merged.update(zip(keys, map(np.asarray, (count, mean, m2)), strict=True))
     return merged

@@ -7,7 +7,7 @@ import dm_env
 import numpy as np
 from dm_env import StepType
 
-from marl_wrappers.core.environment_spec import AgentSpec, make_environment_spec
+from marl_wrappers.core.environment import AgentSpec, make_environment_spec
 from marl_wrappers.core.types import Agent, TimeStep
 from marl_wrappers.exports.driver import Driver, needs_reset_if_interrupted
 from marl_wrappers.exports.opening import Exportable, opened

@@ -13,9 +13,8 @@ from marl_wrappers.arrays.reading import read_all, reward_amount
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.step import ArrayStep, Block
 from marl_wrappers.core.types import Rows
-from marl_wrappers.stepping.episode import ABSENT, DISCOUNT, TERMINAL
-from marl_wrappers.stepping.masks import with_a_choice
-from marl_wrappers.stepping.parallel import ParallelEpisode
+from marl_wrappers.stepping.books import ABSENT, DISCOUNT, TERMINAL, with_a_choice
+from marl_wrappers.stepping.parallel import ParallelBooks
 from marl_wrappers.stepping.stepper import Stepper
 
 
@@ -34,7 +33,7 @@ class _GroupGatherer:
         )
         self._nested_masks = isinstance(self._group.legal_spec, (dict, tuple))
 
-    def block(self, episodes: list[ParallelEpisode], rows: Rows, out: Nest) -> Block:
+    def block(self, all_books: list[ParallelBooks], rows: Rows, out: Nest) -> Block:
         """First a block in which all play on without masks. Then it adds whatever else is so."""
         leading = self._leading
         legal, terminal, discount = self._constants
@@ -46,17 +45,17 @@ class _GroupGatherer:
         members = self._members
         steady = True
         masked = False
-        for episode in episodes:
-            observations += episode.observations[members]
-            rewards += episode.rewards[members]
-            if not episode.steady:
+        for books in all_books:
+            observations += books.observations[members]
+            rewards += books.rewards[members]
+            if not books.steady:
                 steady = False
-            if episode.masks:
-                masked = episode.masked = True
+            if books.masks:
+                masked = books.masked = True
         try:
             observation = self._reader.many(observations, leading, out)
         except CONVERSION_ERRORS:
-            describe = functools.partial(self._describe, "observation", episodes)
+            describe = functools.partial(self._describe, "observation", all_books)
             observation = read_all(self._reader, observations, leading, describe)
         try:
             reward = float32_array(rewards, leading)
@@ -68,9 +67,9 @@ class _GroupGatherer:
             self.name, index, observation, legal, terminal, reward, reward, discount, None, None
         )
         if not steady:
-            self._add_fates(block, episodes)
+            self._add_fates(block, all_books)
         if masked:
-            block.legal_actions = self._masks(block, episodes)
+            block.legal_actions = self._masks(block, all_books)
             if not steady and any_true(truncated := block.terminal & (block.discount != 0)):
                 space = self._group.action_space
                 block.legal_actions = with_a_choice(space, block.legal_actions, truncated)
@@ -82,36 +81,36 @@ class _GroupGatherer:
             block.legal_actions = map_leaves(lambda leaf: leaf, legal)  # a dict is not read-only
         return block
 
-    def _add_fates(self, block: Block, episodes: list[ParallelEpisode]) -> None:
-        entered = joined(episode.entered[self._members] for episode in episodes)
+    def _add_fates(self, block: Block, all_books: list[ParallelBooks]) -> None:
+        entered = joined(books.entered[self._members] for books in all_books)
         if any(entered):
             block.first = byte_array(entered, bool).reshape(block.reward.shape)
-        fates = joined(episode.fates[self._members] for episode in episodes)
+        fates = joined(books.fates[self._members] for books in all_books)
         if any(fates):
             fate = byte_array(fates, np.uint8).reshape(block.reward.shape)
             block.terminal = TERMINAL.take(fate)
             block.discount = DISCOUNT.take(fate)
             block.present = fate != ABSENT if ABSENT in fates else None
 
-    def _masks(self, block: Block, episodes: list[ParallelEpisode]) -> Nest:
+    def _masks(self, block: Block, all_books: list[ParallelBooks]) -> Nest:
         reader = self._group.mask_reader
-        masks = [episode.masks.get(agent) for episode in episodes for agent in self._group.agents]
+        masks = [books.masks.get(agent) for books in all_books for agent in self._group.agents]
         if block.discount is not self._constants[2]:
             for place in np.flatnonzero(block.discount == 0):
                 masks[place] = reader.nothing
-        describe = functools.partial(self._describe, "action mask", episodes)
+        describe = functools.partial(self._describe, "action mask", all_books)
         return read_all(reader, masks, block.reward.shape, describe)
 
-    def _describe(self, what: str, episodes: list[ParallelEpisode], place: int) -> str:
+    def _describe(self, what: str, all_books: list[ParallelBooks], place: int) -> str:
         row, slot = divmod(place, len(self._group.agents))
-        return episodes[row].describe(f"The {what} of agent {self._group.agents[slot]!r}")
+        return all_books[row].describe(f"The {what} of agent {self._group.agents[slot]!r}")
 
 
-class ParallelStepper(Stepper[ParallelEpisode]):
+class ParallelStepper(Stepper[ParallelBooks]):
     """One parallel environment."""
 
-    def __init__(self, episodes: list[ParallelEpisode], layout: Layout) -> None:
-        super().__init__(episodes, layout)
+    def __init__(self, all_books: list[ParallelBooks], layout: Layout) -> None:
+        super().__init__(all_books, layout)
         self._gatherers = []
         start = 0
         for name, group in layout.groups.items():
@@ -122,13 +121,13 @@ class ParallelStepper(Stepper[ParallelEpisode]):
         joint: list[Raw] = []
         for position, actions in enumerate(self._actions or ()):
             joint += self._gatherers[position].checker.for_backends(actions, 1)
-        episode = self.episodes[0]
-        episode.advance(joint)
+        books = self.all_books[0]
+        books.advance(joint)
         blocks = []
         for gatherer in self._gatherers:
-            blocks.append(gatherer.block(self.episodes, None, None))
+            blocks.append(gatherer.block(self.all_books, None, None))
         state = self._single_state() if self._has_state else None
-        return ArrayStep(episode.step_type, blocks, episode.moves, None, state)
+        return ArrayStep(books.step_type, blocks, books.moves, None, state)
 
 
 class ParallelVectorStepper(ParallelStepper):
@@ -140,10 +139,10 @@ class ParallelVectorStepper(ParallelStepper):
             pairs = zip(self._gatherers, self._actions)
             by_group = [gatherer.checker.for_backends(actions, 2) for gatherer, actions in pairs]
             joints = by_group[0] if len(by_group) == 1 else map(joined, zip(*by_group))
-        episodes = self._episodes_of(self._rows)
-        self._advance_rows(episodes, joints)
+        all_books = self._books_of(self._rows)
+        self._advance_rows(all_books, joints)
         blocks = [
-            gatherer.block(episodes, self._rows, self._observation_buffer(gatherer.name))
+            gatherer.block(all_books, self._rows, self._observation_buffer(gatherer.name))
             for gatherer in self._gatherers
         ]
-        return self._vector_step(episodes, blocks, None)
+        return self._vector_step(all_books, blocks, None)

@@ -13,12 +13,12 @@ from marl_wrappers.core.array_env import ArrayEnv
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.step import Actions, ArrayStep, Block
 from marl_wrappers.core.types import Agent, Infos, Options, Origin, Rows, Saved
-from marl_wrappers.stepping.episode import Episode
+from marl_wrappers.stepping.books import Books
 
-EpisodeType = TypeVar("EpisodeType", bound=Episode[Any])
+BooksType = TypeVar("EpisodeType", bound=Books[Any])
 
 
-class Stepper(ArrayEnv, Generic[EpisodeType]):
+class Stepper(ArrayEnv, Generic[BooksType]):
     """A subclass advances the episodes in `recv`, and copies what they report into blocks.
 
     Attributes:
@@ -26,8 +26,8 @@ class Stepper(ArrayEnv, Generic[EpisodeType]):
             they go into new arrays.
     """
 
-    def __init__(self, episodes: list[EpisodeType], layout: Layout) -> None:
-        self.episodes = episodes
+    def __init__(self, all_books: list[BooksType], layout: Layout) -> None:
+        self.all_books = all_books
         self.layout = layout
         self.observation_buffers: Mapping[str, Nest] = {}
         self._actions: Actions | None = None
@@ -37,20 +37,20 @@ class Stepper(ArrayEnv, Generic[EpisodeType]):
             self._state_reader = reader_for(spec_of(layout.state_space))
 
     def seed(self, seeds: Sequence[int]) -> None:
-        for episode, seed in zip(self.episodes, seeds, strict=True):
-            episode.seeds.restart(seed)
+        for books, seed in zip(self.all_books, seeds, strict=True):
+            books.seeds.seed(seed)
 
     def get_seed_streams(self) -> Saved:
-        return [episode.get_seed_streams() for episode in self.episodes]
+        return [books.get_seed_streams() for books in self.all_books]
 
     def set_seed_streams(self, saved: Saved) -> None:
-        for episode, streams in zip(self.episodes, saved, strict=True):
-            episode.set_seed_streams(streams)
+        for books, streams in zip(self.all_books, saved, strict=True):
+            books.set_seed_streams(streams)
 
-    def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
-        for episode in self._episodes_of(rows):
-            episode.reset_options = options
-            episode.over = True
+    def reset(self, reset_options: Options, rows: Rows = None) -> ArrayStep:
+        for books in self._books_of(rows):
+            books.reset_options = reset_options
+            books.over = True
         self._actions = None
         self._rows = rows
         return self.recv()
@@ -61,63 +61,63 @@ class Stepper(ArrayEnv, Generic[EpisodeType]):
 
     def truncate_after_move(self, rows: Sequence[int]) -> None:
         for row in rows:
-            self.episodes[row].last_move = True
+            self.all_books[row].last_move = True
 
     def agents(self) -> list[list[Agent]]:
-        return [episode.agents() for episode in self.episodes]
+        return [books.agents() for books in self.all_books]
 
     def infos(self) -> list[Infos]:
-        return [episode.infos() for episode in self.episodes]
+        return [books.infos() for books in self.all_books]
 
     def render(self) -> list[Raw]:
-        return [episode.render() for episode in self.episodes]
+        return [books.render() for books in self.all_books]
 
     def backends(self) -> list[Raw]:
-        return [episode.adapter.environment for episode in self.episodes]
+        return [books.adapter.environment for books in self.all_books]
 
     def origin(self) -> Origin:
-        return tuple(episode.layout.origin for episode in self.episodes)
+        return tuple(books.layout.origin for books in self.all_books)
 
     def snapshot(self) -> Saved:
-        return [episode.snapshot() for episode in self.episodes]
+        return [books.snapshot() for books in self.all_books]
 
     def restore(self, saved: Saved, seeds: Sequence[int] | None) -> None:
-        for row, episode in enumerate(self.episodes):
-            episode.restore(saved[row], None if seeds is None else seeds[row])
+        for row, books in enumerate(self.all_books):
+            books.restore(saved[row], None if seeds is None else seeds[row])
 
     def close(self) -> None:
-        for episode in self.episodes:
-            episode.close()
+        for books in self.all_books:
+            books.close()
 
-    def _episodes_of(self, rows: Rows) -> list[EpisodeType]:
-        return self.episodes if rows is None else [self.episodes[row] for row in rows.tolist()]
+    def _books_of(self, rows: Rows) -> list[BooksType]:
+        return self.all_books if rows is None else [self.all_books[row] for row in rows.tolist()]
 
     def _observation_buffer(self, group: str) -> Nest:
         return self.observation_buffers.get(group) if self._rows is None else None
 
-    def _advance_rows(self, episodes: list[EpisodeType], actions: Iterable[Raw]) -> None:
+    def _advance_rows(self, all_books: list[BooksType], actions: Iterable[Raw]) -> None:
         try:
-            for episode, action in zip(episodes, actions):
-                episode.advance(action)
+            for books, action in zip(all_books, actions):
+                books.advance(action)
         except Exception as error:
-            error.add_note(f"Raised in row {episode.row} of the vector.")
+            error.add_note(f"Raised in row {books.env_index} of the vector.")
             raise
 
     def _single_state(self) -> Nest:
-        return read_one(self._state_reader, self.episodes[0].state(), "The global state")
+        return read_one(self._state_reader, self.all_books[0].state(), "The global state")
 
     def _vector_step(
-        self, episodes: list[EpisodeType], blocks: list[Block], agents: Array
+        self, all_books: list[BooksType], blocks: list[Block], agents: Array
     ) -> ArrayStep:
         state = None
         if self._has_state:
-            states = [episode.state() for episode in episodes]
+            states = [books.state() for books in all_books]
             state = read_all(
                 self._state_reader,
                 states,
                 (len(states),),
-                lambda place: episodes[place].describe("The global state"),
+                lambda place: all_books[place].describe("The global state"),
             )
-        step_types = byte_array([episode.step_type for episode in episodes], np.int8)
-        moves = np.array([episode.moves for episode in episodes])
+        step_types = byte_array([books.step_type for books in all_books], np.int8)
+        moves = np.array([books.moves for books in all_books])
         return ArrayStep(step_types, blocks, moves, agents, state, self._rows)

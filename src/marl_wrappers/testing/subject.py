@@ -142,7 +142,7 @@ class Subject:
         if not self.reseeds:
             return itertools.repeat(self.seed)
         stream = SeedStream(backend_continues=False)
-        stream.restart(derive_seed(self.seed, 2, variant) if variant else self.seed)
+        stream.seed(derive_seed(self.seed, 2, variant) if variant else self.seed)
         return iter(stream.next, None)
 
     def rng(self, variant: int = 0) -> np.random.Generator:

@@ -14,9 +14,9 @@ from marl_wrappers.arrays.spaces import (
     Space,
     bounds,
     box,
-    joined_space,
     legal_spec_of,
     same_space,
+    space_from_parts,
     space_parts,
     spec_of,
 )
@@ -157,7 +157,7 @@ def _common_spaces(layout: Layout, field: str, groups: GroupNames | None) -> dic
     for names in _linked_groups(layout, groups):
         own = [getattr(layout.groups[name], field) for name in names]
         try:
-            common = joined_space(map_leaves(_covering, *map(space_parts, own)))
+            common = space_from_parts(map_leaves(_covering, *map(space_parts, own)))
         except (ValueError, TypeError, AttributeError):
             listed = ", ".join(f"{name!r} has {s}" for name, s in zip(names, own, strict=True))
             flatten = " Apply FlattenObservation first." if field == "observation_space" else ""

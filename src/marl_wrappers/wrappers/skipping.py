@@ -24,7 +24,7 @@ from marl_wrappers.core.step import (
     whose,
 )
 from marl_wrappers.core.types import Agent, Infos, Options, Rows
-from marl_wrappers.stepping.episode import detached
+from marl_wrappers.stepping.books import detached
 from marl_wrappers.stepping.tally import EpisodeTally
 from marl_wrappers.wrappers.base import Wrapper, top_layer
 

@@ -61,7 +61,7 @@ class _StickyLayer(Layer):
         self._probability = probability
         self._streams = RowStreams(layout.num_envs or 1, stream)
         if seeds is not None:
-            self._streams.restart(seeds)
+            self._streams.seed(seeds)
         self.memory["streams"] = self._streams.keys
         self.memory["agent"] = np.zeros(layout.batch_shape, np.int64)
         self.memory["previous"] = {}
@@ -77,7 +77,7 @@ class _StickyLayer(Layer):
                 self.memory.setdefault("masks", {})[name] = zeros(group.legal_spec, members)
 
     def seed(self, seeds: Sequence[int]) -> None:
-        self._streams.restart(seeds)
+        self._streams.seed(seeds)
         self.inner.seed(seeds)
 
     def get_seed_streams(self) -> Saved:
@@ -92,7 +92,7 @@ class _StickyLayer(Layer):
         if seeds is None:
             return
         rows = row_numbers(self.layout, None)
-        self._streams.restart(seeds)
+        self._streams.seed(seeds)
         self._streams.start_episodes(rows)
         # The next action is yet to come, so it is drawn anew too, by counters that no step uses.
         for name, group in self.layout.block_groups.items():

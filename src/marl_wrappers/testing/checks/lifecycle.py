@@ -21,7 +21,7 @@ from marl_wrappers.loops.loggers import InMemoryLogger
 from marl_wrappers.loops.loop import make_loop
 from marl_wrappers.loops.random import RandomExecutor
 from marl_wrappers.stepping.building import books_of
-from marl_wrappers.stepping.sequential import SequentialEpisode
+from marl_wrappers.stepping.sequential import SequentialBooks
 from marl_wrappers.testing.check import Fault, Skip, check
 from marl_wrappers.testing.probes import adapter_probe
 from marl_wrappers.testing.steps import JointAction, Place
@@ -137,7 +137,7 @@ class _Spy:
 
     def __init__(self, books: Any) -> None:
         self.actions: list[Any] = []
-        name = "game" if isinstance(books, SequentialEpisode) else "adapter"
+        name = "game" if isinstance(books, SequentialBooks) else "adapter"
         self._real = getattr(books, name)
         setattr(books, name, self)
 

@@ -1,7 +1,7 @@
 """Drives each kind of backend as its own interface prescribes, and notes what it says."""
 
 from marl_wrappers.stepping.adapter import WaitingAdapter
-from marl_wrappers.stepping.building import Books
+from marl_wrappers.stepping.building import AnyBooks
 from marl_wrappers.testing.probes import backends
 from marl_wrappers.testing.probes.adapters import BatchedProbe, JointProbe, TurnProbe, WaitingProbe
 from marl_wrappers.testing.probes.probe import Probe
@@ -18,7 +18,7 @@ _BY_ADAPTER: dict[str, type[Probe]] = {
 }
 
 
-def probe_for(books: Books) -> Probe:
+def probe_for(books: AnyBooks) -> Probe:
     """The probe for the backend's convention, or else one that drives its adapter."""
     for kind in type(books.adapter).__mro__:
         if kind.__module__.startswith("marl_wrappers.") and kind.__name__ in _BY_ADAPTER:
@@ -26,7 +26,7 @@ def probe_for(books: Books) -> Probe:
     return adapter_probe(books)
 
 
-def adapter_probe(books: Books) -> Probe:
+def adapter_probe(books: AnyBooks) -> Probe:
     """Drives the adapter, even if its backend has a probe of its own."""
     if books.layout.batched:
         return BatchedProbe(books)

@@ -139,7 +139,7 @@ class BatchedProbe(Probe):
         return self._row_of(seen, 0), self._row_of(masks, 0)
 
     def _reset(self, step: RawStep, seed: int) -> None:
-        self.adapter.reset(np.array([True]), RowSeeds(1).restarted([seed]), None)
+        self.adapter.reset(np.array([True]), RowSeeds(1).seed_midway([seed]), None)
         self.note([step], moved=np.array([False]), started=np.array([True]))
 
     def _step(self, step: RawStep, actions: JointAction) -> None:

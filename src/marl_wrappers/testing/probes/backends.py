@@ -10,7 +10,7 @@ from marl_wrappers.adapters.calling import Resetter, can_call, owner_of
 from marl_wrappers.adapters.conventions import EVERYONE, MASK, MaskSplitter, flags_for_all
 from marl_wrappers.core.types import Agent
 from marl_wrappers.stepping.adapter import JointStep
-from marl_wrappers.stepping.building import Books
+from marl_wrappers.stepping.building import AnyBooks
 from marl_wrappers.testing.probes.adapters import JointProbe, WaitingProbe
 from marl_wrappers.testing.probes.probe import Probe, supported_spaces
 from marl_wrappers.testing.steps import JointAction, RawStep, amount
@@ -26,7 +26,7 @@ class SeededWhenMadeProbe(JointProbe):
 
     used_directly = True
 
-    def __init__(self, books: Books) -> None:
+    def __init__(self, books: AnyBooks) -> None:
         super().__init__(books)
         has_method = can_call(owner_of(self.backend, "seed"), "seed", 0)
         self.takes_seed = has_method or "seed" in inspect.signature(self.backend.reset).parameters
@@ -59,7 +59,7 @@ class _ConventionalProbe(Probe):
 
     used_directly = True
 
-    def __init__(self, books: Books) -> None:
+    def __init__(self, books: AnyBooks) -> None:
         super().__init__(books)
         self.spaces = supported_spaces(self._spaces_with_masks())
         self.adapter.masks = _MaskFinder(self.spaces, self.adapter.action_spaces)

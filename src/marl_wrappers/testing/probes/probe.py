@@ -10,8 +10,8 @@ from marl_wrappers.adapters.declarations import declarations_of
 from marl_wrappers.arrays.nests import Nest
 from marl_wrappers.arrays.spaces import Space, supported_space
 from marl_wrappers.core.types import Agent
-from marl_wrappers.stepping.building import Books
-from marl_wrappers.stepping.episode import detached
+from marl_wrappers.stepping.books import detached
+from marl_wrappers.stepping.building import AnyBooks
 from marl_wrappers.testing.steps import JointAction, Place, RawStep
 
 
@@ -41,7 +41,7 @@ class Probe(abc.ABC):
     observes_terminated: ClassVar[bool] = True
     """Whether its convention gives a final observation that nobody bootstraps from."""
 
-    def __init__(self, books: Books) -> None:
+    def __init__(self, books: AnyBooks) -> None:
         self.adapter: Any = books.adapter
         self.layout = dataclasses.replace(books.layout, env_type=self.adapter.env_type)
         self.options = books.options

@@ -7,20 +7,19 @@ from operator import attrgetter
 from typing import Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
+from gymnasium import spaces
 
 from marl_wrappers.arrays.errors import BackendError
-from marl_wrappers.arrays.nests import Nest, Raw
+from marl_wrappers.arrays.nests import Array, Nest, Raw, map_leaves
 from marl_wrappers.arrays.reading import read_one
-from marl_wrappers.arrays.spaces import blank, spec_of
+from marl_wrappers.arrays.spaces import Space, blank, space_parts, spec_of
 from marl_wrappers.core.global_generators import GlobalGenerators
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.seeding import SeedStream, note_derived_seed
 from marl_wrappers.core.step import FIRST
 from marl_wrappers.core.types import Agent, Infos, Options, Saved
-from marl_wrappers.stepping.adapter import Adapter
-from marl_wrappers.stepping.backend import Backend
-from marl_wrappers.stepping.observed_state import ObservedState
-from marl_wrappers.stepping.options import WrapOptions
+from marl_wrappers.stepping.adapter import Adapter, Backend
+from marl_wrappers.stepping.options import ObservedState, WrapOptions
 from marl_wrappers.stepping.time_limit import Round, TimeLimitTest, Trial
 
 # An agent's fate is what became of it on a step. It is an index into the two tables.
@@ -40,7 +39,7 @@ class OwnSeedStream(Protocol):
     def set_seed_stream(self, saved: Saved) -> None: ...
 
 
-class Episode(abc.ABC, Generic[AdapterType]):
+class Books(abc.ABC, Generic[AdapterType]):
     """Follows one backend through its episodes. After `advance`, its attributes tell the result.
 
     Attributes:
@@ -54,7 +53,16 @@ class Episode(abc.ABC, Generic[AdapterType]):
     # With over 30 attributes in an object's dict, Python reads every one of them more slowly.
     __slots__ = (
         *("adapter", "backend", "layout", "options", "seeds", "generators", "reset_options"),
-        *("row", "step_type", "moves", "over", "last_move", "masked", "_left", "_early_rewards"),
+        *(
+            "env_index",
+            "step_type",
+            "moves",
+            "over",
+            "last_move",
+            "masked",
+            "_left",
+            "_early_rewards",
+        ),
         *("_mask_function", "_observed", "_time_limit", "_round", "_watched", "_closed"),
     )
     _values: ClassVar[tuple[str, ...]] = (
@@ -84,7 +92,7 @@ class Episode(abc.ABC, Generic[AdapterType]):
         self.seeds = SeedStream(backend.continues_random_stream, options.reseed)
         self.generators = GlobalGenerators(adapter.environment)
         self.reset_options: Options = None
-        self.row: int | None = None
+        self.env_index: int | None = None
         self.step_type = FIRST
         self.moves = 0
         self.over = True
@@ -191,28 +199,28 @@ class Episode(abc.ABC, Generic[AdapterType]):
             self.adapter.snapshot(),
             self.seeds.snapshot(),
             self.generators.snapshot(),
-            self.books(),
+            self.copy_notes(),
         )
 
     def restore(self, saved: Saved, seed: int | None) -> None:
-        position, seeds, generators, books = saved
+        position, seeds, generators, notes = saved
         self.seeds.restore(seeds)
         if seed is not None:
-            self.seeds.restart(seed)
+            self.seeds.seed(seed)
             seed = self.seeds.next()
         self.generators.restore(generators, seed)
         if seed is None:
             self.adapter.restore(position, None)
         else:  # an adapter may seed the global generators with it
             self.generators.call(self.adapter.restore, position, seed)
-        self.restore_books(books)
+        self.restore_notes(notes)
 
-    def books(self) -> Saved:
+    def copy_notes(self) -> Saved:
         """A copy of what it has noted of the episode."""
         values, containers = self._getters
         return values(self), [each.copy() if each else None for each in containers(self)]
 
-    def restore_books(self, saved: Saved) -> None:
+    def restore_notes(self, saved: Saved) -> None:
         values, containers = saved
         for name, value in zip(self._values, values):
             setattr(self, name, value)
@@ -230,7 +238,7 @@ class Episode(abc.ABC, Generic[AdapterType]):
             self.adapter.close()
 
     def describe(self, what: str) -> str:
-        return what if self.row is None else f"{what} in row {self.row}"
+        return what if self.env_index is None else f"{what} in row {self.env_index}"
 
     def _start_next(self) -> None:
         seed = self.seeds.next()
@@ -334,3 +342,32 @@ def detached(value: Raw) -> Raw:
     if type(value) in (list, tuple):
         return type(value)(map(detached, value))
     return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def idle_mask(action_space: Space) -> Nest:
+    """For an agent that is kept while the backend lacks it: only its first choice is legal."""
+
+    def first_only(space: Space) -> Nest:
+        if isinstance(space, spaces.Discrete):
+            return np.arange(space.n) == 0
+        if isinstance(space, spaces.MultiDiscrete):
+            return tuple(np.arange(size) == 0 for size in space.nvec.flat)
+        return np.full(space.shape or (), not isinstance(space, spaces.MultiBinary))
+
+    return map_leaves(first_only, space_parts(action_space))
+
+
+def with_a_choice(action_space: Space, legal: Nest, truncated: Array) -> Nest:
+    """Allows every choice where a truncated agent has none.
+
+    Games offer no move out of turn or after their end, but a learner must bootstrap from some.
+    """
+
+    def opened(mask: np.ndarray) -> Array:
+        return mask | (truncated & ~mask.any(-1))[..., None]
+
+    def part(space: Space, mask: Nest) -> Nest:
+        has_choices = isinstance(space, (spaces.Discrete, spaces.MultiDiscrete))
+        return map_leaves(opened, mask) if has_choices else mask
+
+    return map_leaves(part, space_parts(action_space), legal)
