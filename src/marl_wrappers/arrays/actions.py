@@ -31,7 +31,7 @@ class ActionChecker(abc.ABC):
         self.space = space
         self.filler = blank(spec_of(space))
 
-    def check(self, actions: Raw, legal: Nest, idle: Array, whose: Whose) -> Nest:
+    def check(self, actions: object, legal: Nest, idle: Array, whose: Whose) -> Nest:
         """Checks a batch, or one action if `idle` has no axes. Raises `IllegalActionError`."""
         if not idle.ndim:
             return self._check_one(actions, legal, whose, ())
@@ -40,7 +40,9 @@ class ActionChecker(abc.ABC):
         except CONVERSION_ERRORS:
             return self.check_each(self._separate(actions, idle.shape, whose), legal, idle, whose)
 
-    def check_each(self, actions: Sequence[Raw], legal: Nest, idle: Array, whose: Whose) -> Nest:
+    def check_each(
+        self, actions: Sequence[object], legal: Nest, idle: np.ndarray, whose: Whose
+    ) -> Nest:
         """The same for a flat list of actions. It is slower, but finds the one that is wrong."""
         checked = [
             self.filler if idle[index] else self._check_one(action, legal, whose, index)
@@ -48,7 +50,7 @@ class ActionChecker(abc.ABC):
         ]
         return reader_for(spec_of(self.space)).many(checked, idle.shape)
 
-    def _check_one(self, action: Raw, legal: Nest, whose: Whose, index: tuple[int, ...]) -> Nest:
+    def _check_one(self, action: object, legal: Nest, whose: Whose, index: tuple[int, ...]) -> Nest:
         mask = None if legal is None else take(legal, index)
         try:
             return self.one(action, mask)
@@ -62,7 +64,7 @@ class ActionChecker(abc.ABC):
                 f"Allowed: {self.allowed(mask)}.{way_out}"
             ) from None
 
-    def _separate(self, actions: Raw, leading: Shape, whose: Whose) -> list[Raw]:
+    def _separate(self, actions: object, leading: Shape, whose: Whose) -> list[object]:
         if actions is None:
             return [None] * int(np.prod(leading))
         separate = [actions]
@@ -82,10 +84,10 @@ class ActionChecker(abc.ABC):
         """One action as a backend wants it. Like `many`, it raises one of `CONVERSION_ERRORS`."""
 
     @abc.abstractmethod
-    def many(self, actions: Raw, leading: Shape, legal: Nest, idle: Array) -> Nest:
+    def many(self, actions: object, leading: Shape, legal: Nest, idle: np.ndarray | None) -> Nest:
         """A batch of actions as arrays. Here `idle` is None if all act."""
 
-    def listed(self, actions: Sequence[Raw], legal: Nest) -> Nest:
+    def listed(self, actions: Sequence[object], legal: Nest) -> Nest:
         """`many` for separate actions, none of which is idle."""
         return self.many(list(actions), (len(actions),), legal, None)
 
@@ -133,7 +135,7 @@ class _ArrayChecker(ActionChecker):
         self._branched = isinstance(space, spaces.MultiDiscrete)
         self._bits = isinstance(space, spaces.MultiBinary) and not padded_bits
 
-    def _converted(self, actions: Raw, leading: Shape, idle: Array) -> np.ndarray:
+    def _converted(self, actions: object, leading: Shape, idle: np.ndarray | None) -> np.ndarray:
         if actions is None:
             raise ValueError("it is missing")
         array = np.asarray(actions)
@@ -155,7 +157,7 @@ class _ArrayChecker(ActionChecker):
     def one(self, action: Raw, legal: Nest) -> Nest:
         return self.many(action, (), legal, None)
 
-    def many(self, actions: Raw, leading: Shape, legal: Nest, idle: Array) -> Nest:
+    def many(self, actions: object, leading: Shape, legal: Nest, idle: np.ndarray | None) -> Nest:
         array = self._converted(actions, leading, idle)
         if self._branched and legal is not None:
             choices = (array - self._low).reshape(*leading, -1)
@@ -199,14 +201,14 @@ class _DiscreteChecker(_ArrayChecker):
             raise ValueError("it is masked")
         return action
 
-    def listed(self, actions: Sequence[Raw], legal: Nest) -> Nest:
+    def listed(self, actions: Sequence[object], legal: Nest) -> Nest:
         # A set finds equal numbers of any type, several times faster than NumPy can start up.
         hashable = type(actions[0]) is not np.ndarray
         if legal is None and hashable and self._first_choices.issuperset(actions):
             return np.array(actions, self._dtype)
         return self.many(actions, (len(actions),), legal, None)
 
-    def many(self, actions: Raw, leading: Shape, legal: Nest, idle: Array) -> Nest:
+    def many(self, actions: object, leading: Shape, legal: Nest, idle: np.ndarray | None) -> Nest:
         array = np.asarray(actions).copy()  # for a tensor, `np.array` would warn
         if array.dtype != self._dtype or array.shape != leading:
             array = self._converted(array, leading, idle)
@@ -248,7 +250,7 @@ class _NestChecker(ActionChecker):
     def one(self, action: Raw, legal: Nest) -> Nest:
         return self._each(action, lambda part, key: part.one(action[key], legal and legal[key]))
 
-    def many(self, actions: Raw, leading: Shape, legal: Nest, idle: Array) -> Nest:
+    def many(self, actions: object, leading: Shape, legal: Nest, idle: np.ndarray | None) -> Nest:
         if not isinstance(actions, (Mapping, tuple)):
             raise TypeError("a batch of nested actions is a dict or a tuple of arrays")
         return self._each(

@@ -8,13 +8,13 @@ import os
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
 
 
-def json_bytes(value: Any) -> bytes:
+def json_bytes(value: object) -> bytes:
     """JSON that gives any text back unchanged. As escapes, two lone surrogates would join."""
     return json.dumps(value, ensure_ascii=False).encode("utf-8", "surrogatepass")
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
-from marl_wrappers.arrays.nests import Array, Nest, Shape
+from marl_wrappers.arrays.nests import Nest, Shape
 from marl_wrappers.arrays.sizes import SPACE_COPIES, check_size
 from marl_wrappers.arrays.spaces import Space, bounds, box
 
@@ -14,7 +15,7 @@ from marl_wrappers.arrays.spaces import Space, bounds, box
 class UnfitValueError(ValueError):
     """Raised by a hook for the first True of `wrong`. The layer adds whose value that is."""
 
-    def __init__(self, values: Array, wrong: Array, reason: str) -> None:
+    def __init__(self, values: ArrayLike, wrong: ArrayLike, reason: str) -> None:
         self.index = tuple(np.argwhere(wrong)[0].tolist())
         super().__init__(f"{np.asarray(values)[self.index]} {reason}")
 
@@ -34,7 +35,7 @@ class Flattener:
         high = np.concatenate([part.high for part in self._parts])
         self.space = box(low, high, low.shape, dtype)
 
-    def __call__(self, value: Nest, leading: Shape) -> Array:
+    def __call__(self, value: Nest, leading: Shape) -> np.ndarray:
         pieces = [part.flatten(value, leading) for part in self._parts]
         if len(pieces) == 1:
             return pieces[0].astype(self.space.dtype, copy=False)
@@ -63,13 +64,13 @@ class _Part:
             self.low = np.zeros(len(self._choices), np.int8)
             self.high = self.low + 1
 
-    def flatten(self, value: Nest, leading: Shape) -> Array:
+    def flatten(self, value: Nest, leading: Shape) -> np.ndarray:
         for key in self._path:
             value = value[key]
         flat = np.asarray(value).reshape(*leading, -1)
         if self._choices is None:
             return flat
-        one_hot = flat.repeat(self._sizes, axis=-1) == self._choices
+        one_hot: np.ndarray = flat.repeat(self._sizes, axis=-1) == self._choices
         if np.count_nonzero(one_hot) < flat.size:
             low, high = (bound.ravel() for bound in bounds(self._space))
             reason = f"is outside {self._space}, so it has no one-hot form. Correct the space."

@@ -74,14 +74,14 @@ def byte_array(values: Sequence[int], dtype: type) -> np.ndarray:
     return np.frombuffer(bytearray(values), dtype)
 
 
-def float32_array(values: Sequence[Raw], shape: Shape) -> np.ndarray:
+def float32_array(values: Sequence[object], shape: Shape) -> np.ndarray:
     """`np.array` for Python numbers. It raises `TypeError` for None and for an overflow."""
-    array: Array = np.empty(shape, _FLOAT32)
+    array = np.empty(shape, _FLOAT32)
     try:
         _float_packer(len(values))(array, 0, *values)
     except (struct.error, OverflowError) as error:
         raise TypeError(error) from None
-    return array  # type: ignore[no-any-return]
+    return array
 
 
 @functools.lru_cache(maxsize=256)

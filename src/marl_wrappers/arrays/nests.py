@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import optree
+from numpy.typing import ArrayLike, DTypeLike
 
 Array: TypeAlias = Any
 """A NumPy array, or a NumPy scalar where it would have no axes."""
@@ -15,7 +16,7 @@ Raw: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 
 
-def _is_list(value: Any) -> bool:
+def _is_list(value: object) -> bool:
     return isinstance(value, list)  # a list of numbers is an array to be, not a nest
 
 
@@ -64,7 +65,7 @@ def put(nest: Nest, index: Any, values: Nest) -> None:
 
 
 def unstack(nest: Nest) -> Iterable[Nest]:
-    """Splits the first axis into one nest for each row."""
+    """Splits the first axis into one nest for each entry."""
     if not isinstance(nest, (dict, tuple)):
         return nest  # type: ignore[no-any-return]
     arrays, structure = optree.tree_flatten(nest)
@@ -76,12 +77,12 @@ def concatenate(parts: Sequence[Nest]) -> Nest:
     return map_leaves(lambda *arrays: np.concatenate(arrays), *parts)
 
 
-def select(rows: Array, chosen: Nest, otherwise: Nest) -> Nest:
+def select(condition: Array, chosen: Nest, otherwise: Nest) -> Nest:
     """`np.where` with a condition on the leading axes. One of the two may lack those axes."""
 
     def where(first: Array, second: Array) -> Array:
-        extra_axes = max(np.ndim(first), np.ndim(second), rows.ndim) - rows.ndim
-        return np.where(rows.reshape(rows.shape + (1,) * extra_axes), first, second)
+        extra_axes = max(np.ndim(first), np.ndim(second), condition.ndim) - condition.ndim
+        return np.where(condition.reshape(condition.shape + (1,) * extra_axes), first, second)
 
     return map_leaves(where, chosen, otherwise)
 
@@ -91,7 +92,7 @@ def zeros(spec: Nest, leading: Shape) -> Nest:
     return map_leaves(lambda leaf: np.zeros(leading + leaf.shape, leaf.dtype), spec)
 
 
-def constant(shape: Shape, value: Any, dtype: Any) -> np.ndarray:
+def constant(shape: Shape, value: ArrayLike, dtype: DTypeLike) -> np.ndarray:
     """Builds a read-only array, which is safe to hand out on every step."""
     array = np.full(shape, value, dtype)
     array.flags.writeable = False

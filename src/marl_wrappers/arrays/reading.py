@@ -27,10 +27,10 @@ Cast = Callable[[np.ndarray, np.dtype[Any]], np.ndarray]
 class Reader(Protocol):
     """Raises one of `CONVERSION_ERRORS` for a value that does not fit its spec."""
 
-    def one(self, value: Raw) -> Nest:
+    def one(self, value: object) -> Nest:
         """Copies one value."""
 
-    def many(self, values: Sequence[Raw], leading: Shape, out: Nest = None) -> Nest:
+    def many(self, values: Sequence[object], leading: Shape, out: Nest = None) -> Nest:
         """Gathers a flat list of values under the leading axes, into `out` if it is given."""
 
 
@@ -47,7 +47,7 @@ class _ArrayReader:
         self._shape = spec.shape
         self._dtype = spec.dtype
 
-    def one(self, value: Raw) -> Array:
+    def one(self, value: object) -> Array:
         array = np.array(value)
         if array.dtype != self._dtype:
             array = self._cast(array, self._dtype)
@@ -57,7 +57,7 @@ class _ArrayReader:
             return array.reshape(1)
         return array if self._shape else array[()]
 
-    def many(self, values: Sequence[Raw], leading: Shape, out: Nest = None) -> Array:
+    def many(self, values: Sequence[object], leading: Shape, out: Nest = None) -> Array:
         if out is not None and gather_into(out, values, self._shape):
             return out
         array = stack_vectors(values, self._shape, self._dtype)
@@ -104,12 +104,12 @@ def _cast_floats(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
 
 
 class _TextReader:
-    def one(self, value: Raw) -> str:
+    def one(self, value: object) -> str:
         if not isinstance(value, str):
             raise TypeError(f"expected a string, found {type(value).__name__}")
         return value
 
-    def many(self, values: Sequence[Raw], leading: Shape, out: Nest = None) -> Array:
+    def many(self, values: Sequence[object], leading: Shape, out: Nest = None) -> np.ndarray:
         return np.array([self.one(value) for value in values], object).reshape(leading)
 
 
@@ -161,14 +161,14 @@ class MaskReader:
         """Read-only masks that allow every action or none."""
         return map_leaves(lambda leaf: constant(leading + leaf.shape, allowed, bool), self._spec)
 
-    def one(self, mask: Raw) -> Nest:
+    def one(self, mask: object) -> Nest:
         if mask is None:
             return map_leaves(lambda leaf: leaf, self._everything)  # a dict is not read-only
         if not self._plain:
             mask = _completed(mask, self._space, self._everything)
         return self._reader.one(mask)
 
-    def many(self, masks: Sequence[Raw], leading: Shape, out: Nest = None) -> Nest:
+    def many(self, masks: Sequence[object], leading: Shape, out: Nest = None) -> Nest:
         if self._plain:
             masks = [self._everything if mask is None else mask for mask in masks]
         else:
@@ -226,7 +226,7 @@ def _completed(mask: Raw, space: Space, everything: Nest) -> Raw:
 
 def read_all(
     reader: Reader,
-    values: Sequence[Raw],
+    values: Sequence[object],
     leading: Shape,
     describe: Callable[[int], str],
     out: Nest = None,
@@ -241,7 +241,7 @@ def read_all(
         )
 
 
-def read_one(reader: Reader, value: Raw, description: str) -> Nest:
+def read_one(reader: Reader, value: object, description: str) -> Nest:
     try:
         return reader.one(value)
     except CONVERSION_ERRORS as error:
@@ -255,7 +255,7 @@ def _cause(error: Exception) -> str:
     return f"it has no entry {error}" if isinstance(error, KeyError) else str(error)
 
 
-def reward_amount(agent: object, reward: Raw) -> float:
+def reward_amount(agent: object, reward: object) -> float:
     try:
         if isinstance(reward, (float, int, np.floating)):
             amount = float(reward)

@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from dm_env import specs
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
-from marl_wrappers.arrays.nests import Array, Nest, Shape, constant, map_leaves
+from marl_wrappers.arrays.nests import Nest, Shape, constant, map_leaves
 
 Space: TypeAlias = spaces.Space[Any]
 KnownSpace: TypeAlias = Any
@@ -23,14 +24,14 @@ class AnyText(spaces.Text):
     def __init__(self) -> None:
         super().__init__(max_length=1024, min_length=0, charset=string.printable)
 
-    def contains(self, x: Any) -> bool:
+    def contains(self, x: object) -> bool:
         return isinstance(x, str)
 
     def __repr__(self) -> str:
         return "AnyText()"
 
 
-def class_names(space: Any) -> set[str]:
+def class_names(space: object) -> set[str]:
     """Tells a space's kind, whichever library's class it has."""
     return {base.__name__ for base in type(space).__mro__}
 
@@ -80,7 +81,7 @@ def space_from_parts(parts: Nest) -> Space:
     return parts  # type: ignore[no-any-return]
 
 
-def box(low: Array, high: Array, shape: Shape, dtype: Any) -> spaces.Box:
+def box(low: ArrayLike, high: ArrayLike, shape: Shape, dtype: Any) -> spaces.Box:
     """A Box from bounds of any dtype that broadcast to its shape."""
     low, high = (np.array(np.broadcast_to(bound, shape), dtype) for bound in (low, high))
     return spaces.Box(low, high, shape, dtype)
@@ -104,7 +105,7 @@ def map_space(function: Callable[[Any], Space], space: Space) -> Space:
 def space_like(example: Nest) -> Space:
     """The widest space whose values have the structure, shapes and dtypes of an example."""
 
-    def widest(value: Any) -> Space:
+    def widest(value: object) -> Space:
         if isinstance(value, str):
             return AnyText()
         # A Python 0 may stand where a fraction comes next.
@@ -182,7 +183,7 @@ def batched_spec(spec: Nest, leading: Shape) -> Nest:
 def blank(spec: Nest) -> Nest:
     """What stands in for an absent agent's value: zeros, clipped into the spec."""
 
-    def zeros(leaf: specs.Array) -> Any:
+    def zeros(leaf: specs.Array) -> np.ndarray | str:
         if isinstance(leaf, specs.StringArray):
             return ""
         value = np.zeros((), leaf.dtype)

@@ -25,7 +25,7 @@ def misfits(space: Space, value: Raw, name: str) -> Iterator[Misfit]:
     """Every kind of departure in each part of a value, which messages call `name`."""
     if isinstance(space, spaces.Dict):
         if not isinstance(value, Mapping) or set(value) != set(space.spaces):
-            found = f"the keys {list(value)}" if isinstance(value, Mapping) else _shown(value)
+            found = f"the keys {list(value)}" if isinstance(value, Mapping) else reprlib.repr(value)
             yield Misfit("shape", f"{name} with the keys {list(space.spaces)}", found)
             return
         for key, part in space.spaces.items():
@@ -33,7 +33,7 @@ def misfits(space: Space, value: Raw, name: str) -> Iterator[Misfit]:
     elif isinstance(space, spaces.Tuple):
         listed = isinstance(value, (tuple, list)) or np.ndim(value) > 0
         if not listed or len(value) != len(space):
-            yield Misfit("shape", f"{name} with {len(space)} entries", _shown(value))
+            yield Misfit("shape", f"{name} with {len(space)} entries", reprlib.repr(value))
             return
         for index, part in enumerate(space.spaces):
             yield from misfits(part, value[index], f"{name}[{index}]")
@@ -43,12 +43,12 @@ def misfits(space: Space, value: Raw, name: str) -> Iterator[Misfit]:
             if misfit.kind == "finite":  # which explains any number out of bounds
                 break
     elif not isinstance(value, str):
-        yield Misfit("dtype", f"{name} to be a string", _shown(value))
+        yield Misfit("dtype", f"{name} to be a string", reprlib.repr(value))
     elif not (isinstance(space, AnyText) or space.contains(value)):
-        yield Misfit("bounds", f"{name} within {space}", _shown(value))
+        yield Misfit("bounds", f"{name} within {space}", reprlib.repr(value))
 
 
-def array_misfits(space: Space, value: Raw, name: str, leading: Shape = ()) -> Iterator[Misfit]:
+def array_misfits(space: Space, value: object, name: str, leading: Shape = ()) -> Iterator[Misfit]:
     """The same for a plain numeric space, and for a value that may have leading axes."""
     try:
         array = np.asarray(value)
@@ -56,7 +56,7 @@ def array_misfits(space: Space, value: Raw, name: str, leading: Shape = ()) -> I
         array = np.asarray(None)
     low, high = bounds(space)
     if array.dtype.kind not in "biuf" or array.shape != leading + low.shape:
-        found = f"the shape {array.shape}" if array.dtype.kind in "biuf" else _shown(value)
+        found = f"the shape {array.shape}" if array.dtype.kind in "biuf" else reprlib.repr(value)
         yield Misfit("shape", f"{name} of shape {leading + low.shape}", found)
         return
     if isinstance(space, spaces.Box) and isinstance(value, (np.ndarray, np.generic)):
@@ -82,7 +82,3 @@ def array_misfits(space: Space, value: Raw, name: str, leading: Shape = ()) -> I
     inside = (array >= low) & (array <= high)  # False for NaN
     if not inside.all():
         yield first("bounds", ~inside)
-
-
-def _shown(value: Raw) -> str:
-    return reprlib.repr(value)

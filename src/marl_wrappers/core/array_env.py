@@ -17,8 +17,8 @@ from marl_wrappers.core.types import Agent, Infos, Options, Origin, Rows, Saved
 class ArrayEnv(abc.ABC):
     """One or many environments, each of which starts its next episode on the step after LAST.
 
-    Where a method takes `rows`, the other rows stand still, and actions and results have an entry
-    for just those rows, of which there is at least one. A list has an entry for each
+    `rows` names some environments of a vector, at least one. The others stand still, and actions
+    and results cover only those that are named. A method that returns a list has an item for each
     environment, even if there is only one.
 
     Attributes:
@@ -43,11 +43,11 @@ class ArrayEnv(abc.ABC):
 
     @abc.abstractmethod
     def reset(self, reset_options: Options, rows: Rows = None) -> ArrayStep:
-        """Starts episodes. The first call must start all rows."""
+        """Starts episodes. The first call must start all environments."""
 
     @abc.abstractmethod
     def send(self, actions: Actions | None, rows: Rows = None) -> None:
-        """Takes checked actions, or None if nobody acts. If it raises, no row has moved."""
+        """Takes checked actions, or None if nobody acts. If it raises, nothing has moved."""
 
     @abc.abstractmethod
     def recv(self) -> ArrayStep:
@@ -58,7 +58,7 @@ class ArrayEnv(abc.ABC):
         return self.recv()
 
     def discard(self) -> None:
-        """In place of `recv`, before a reset. No layer sees the step."""
+        """Takes the place of `recv` before a reset. No layer sees the step."""
         self.recv()
 
     @abc.abstractmethod
@@ -67,13 +67,15 @@ class ArrayEnv(abc.ABC):
 
     @abc.abstractmethod
     def agents(self) -> list[list[Agent]]:
-        """Those in play or awaiting their closing turn."""
+        """The agents that are in play, or that wait for their closing turn."""
 
     @abc.abstractmethod
-    def infos(self) -> list[Infos]: ...
+    def infos(self) -> list[Infos]:
+        """Copies of the backends' latest `info` dicts."""
 
     @abc.abstractmethod
-    def render(self) -> list[Raw]: ...
+    def render(self) -> list[Raw]:
+        """Each backend's picture or text."""
 
     @abc.abstractmethod
     def backends(self) -> list[Raw]:
@@ -85,7 +87,7 @@ class ArrayEnv(abc.ABC):
 
     @abc.abstractmethod
     def origin(self) -> Origin:
-        """What it was made from."""
+        """Texts that say how it was made. A snapshot fits only where they are equal."""
 
     @abc.abstractmethod
     def snapshot(self) -> Saved:
@@ -102,10 +104,13 @@ class ArrayEnv(abc.ABC):
         """Takes a tree that is nested like that of `get_statistics`."""
 
     @abc.abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Releases the backends."""
 
 
 class StatisticHolder(Protocol):
+    """The part of a layer that owns one set of running statistics."""
+
     def get(self) -> Statistic: ...
 
     def set(self, statistic: Statistic) -> None: ...

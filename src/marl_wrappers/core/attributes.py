@@ -13,15 +13,15 @@ from marl_wrappers.core.global_generators import call_backend
 Visit = Callable[[Raw], Any]
 """Something to do with one backend. It may be sent to a worker."""
 _MISSING = object()
-_compiled: weakref.WeakValueDictionary[int, Raw] = weakref.WeakValueDictionary()
+_compiled: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
 
-def mark_compiled(backend: Raw) -> None:
+def mark_compiled(backend: object) -> None:
     """Refuses changes to a backend whose attributes become constants of a compiled step."""
     _compiled[id(backend)] = backend
 
 
-def _no_effect(change: str, backend: Raw) -> ValueError:
+def _no_effect(change: str, backend: object) -> ValueError:
     return ValueError(
         f"{change} would have no effect, since the step of {type(backend).__name__} is compiled "
         "with its settings. Give the setting when you make it, as a keyword or in a factory."
@@ -29,7 +29,7 @@ def _no_effect(change: str, backend: Raw) -> ValueError:
 
 
 @contextlib.contextmanager
-def _unchanged_if_compiled(backend: Raw, method: str) -> Iterator[None]:
+def _unchanged_if_compiled(backend: object, method: str) -> Iterator[None]:
     """Undoes and refuses a call that sets an attribute. A new name is no part of the step."""
     if id(backend) not in _compiled:
         yield
@@ -46,7 +46,7 @@ def _unchanged_if_compiled(backend: Raw, method: str) -> Iterator[None]:
         raise _no_effect(f"What {method}() sets", backend)
 
 
-def levels_of(backend: Raw) -> Iterator[Raw]:
+def levels_of(backend: object) -> Iterator[object]:
     """A backend and all that it wraps, from the outermost in."""
     seen = set()
     while backend is not None and id(backend) not in seen:
@@ -56,12 +56,12 @@ def levels_of(backend: Raw) -> Iterator[Raw]:
         backend = getattr(backend, links[0] if links else "unwrapped", None)
 
 
-def _owns(candidate: Raw, name: str) -> bool:
+def _owns(candidate: object, name: str) -> bool:
     """Unlike `hasattr`, it is False for a wrapper that only forwards the name."""
     return inspect.getattr_static(candidate, name, _MISSING) is not _MISSING
 
 
-def _owner(backend: Raw, name: str) -> Raw:
+def _owner(backend: object, name: str) -> object:
     """The outermost that owns the name, or else the innermost that makes it up, or None."""
     chain = list(levels_of(backend))
     for candidate in chain:
@@ -72,27 +72,33 @@ def _owner(backend: Raw, name: str) -> Raw:
 
 @dataclasses.dataclass(frozen=True)
 class Has:
+    """The visit that asks whether a backend has an attribute."""
+
     name: str
 
-    def __call__(self, backend: Raw) -> bool:
+    def __call__(self, backend: object) -> bool:
         return _owner(backend, self.name) is not None
 
 
 @dataclasses.dataclass(frozen=True)
 class Read:
+    """The visit that reads an attribute."""
+
     name: str
 
-    def __call__(self, backend: Raw) -> Any:
+    def __call__(self, backend: object) -> object:
         return getattr(_owner(backend, self.name), self.name)
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    name: str
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
+    """The visit that calls a method, or reads an attribute that is not callable."""
 
-    def __call__(self, backend: Raw) -> Any:
+    name: str
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
+
+    def __call__(self, backend: object) -> object:
         value = Read(self.name)(backend)
         if callable(value):
             with _unchanged_if_compiled(backend, self.name):
@@ -107,17 +113,19 @@ class Call:
 
 @dataclasses.dataclass(frozen=True)
 class Assign:
-    name: str
-    value: Any
+    """The visit that sets an attribute, on the backend or the wrapper of it that owns the name."""
 
-    def __call__(self, backend: Raw) -> None:
+    name: str
+    value: object
+
+    def __call__(self, backend: object) -> None:
         if id(backend) in _compiled:
             raise _no_effect(f"Setting {self.name!r}", backend)
         setattr(_owner(backend, self.name), self.name, self.value)
 
 
 def visit_rows(
-    visit: Visit, backends: Sequence[Raw], rows: Sequence[int], first_row: int = 0
+    visit: Visit, backends: Sequence[object], rows: Sequence[int], first_row: int = 0
 ) -> list[Any]:
     """A result for each of `rows`. A backend that serves several is visited once."""
     results = {}

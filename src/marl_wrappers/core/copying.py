@@ -34,7 +34,7 @@ class AttributeCopy:
         TypeError: Something cannot be copied.
     """
 
-    def __init__(self, owners: Sequence[Raw], kept: Sequence[Raw] = ()) -> None:
+    def __init__(self, owners: Sequence[object], kept: Sequence[object] = ()) -> None:
         file = io.BytesIO()
         pickler = _Pickler(file, [*owners, *kept])
         for owner in owners:
@@ -54,7 +54,7 @@ class AttributeCopy:
             # Its copies lose the solver's last guess, but agree with each other. So play on one.
             self.restore(owners, kept, None)
 
-    def restore(self, owners: Sequence[Raw], kept: Sequence[Raw], seed: int | None) -> None:
+    def restore(self, owners: Sequence[object], kept: Sequence[object], seed: int | None) -> None:
         """Takes objects like those that were copied. A seed reseeds all their generators."""
         unpickler = _Unpickler(io.BytesIO(self._bytes), [*owners, *kept, *self._code])
         attributes = [unpickler.load() for _ in owners]
@@ -72,7 +72,7 @@ class SeparateCopy:
         TypeError: Something cannot be copied, or dropping its copy could harm the original.
     """
 
-    def __init__(self, value: Raw) -> None:
+    def __init__(self, value: object) -> None:
         file = io.BytesIO()
         pickler = _HarmlessPickler(file, ())
         try:
@@ -110,11 +110,11 @@ def _bit_generator(generator: Raw) -> Raw:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Leaves out the live objects and all code, and notes the generators that it meets."""
 
-    def __init__(self, file: io.BytesIO, live: Sequence[Raw]) -> None:
+    def __init__(self, file: io.BytesIO, live: Sequence[object]) -> None:
         super().__init__(file)
         self._places = {id(each): place for place, each in enumerate(live)}
         self._live_count = len(live)
-        self.code: list[Raw] = []
+        self.code: list[object] = []
         self.packages: set[str] = set()
         self._generators: list[Raw] = []
         self._engines: list[Raw] = []
@@ -124,7 +124,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         inside = {id(_bit_generator(each)) for each in self._generators}
         return self._generators + [each for each in self._engines if id(each) not in inside]
 
-    def persistent_id(self, value: Raw) -> int | None:
+    def persistent_id(self, value: object) -> int | None:
         if type(value) in _ATOMS:  # most values are, so this halves the time
             return None
         if id(value) not in self._places and _is_code(value):
@@ -154,6 +154,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _HarmlessPickler(_Pickler):
+    """Also refuses objects whose copy could harm the original, for example when it is dropped."""
+
     def reducer_override(self, value: Raw) -> Any:
         # Sockets and locks refuse by themselves.
         if (
@@ -166,22 +168,24 @@ class _HarmlessPickler(_Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, left_out: list[Raw]) -> None:
+    """Puts back the live objects and the code that `_Pickler` has left out."""
+
+    def __init__(self, file: io.BytesIO, left_out: list[object]) -> None:
         super().__init__(file)
         self._left_out = left_out
 
-    def persistent_load(self, place: int) -> Raw:
+    def persistent_load(self, place: int) -> object:
         return self._left_out[place]
 
 
-def _is_code(value: Raw) -> bool:
+def _is_code(value: object) -> bool:
     """A closure or a default argument may hold a part of the game, so it is not just code."""
     if isinstance(value, types.FunctionType):
         return not (value.__closure__ or value.__defaults__ or value.__kwdefaults__)
     return isinstance(value, (type, types.ModuleType)) or type(value) is object  # a marker
 
 
-def _needs_own_recipe(value: Raw) -> bool:
+def _needs_own_recipe(value: object) -> bool:
     kind = type(value)
     if hasattr(kind, "__getattr__") and kind.__basicsize__ <= _Plain.__basicsize__:
         # Unpickling asks the empty object for `__setstate__`, which a forwarding one asks itself.
@@ -191,15 +195,15 @@ def _needs_own_recipe(value: Raw) -> bool:
     return "_ezpickle_args" in getattr(value, "__dict__", ())  # it would become a new game
 
 
-def _global_numpy() -> Raw:
+def _global_numpy() -> object:
     return np.random.random.__self__  # type: ignore[attr-defined]
 
 
-def _global_python() -> Raw:
+def _global_python() -> object:
     return random.random.__self__  # type: ignore[attr-defined]
 
 
-def _drives_a_module(value: Raw) -> bool:
+def _drives_a_module(value: object) -> bool:
     """Whether it holds a module such as pybullet or libsumo, which has the simulation itself."""
     held = getattr(value, "__dict__", {}).values()
     packages = (each.__name__.partition(".")[0] for each in held if type(each) is types.ModuleType)
@@ -212,7 +216,7 @@ def _is_view(array: np.ndarray) -> bool:
     return type(base) is np.ndarray and base.flags.forc and not base.dtype.hasobject
 
 
-def _set_attributes(owner: Raw, attributes: dict[str, Raw]) -> None:
+def _set_attributes(owner: object, attributes: dict[str, object]) -> None:
     owner.__dict__.update(attributes)
 
 
@@ -233,7 +237,7 @@ def _pygame_recipe(value: Raw) -> Any:
     return NotImplemented
 
 
-def _surface(form: tuple[Raw, ...], pixels: bytes, palette: Raw, colorkey: Raw) -> Raw:
+def _surface(form: tuple[Raw, ...], pixels: bytes, palette: Raw, colorkey: Raw) -> object:
     import pygame
 
     surface = pygame.Surface(*form)
@@ -244,7 +248,7 @@ def _surface(form: tuple[Raw, ...], pixels: bytes, palette: Raw, colorkey: Raw) 
     return surface
 
 
-def _font(path: str, size: float) -> Raw:
+def _font(path: str, size: float) -> object:
     import pygame.freetype
 
     return pygame.freetype.Font(path, size)

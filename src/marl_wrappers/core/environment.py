@@ -1,4 +1,4 @@
-"""The environment that users hold."""
+"""The `Environment` that users hold, its specs, and the ways from it to its `Stack`."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -55,6 +55,7 @@ class Environment(_Base):
     """
 
     _first_sent = False
+    """Whether `send` found no episode, so that `recv` must start one."""
 
     def __init__(self, stack: Stack) -> None:
         self._stack = stack
@@ -417,7 +418,7 @@ def _row_seeds(env: Environment, seed: Seeds) -> list[int]:
     return row_seeds(seed, env.num_envs, env._layout.reseeds)
 
 
-def _by_row(env: Environment, values: list[Any]) -> Any:
+def _by_row(env: Environment, values: Sequence[object]) -> Any:
     return values if env.num_envs else values[0]
 
 
@@ -468,6 +469,7 @@ def frozen(env: Environment) -> Iterator[None]:
 
 
 def overrides(env: Environment, method: str, base: type = Environment) -> bool:
+    """Whether the environment's class has its own version of a method of `base`."""
     return getattr(type(env), method) is not getattr(base, method)
 
 

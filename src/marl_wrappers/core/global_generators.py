@@ -43,18 +43,21 @@ class _Stream(abc.ABC):
         """Whether the backend has ever drawn from it or seeded it."""
 
     @abc.abstractmethod
-    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+    def call(self, function: Callable[..., Result], *arguments: object) -> Result:
         """Calls a function while this is the global state, and then puts the caller's back."""
 
     @abc.abstractmethod
-    def get_state(self) -> Any: ...
+    def get_state(self) -> object: ...
 
     @abc.abstractmethod
     def set_state(self, state: Any) -> None: ...
 
 
 class _PythonStream(_Stream):
-    """Until it is used, it keeps only the seed: a state takes 25 kB, and a vector has many."""
+    """The state of `random`.
+
+    Until it is used, it keeps only the seed: a state takes 25 kB, and a vector has many.
+    """
 
     _state: Any = None
 
@@ -68,7 +71,7 @@ class _PythonStream(_Stream):
     def used(self) -> bool:
         return self._state is not None
 
-    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+    def call(self, function: Callable[..., Result], *arguments: object) -> Result:
         callers = random.getstate()
         try:
             if self._state is None:
@@ -83,7 +86,7 @@ class _PythonStream(_Stream):
             self._state = state
         return result
 
-    def get_state(self) -> Any:
+    def get_state(self) -> object:
         return self._state
 
     def set_state(self, state: Any) -> None:
@@ -91,7 +94,10 @@ class _PythonStream(_Stream):
 
 
 class _NumPyStream(_Stream):
-    """It swaps bit generators, which is a hundred times as fast as copying their states."""
+    """The state of `np.random`.
+
+    It swaps bit generators, which is a hundred times as fast as copying their states.
+    """
 
     def __init__(self) -> None:
         self._generator = np.random.MT19937(0)
@@ -112,7 +118,7 @@ class _NumPyStream(_Stream):
             self._unchecked = False
         return self._used
 
-    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+    def call(self, function: Callable[..., Result], *arguments: object) -> Result:
         callers = np.random.get_bit_generator(), _spare_normal()  # type: ignore[attr-defined]
         self._unchecked = True
         try:
@@ -123,7 +129,7 @@ class _NumPyStream(_Stream):
             _install(*callers)
         return result
 
-    def get_state(self) -> Any:
+    def get_state(self) -> object:
         return self._generator.state, self._spare_normal
 
     def set_state(self, state: Any) -> None:
@@ -159,9 +165,11 @@ def _without_copying_the_generator(access: functools.partial[Any]) -> Any:
 
 
 class SavedGenerators(NamedTuple):
+    """The snapshot of one backend's global generators."""
+
     seed: int | None
-    states: dict[type[_Stream], Any]
-    """Those of the streams that had been used."""
+    states: dict[type[_Stream], object]
+    """The states of the streams that had been used."""
 
 
 class GlobalGenerators:
@@ -188,7 +196,7 @@ class GlobalGenerators:
             # Never the user's own number, or a policy under np.random.seed(0) would draw the same.
             self._seed_streams(SEED_LIMIT + seed % SEED_LIMIT)
 
-    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+    def call(self, function: Callable[..., Result], *arguments: object) -> Result:
         """Calls something that may reach the backend."""
         if not self.must_swap:
             return function(*arguments)

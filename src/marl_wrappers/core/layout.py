@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from marl_wrappers.arrays.actions import ActionChecker, checker_for
-from marl_wrappers.arrays.nests import Nest, Raw, Shape, leaves
+from marl_wrappers.arrays.nests import Nest, Shape, leaves
 from marl_wrappers.arrays.reading import MaskReader, Reader, reader_for
 from marl_wrappers.arrays.sizes import SPACE_COPIES, bytes_of, check_size
 from marl_wrappers.arrays.spaces import (
@@ -97,9 +97,9 @@ class Layout:
     widened_bounds: bool = False
     """Whether padding has made some agent's continuous action bounds wider than its own."""
     batched: bool = False
-    """Whether one backend object steps many rows."""
+    """Whether one backend object steps many environments."""
     holds_rows_still: bool = True
-    """Whether some rows can step while the others wait."""
+    """Whether some environments can step while the others wait."""
     origin: str = ""
     """The backend and the options that it was made with."""
     random_layers: int = 0
@@ -212,8 +212,8 @@ class Layout:
 
 
 def make_groups(
-    observation_spaces: Mapping[Agent, Raw],
-    action_spaces: Mapping[Agent, Raw],
+    observation_spaces: Mapping[Agent, object],
+    action_spaces: Mapping[Agent, object],
     names: GroupNames | None,
 ) -> dict[str, Group]:
     """Puts the agents into the named groups, or groups them by name and spaces if None."""
@@ -320,7 +320,7 @@ def step_bytes(layout: Layout) -> int:
 
 
 def check_rows(layout: Layout) -> None:
-    """For a vector that is about to be made."""
+    """Refuses a vector whose steps would be too large, before it is made."""
     check_size(
         f"One step with num_envs={layout.num_envs}",
         step_bytes(layout),

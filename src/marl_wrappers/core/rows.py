@@ -1,4 +1,7 @@
-"""Builds a vector's steps, takes rows out of them and joins them again."""
+"""Selects some environments from a vector's step, and merges such steps again.
+
+`rows` always names environments here, as it does in `ArrayEnv`.
+"""
 
 import reprlib
 from collections.abc import Callable, Sequence
@@ -9,10 +12,10 @@ import numpy as np
 
 from marl_wrappers.arrays.errors import whole_number
 from marl_wrappers.arrays.kernels import all_equal, any_true
-from marl_wrappers.arrays.nests import Array, Raw, map_leaves
+from marl_wrappers.arrays.nests import Array, map_leaves
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.step import ArrayStep, Block, first_flags, present_flags
-from marl_wrappers.core.types import Rows
+from marl_wrappers.core.types import RowNumbers, Rows
 
 _fields = attrgetter("observation", "legal_actions", "terminal", "reward", "raw_reward", "discount")
 
@@ -22,7 +25,7 @@ def row_numbers(layout: Layout, rows: Rows) -> np.ndarray:
     return np.arange(layout.num_envs or 1) if rows is None else rows
 
 
-def chosen_rows(layout: Layout, rows: Raw) -> list[int]:
+def chosen_rows(layout: Layout, rows: RowNumbers | None) -> list[int]:
     """Checks a caller's choice of rows, and keeps its order. None means all of them."""
     count = layout.num_envs or 1
     if rows is None:
@@ -48,7 +51,9 @@ def block_index(layout: Layout, rows: Rows, agent: Array) -> Any:
 
 def map_blocks(function: Callable[..., Array], group: str, index: Any, *blocks: Block) -> Block:
     """A block in which each array is `function` of the matching arrays of some blocks."""
-    fields = [map_leaves(function, *nests) for nests in zip(*map(_fields, blocks))]
+    observation, legal, terminal, reward, raw_reward, discount = [
+        map_leaves(function, *nests) for nests in zip(*map(_fields, blocks))
+    ]
     present = first = None
     if any(block.present is not None for block in blocks):
         flags = function(*map(present_flags, blocks))
@@ -56,7 +61,9 @@ def map_blocks(function: Callable[..., Array], group: str, index: Any, *blocks: 
     if any(block.first is not None for block in blocks):
         flags = function(*map(first_flags, blocks))
         first = flags if any_true(flags) else None
-    return Block(group, index, *fields, present, first)  # type: ignore[call-arg]
+    return Block(
+        group, index, observation, legal, terminal, reward, raw_reward, discount, present, first
+    )
 
 
 def map_steps(

@@ -1,12 +1,11 @@
-"""From one seed to a seed for every episode and every row."""
+"""From one seed to a seed for every episode of every environment."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from marl_wrappers.arrays.errors import BackendError, UnknownOptionsError, whole_number
-from marl_wrappers.core.types import Saved
+from marl_wrappers.core.types import Saved, Seeds
 
 SEED_LIMIT = 2**31
 """Backends refuse larger seeds, some of them because they keep a seed in a C int."""
@@ -32,7 +31,7 @@ def derive_seed(seed: int, *path: int) -> int:
     return int(np.random.SeedSequence(seed, spawn_key=path).generate_state(1)[0]) % SEED_LIMIT
 
 
-def row_seeds(seed: Any, num_envs: int | None, derived: bool = True) -> list[int]:
+def row_seeds(seed: Seeds, num_envs: int | None, derived: bool = True) -> list[int]:
     """Checks a user's seed, and gives one for each environment."""
     if num_envs is None:
         return [seed if isinstance(seed, DerivedSeed) else whole_number("seed", seed, 0)]
@@ -90,11 +89,15 @@ class SeedStream:
         return self._started and not self._reseed and self._given is None
 
     def ensure_next(self) -> None:
-        """With no seed to come, a backend would go on from one that it got in the meantime."""
+        """Draws a seed if none is to come.
+
+        Otherwise the backend would go on from a seed that it got in the meantime.
+        """
         if self._reseed and self._given is None and self._later is None:
             self.seed(DerivedSeed(np.random.default_rng().integers(SEED_LIMIT)))
 
     def seed(self, seed: int) -> None:
+        """Makes this the next episode's seed, from which the later ones follow."""
         too_large = self._reseed and seed >= SEED_LIMIT
         self._given = DerivedSeed(derive_seed(seed)) if too_large else seed
         if self.seeds_later_episodes:
@@ -110,6 +113,7 @@ class SeedStream:
             self._later.bit_generator.state = state
 
     def next(self) -> int | None:
+        """The seed of the episode that starts now, or None if the backend gets none."""
         seed = self._given
         self._given = None
         self._started = True
@@ -131,7 +135,7 @@ class RowSeeds:
         self._episodes = np.zeros_like(self._first)
 
     def seed_midway(self, seeds: Sequence[int] | None) -> np.ndarray | None:
-        """Restarts in the middle of the episodes, and gives the seeds for their rest."""
+        """Takes new seeds in the middle of the episodes, and gives the seeds for their rest."""
         if seeds is None:
             return None
         self.seed(seeds)

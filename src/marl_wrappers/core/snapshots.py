@@ -4,11 +4,10 @@ import inspect
 import pickle
 import reprlib
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from numbers import Number
 from os.path import commonprefix
-from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -37,7 +36,8 @@ class Snapshot:
         self.origin, self.saved = pickle.loads(pickled)
 
 
-def check_origin(snapshot: Any, origin: Origin) -> None:
+def check_origin(snapshot: object, origin: Origin) -> None:
+    """Raises unless the snapshot is of an environment that was made the same way."""
     if not isinstance(snapshot, Snapshot):
         raise TypeError(f"restore() takes what snapshot() returned, not {reprlib.repr(snapshot)}.")
     if snapshot.origin is not origin and snapshot.origin != origin:
@@ -81,7 +81,7 @@ def setting_text(value: Raw, depth: int = 3) -> str:
 class WrapperSettings:
     """A wrapper's class and its arguments, as they were when it was made."""
 
-    def __init__(self, kind: type, args: tuple[Raw, ...], kwargs: dict[str, Raw]) -> None:
+    def __init__(self, kind: type, args: tuple[object, ...], kwargs: Mapping[str, object]) -> None:
         self._kind = kind
         self._positional = list(map(setting_text, args))
         self._by_name = {name: setting_text(value) for name, value in kwargs.items()}

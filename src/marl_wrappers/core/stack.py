@@ -4,11 +4,11 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from marl_wrappers.arrays.nests import Raw, leaves
+from marl_wrappers.arrays.nests import leaves
 from marl_wrappers.core.array_env import ArrayEnv, Layer, beneath
 from marl_wrappers.core.copying import AttributeCopy
 from marl_wrappers.core.rows import merge_rows
@@ -20,17 +20,29 @@ from marl_wrappers.core.types import Options, Origin, Rows, Saved
 
 @dataclasses.dataclass(slots=True)
 class Status:
-    """What an environment shares with all the wrappers around it.
+    """Whether the episodes can go on. An environment shares it with all the wrappers around it.
+
+    It is in one of five states:
+
+    - New: there is no `latest` step and no `driver`. A step starts the episodes.
+    - Playing: `driver` is set, and the next actions answer `latest`.
+    - Sent: `sender` is set. Only `recv`, `reset` or `close` may move on from here.
+    - Broken: there is a `latest` step, but no `driver` and no `sender`. Only `reset` or `restore`
+      lets play go on.
+    - Closed: `closed` is set, for good.
+
+    Every reset and step clears `driver` first, and sets it last. So one that fails or is
+    interrupted ends the playing state without any handler. Only a refused action keeps it.
 
     Attributes:
         name: What messages call the environment.
-        latest: The latest step of every row.
-        driver: The outermost layer through which the episodes are played. Only its layers have
-            seen all of them. There is none while a step runs, so none is left if the step fails.
+        latest: The latest step of every environment.
+        driver: The outermost layer through which the episodes are played. Only it and the layers
+            beneath have seen every step.
         sender: The outermost layer whose step waits for the caller's `recv`.
-        options: Those of the latest reset of all rows.
+        options: The reset options of the latest reset of all environments.
         listener: Gets every step.
-        seeds: The latest that were given, one for each row.
+        seeds: The latest seeds that were given, one for each environment.
         generators: The `rng` of each wrapper that has asked for one, by the wrapper's depth.
         sampled: The latest step to which a worker or `evaluate` has moved the episodes.
     """
@@ -52,11 +64,28 @@ class Status:
         return self.generators[depth]
 
 
+class SavedStack(NamedTuple):
+    """The snapshot of a stack: that of the layers beneath, and its part of the `Status`."""
+
+    inner: Saved
+    wrappers: "WrapperMemory | None"
+    """None if all wrappers are ours, which keep their memory in their layers."""
+    latest: ArrayStep | None
+    playable: bool
+    """Whether the episodes could go on from `latest`."""
+    reset_options: Options
+    seeds: Sequence[int] | None
+
+
 class Stack(Layer):
-    """What `stack_of` returns. Call `awaiting` to learn whether to step or to reset.
+    """The top layer, which keeps the `Status` up to date. `stack_of` returns it.
+
+    An environment and each wrapper around it have their own stack, and share one status. A stack
+    may step only while the status's `driver` is its own `inner`: otherwise some layer would miss a
+    step. Call `awaiting` to learn whether to step or to reset.
 
     Attributes:
-        wrappers: Those of its environment with their settings, from the innermost out.
+        wrappers: Its environment's wrappers with their settings, from the innermost out.
     """
 
     def __init__(
@@ -68,7 +97,7 @@ class Stack(Layer):
         super().__init__(inner)
         self.status = status
         self.wrappers = wrappers
-        self._has_foreign_wrapper = not all(_is_ours(wrapper) for wrapper, _ in wrappers)
+        self._has_users_wrapper = not all(_is_ours(wrapper) for wrapper, _ in wrappers)
 
     def awaiting(self) -> ArrayStep | None:
         """The step that the next actions answer, or None if a reset must come first."""
@@ -107,24 +136,30 @@ class Stack(Layer):
     def origin(self) -> Origin:
         return self.inner.origin(), *(str(settings) for _, settings in self.wrappers)
 
-    def snapshot(self) -> Saved:
+    def snapshot(self) -> SavedStack:
         status = self.status
-        memory = WrapperMemory(self) if self._has_foreign_wrapper else None
-        latest = status.latest and status.latest.detached()
-        playable = status.driver is self.inner
-        return self.inner.snapshot(), memory, latest, playable, status.options, status.seeds
+        memory = WrapperMemory(self) if self._has_users_wrapper else None
+        return SavedStack(
+            inner=self.inner.snapshot(),
+            wrappers=memory,
+            latest=status.latest and status.latest.detached(),
+            playable=status.driver is self.inner,
+            reset_options=status.options,
+            seeds=status.seeds,
+        )
 
-    def restore(self, saved: Saved, seeds: Sequence[int] | None) -> None:
+    def restore(self, saved: SavedStack, seeds: Sequence[int] | None) -> None:
         status = self.status
         status.driver = None
-        inner, memory, latest, playable, status.options, status.seeds = saved
-        self.inner.restore(inner, seeds)
-        if memory is not None:
-            memory.restore(self, seeds)
+        status.options = saved.reset_options
+        status.seeds = saved.seeds
+        self.inner.restore(saved.inner, seeds)
+        if saved.wrappers is not None:
+            saved.wrappers.restore(self, seeds)
         if seeds is not None:
             self._seed_wrappers(seeds)
-        status.latest = latest and latest.detached()
-        status.driver = self.inner if playable else None
+        status.latest = saved.latest and saved.latest.detached()
+        status.driver = self.inner if saved.playable else None
 
     def reset_for_step(self) -> ArrayStep:
         """The reset that a step stands for when there is no episode to continue."""
@@ -177,7 +212,10 @@ class Stack(Layer):
         return step
 
     def finish_sent_step(self) -> None:
-        """Takes a step that was sent and never received. Workers have, so all vectors must."""
+        """Drops a step that was sent and never received.
+
+        Workers have played it already, so every other environment plays it too.
+        """
         if (sender := self.status.sender) is not None:
             self.status.sender = None
             sender.discard()
@@ -188,6 +226,7 @@ class Stack(Layer):
         self.status.driver = None
 
     def check_unbroken(self) -> None:
+        """Raises if an earlier step has failed or was interrupted."""
         if self.status.driver is None and self.status.latest is not None:
             raise RuntimeError(
                 "An earlier step failed or was interrupted, so its episode cannot go on. "
@@ -195,6 +234,7 @@ class Stack(Layer):
             )
 
     def check_idle(self) -> None:
+        """Raises if the environment is closed, or if a step waits for `recv`."""
         if self.status.closed:
             raise RuntimeError("This environment is closed. Make a new one.")
         if self.status.sender is not None:
@@ -208,22 +248,26 @@ class Stack(Layer):
             self.inner.close()
 
 
-def _is_ours(wrapper: Raw) -> bool:
-    return bool(type(wrapper).__module__.startswith("marl_wrappers."))
+def _is_ours(wrapper: object) -> bool:
+    return type(wrapper).__module__.startswith("marl_wrappers.")
 
 
 class WrapperMemory:
+    """The part of a snapshot that holds users' wrappers, which keep their memory in attributes."""
+
     def __init__(self, stack: Stack) -> None:
-        self._attributes = AttributeCopy(_owners(stack), _kept(stack))
+        self._attributes = AttributeCopy(_users_wrappers(stack), _not_copied(stack))
         self._random_states = [each.bit_generator.state for each in _generators(stack)]
 
     def restore(self, stack: Stack, seeds: Sequence[int] | None) -> None:
-        self._attributes.restore(_owners(stack), _kept(stack), seeds and seeds[0])  # type: ignore[arg-type]
+        self._attributes.restore(
+            _users_wrappers(stack), _not_copied(stack), seeds[0] if seeds else None
+        )
         for generator, state in zip(_generators(stack), self._random_states, strict=True):
             generator.bit_generator.state = state
 
 
-def _owners(stack: Stack) -> list[Any]:
+def _users_wrappers(stack: Stack) -> list[object]:
     return [wrapper for wrapper, _ in stack.wrappers if not _is_ours(wrapper)]
 
 
@@ -231,9 +275,9 @@ def _generators(stack: Stack) -> list[np.random.Generator]:
     return [stack.status.generator(depth + 1) for depth in range(len(stack.wrappers))]
 
 
-def _kept(stack: Stack) -> list[Any]:
+def _not_copied(stack: Stack) -> list[object]:
     """All of the environment that a wrapper may refer to. Each part looks after its own state."""
-    kept: list[Any] = _generators(stack)
+    kept: list[object] = [*_generators(stack)]
     wrappers = [wrapper for wrapper, _ in stack.wrappers]
     for env in (wrappers[0].env, *wrappers):
         kept += [env, env._stack, env._timestep_format]

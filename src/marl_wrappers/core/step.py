@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from dm_env import StepType
 
-from marl_wrappers.arrays.nests import Array, Nest, Raw, map_leaves
+from marl_wrappers.arrays.nests import Array, Nest, map_leaves
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.types import Agent, Rows
 
@@ -27,22 +27,23 @@ class Block:
     """The part of a step that belongs to one group of agents. A wrapper's `transform` gets it.
 
     All its arrays have the same leading axes: none for a single turn, or `[agents]`, `[envs]` or
-    `[envs, agents]`. A row is one place on these axes, so it belongs to one agent in one
+    `[envs, agents]`. An entry is one place on these axes, so it belongs to one agent in one
     environment. A `transform` should work on the trailing axes, and must not change an array in
     place.
 
     Attributes:
         group: The group's name.
-        index: Selects this block's rows from an array of the shape `[agents in the group, ...]`, or
-            `[envs, agents in the group, ...]` in a vector. Use it to keep memory for each agent.
+        index: Selects this block's entries from an array of the shape `[agents in the group, ...]`,
+            or `[envs, agents in the group, ...]` in a vector. Use it to keep memory for each
+            agent.
         observation: The observations.
         legal_actions: The masks.
         terminal: True where the agent does not act.
         reward: The rewards.
         raw_reward: The rewards before any reward wrapper.
         discount: The discounts.
-        present: False in rows that are only padding for an absent agent. It is None if every row is
-            real.
+        present: False in entries that are only padding for an absent agent. It is None if every
+            entry is real.
         first: True where the agent has just entered the game. It is None if no agent has.
     """
 
@@ -59,7 +60,7 @@ class Block:
 
     @property
     def rewarded(self) -> Array:
-        """True in the rows to which a reward wrapper applies. None if it applies to every row."""
+        """True in the entries to which a reward wrapper applies. None if it applies to all."""
         if self.first is None:
             return self.present
         counted = ~self.first | (self.raw_reward != 0)
@@ -173,7 +174,7 @@ def whose(layout: Layout, block: Block, place: tuple[int, ...]) -> str:
     return f"agent {agents[slot]!r} in row {row}"
 
 
-def check_actions(layout: Layout, block: Block, actions: Raw) -> Nest:
+def check_actions(layout: Layout, block: Block, actions: object) -> Nest:
     """Checks the actions that answer a block, or raises `IllegalActionError`."""
     legal = block.legal_actions if layout.check_masks else None
     checker = layout.group_named(block.group).checker

@@ -28,10 +28,12 @@ class TimestepFormat(abc.ABC):
         """Checks the caller's answer to a step. None means that nobody acts."""
 
     @abc.abstractmethod
-    def timestep(self, step: ArrayStep) -> TimeStep: ...
+    def timestep(self, step: ArrayStep) -> TimeStep:
+        """The step as the caller gets it."""
 
 
 def format_for(layout: Layout) -> TimestepFormat:
+    """Chooses the format by the environment's form, and by whether it is a vector."""
     if layout.num_envs is not None:
         return _TurnByRow(layout) if layout.sequential else _ByGroup(layout)
     if layout.sequential:

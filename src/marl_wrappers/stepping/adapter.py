@@ -1,4 +1,4 @@
-"""What an adapter must say about its backend. The core does everything else."""
+"""What a backend must supply: an adapter that drives it, and a `Backend` that describes it."""
 
 import abc
 import dataclasses

@@ -1,4 +1,9 @@
-"""What both forms of the contract share: seeds, fates, and backends that break their rules."""
+"""What all books share: fates, seeds, snapshots, and the errors for a backend that breaks a rule.
+
+The books are the record of one environment: who is in play, who has left, and what each is owed. An
+agent's life lasts from the step on which it enters to the step on which it is terminated or
+truncated.
+"""
 
 import abc
 import copy
@@ -40,11 +45,23 @@ class OwnSeedStream(Protocol):
 
 
 class Books(abc.ABC, Generic[AdapterType]):
-    """Follows one backend through its episodes. After `advance`, its attributes tell the result.
+    """Follows one backend through all its episodes. A subclass adds the rules of its form.
+
+    Call `advance`, and then read the result from the attributes. These things stay true:
+
+    - If `over` is set, `advance` ignores its action and starts an episode. So the adapter is never
+      stepped after the end.
+    - A reward for an agent that has not entered yet is held, and paid to it later.
+    - A reward that no timestep can carry is an error. Only `keep_all_agents=False` drops it.
+    - A snapshot holds the attributes that `_values` and `_containers` name. If you add one that
+      the next `advance` reads, name it there.
 
     Attributes:
-        generators: The backend's own global generators. Every call of it goes through them.
-        row: Its place in a vector, for messages.
+        options: The options of `wrap`.
+        reset_options: What the adapter gets on every reset.
+        generators: The backend's own global generators. It resets, steps and renders under them.
+        env_index: The environment's number in a vector, for messages. None outside a vector.
+        moves: The number of joint steps or moves in this episode.
         over: Whether the next `advance` starts an episode.
         last_move: Whether the next move truncates the episode.
         masked: Whether the backend has ever given a mask.
@@ -53,17 +70,9 @@ class Books(abc.ABC, Generic[AdapterType]):
     # With over 30 attributes in an object's dict, Python reads every one of them more slowly.
     __slots__ = (
         *("adapter", "backend", "layout", "options", "seeds", "generators", "reset_options"),
-        *(
-            "env_index",
-            "step_type",
-            "moves",
-            "over",
-            "last_move",
-            "masked",
-            "_left",
-            "_early_rewards",
-        ),
-        *("_mask_function", "_observed", "_time_limit", "_round", "_watched", "_closed"),
+        *("env_index", "step_type", "moves", "over", "last_move", "masked"),
+        *("_left", "_early_rewards", "_mask_function", "_observed", "_time_limit", "_round"),
+        *("_watched", "_closed"),
     )
     _values: ClassVar[tuple[str, ...]] = (
         "reset_options",
@@ -75,7 +84,7 @@ class Books(abc.ABC, Generic[AdapterType]):
     )
     """The attributes that the next `advance` reads, and that are only ever replaced."""
     _containers: ClassVar[tuple[str, ...]] = ("_left", "_early_rewards")
-    """Those that it reads and changes in place."""
+    """The attributes that the next `advance` reads, and that are changed in place."""
     _getters: ClassVar[tuple[Callable[..., Any], Callable[..., Any]]]
 
     def __init_subclass__(cls) -> None:
@@ -99,7 +108,9 @@ class Books(abc.ABC, Generic[AdapterType]):
         self.last_move = False
         self.masked = False
         self._left: set[Agent] = set()
+        """The agents whose life has ended in this episode."""
         self._early_rewards: dict[Agent, float] = {}
+        """What agents have earned before a timestep could carry it."""
         self._mask_function = options.mask_function()
         self._observed = ObservedState(layout) if options.with_state == "observations" else None
         must_test = options.backend_time_limit is None and not backend.tells_time_limits
@@ -119,18 +130,19 @@ class Books(abc.ABC, Generic[AdapterType]):
         """Plays the action, or starts an episode if the last one is over."""
 
     @abc.abstractmethod
-    def agents(self) -> list[Agent]: ...
+    def agents(self) -> list[Agent]:
+        """The agents that are in play, or that wait for their closing timestep."""
 
     @abc.abstractmethod
     def in_backend(self) -> list[Agent]:
-        """Those who are still in the backend's own game."""
+        """The agents that are still in the backend's own game."""
 
     @abc.abstractmethod
     def start(self, seed: int | None, reset_options: Options) -> None:
         """Resets the backend and clears the books."""
 
     @abc.abstractmethod
-    def _raw_view(self, agent: Agent) -> Raw:
+    def _raw_view(self, agent: Agent) -> object:
         """An agent's observation of the backend's latest step, or None if it had no part in it."""
 
     @abc.abstractmethod
@@ -153,10 +165,14 @@ class Books(abc.ABC, Generic[AdapterType]):
             if type(info) is dict or isinstance(info, Mapping)  # the first test is much faster
         }
 
-    def render(self) -> Raw:
+    def render(self) -> object:
         return detached(self.generators.call(self.adapter.render))
 
     def state(self) -> Raw:
+        """The global state.
+
+        Some backends raise once an agent has left. If no learner needs this state, it is padding.
+        """
         if self._observed is not None:
             state = self._observed.zeros(())
             for agent in self.layout.agents:
@@ -216,7 +232,7 @@ class Books(abc.ABC, Generic[AdapterType]):
         self.restore_notes(notes)
 
     def copy_notes(self) -> Saved:
-        """A copy of what it has noted of the episode."""
+        """A copy of the attributes that `_values` and `_containers` name."""
         values, containers = self._getters
         return values(self), [each.copy() if each else None for each in containers(self)]
 
@@ -238,9 +254,11 @@ class Books(abc.ABC, Generic[AdapterType]):
             self.adapter.close()
 
     def describe(self, what: str) -> str:
+        """Adds the environment's number to the subject of a message, if it is in a vector."""
         return what if self.env_index is None else f"{what} in row {self.env_index}"
 
     def _start_next(self) -> None:
+        """Starts an episode with the next seed."""
         seed = self.seeds.next()
         reset_options = self.reset_options and copy.copy(self.reset_options)
         try:
@@ -254,7 +272,7 @@ class Books(abc.ABC, Generic[AdapterType]):
                 note_derived_seed(error, seed)
             raise
 
-    def _advance_with_own_generators(self, action: Raw) -> None:
+    def _advance_with_own_generators(self, action: object) -> None:
         self.generators.call(self.advance, action)
         if self.over:
             self.generators.end_watch()
@@ -270,14 +288,18 @@ class Books(abc.ABC, Generic[AdapterType]):
             self._renew_watch()
 
     def _renew_watch(self) -> None:
+        """Decides again whether steps need the generators or the test for a time limit."""
         self._time_limit.look_again()
         self._watched = self.generators.has_streams or self._time_limit.needed
 
-    def _trial_before(self, action: Raw, movers: Collection[Agent], in_play: int) -> Trial | None:
+    def _trial_before(
+        self, action: object, movers: Collection[Agent], in_play: int
+    ) -> Trial | None:
+        """Counts the round, and copies the backend if this move may reach its time limit."""
         self._round = number, moved = self._round.after(movers)
         return self._time_limit.before_step(action, self.moves, number, len(moved) >= in_play)
 
-    def _users_mask(self, agent: Agent) -> Raw:
+    def _users_mask(self, agent: Agent) -> object:
         assert self._mask_function is not None
         return detached(self._mask_function(self.adapter.environment, agent))  # it may reuse one
 

@@ -1,4 +1,4 @@
-"""Gathers what parallel episodes report into a block for each group."""
+"""Advances parallel books, and copies their results into a block for each group."""
 
 import functools
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ import numpy as np
 
 from marl_wrappers.arrays.errors import CONVERSION_ERRORS
 from marl_wrappers.arrays.kernels import any_true, byte_array, float32_array, joined
-from marl_wrappers.arrays.nests import Nest, Raw, constant, map_leaves, select, take
+from marl_wrappers.arrays.nests import Nest, constant, map_leaves, select, take
 from marl_wrappers.arrays.reading import read_all, reward_amount
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.step import ArrayStep, Block
@@ -19,6 +19,8 @@ from marl_wrappers.stepping.stepper import Stepper
 
 
 class _GroupGatherer:
+    """Builds one group's block. The group's members begin at `start` in the books' `order`."""
+
     def __init__(self, layout: Layout, name: str, start: int) -> None:
         self.name = name
         self._group = layout.groups[name]
@@ -31,17 +33,18 @@ class _GroupGatherer:
             constant(self._leading, False, bool),
             constant(self._leading, 1, np.float32),
         )
+        """The masks, `terminal` and `discount` of a step on which all play on without masks."""
         self._nested_masks = isinstance(self._group.legal_spec, (dict, tuple))
 
     def block(self, all_books: list[ParallelBooks], rows: Rows, out: Nest) -> Block:
-        """First a block in which all play on without masks. Then it adds whatever else is so."""
+        """The group's block from these books. Its observations go into `out`, if that is given."""
         leading = self._leading
         legal, terminal, discount = self._constants
         if rows is not None:
             leading = (len(rows), leading[-1])
             legal, terminal, discount = take(self._constants, slice(len(rows)))
-        observations: list[Raw] = []
-        rewards: list[Raw] = []
+        observations: list[object] = []
+        rewards: list[object] = []
         members = self._members
         steady = True
         masked = False
@@ -62,48 +65,56 @@ class _GroupGatherer:
         except CONVERSION_ERRORS:
             amounts = list(map(reward_amount, cycle(self._group.agents), rewards))
             reward = np.array(amounts, np.float32).reshape(leading)
-        index = ... if rows is None else rows
-        block = Block(
-            self.name, index, observation, legal, terminal, reward, reward, discount, None, None
-        )
+        all_ones = discount
+        present = first = None
         if not steady:
-            self._add_fates(block, all_books)
+            terminal, discount, present, first = self._read_fates(all_books, terminal, discount)
         if masked:
-            block.legal_actions = self._masks(block, all_books)
-            if not steady and any_true(truncated := block.terminal & (block.discount != 0)):
-                space = self._group.action_space
-                block.legal_actions = with_a_choice(space, block.legal_actions, truncated)
-        elif block.discount is not discount and not block.discount.all():
-            block.legal_actions = select(
-                block.discount != 0, legal, self._group.mask_reader.nothing
-            )
+            legal = self._masks(all_books, discount)
+            if not steady and any_true(truncated := terminal & (discount != 0)):
+                legal = with_a_choice(self._group.action_space, legal, truncated)
+        elif discount is not all_ones and not discount.all():
+            legal = select(discount != 0, legal, self._group.mask_reader.nothing)
         elif self._nested_masks:
-            block.legal_actions = map_leaves(lambda leaf: leaf, legal)  # a dict is not read-only
-        return block
+            legal = map_leaves(lambda leaf: leaf, legal)  # a dict is not read-only
+        index = ... if rows is None else rows
+        # By position, because keywords would slow every step.
+        return Block(
+            self.name, index, observation, legal, terminal, reward, reward, discount, present, first
+        )
 
-    def _add_fates(self, block: Block, all_books: list[ParallelBooks]) -> None:
+    def _read_fates(
+        self, all_books: list[ParallelBooks], terminal: np.ndarray, discount: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, np.ndarray | None]:
+        """A block's `terminal`, `discount`, `present` and `first`.
+
+        If all members play on, the first two are the constants that were given.
+        """
+        present = first = None
         entered = joined(books.entered[self._members] for books in all_books)
         if any(entered):
-            block.first = byte_array(entered, bool).reshape(block.reward.shape)
+            first = byte_array(entered, bool).reshape(terminal.shape)
         fates = joined(books.fates[self._members] for books in all_books)
         if any(fates):
-            fate = byte_array(fates, np.uint8).reshape(block.reward.shape)
-            block.terminal = TERMINAL.take(fate)
-            block.discount = DISCOUNT.take(fate)
-            block.present = fate != ABSENT if ABSENT in fates else None
+            fate = byte_array(fates, np.uint8).reshape(terminal.shape)
+            terminal = TERMINAL.take(fate)
+            discount = DISCOUNT.take(fate)
+            present = fate != ABSENT if ABSENT in fates else None
+        return terminal, discount, present, first
 
-    def _masks(self, block: Block, all_books: list[ParallelBooks]) -> Nest:
+    def _masks(self, all_books: list[ParallelBooks], discount: np.ndarray) -> Nest:
+        """The backends' masks. Nothing is legal for an agent that is terminated or absent."""
         reader = self._group.mask_reader
         masks = [books.masks.get(agent) for books in all_books for agent in self._group.agents]
-        if block.discount is not self._constants[2]:
-            for place in np.flatnonzero(block.discount == 0):
-                masks[place] = reader.nothing
+        if discount is not self._constants[2]:
+            for entry in np.flatnonzero(discount == 0):
+                masks[entry] = reader.nothing
         describe = functools.partial(self._describe, "action mask", all_books)
-        return read_all(reader, masks, block.reward.shape, describe)
+        return read_all(reader, masks, discount.shape, describe)
 
-    def _describe(self, what: str, all_books: list[ParallelBooks], place: int) -> str:
-        row, slot = divmod(place, len(self._group.agents))
-        return all_books[row].describe(f"The {what} of agent {self._group.agents[slot]!r}")
+    def _describe(self, what: str, all_books: list[ParallelBooks], entry: int) -> str:
+        index, slot = divmod(entry, len(self._group.agents))
+        return all_books[index].describe(f"The {what} of agent {self._group.agents[slot]!r}")
 
 
 class ParallelStepper(Stepper[ParallelBooks]):
@@ -118,7 +129,7 @@ class ParallelStepper(Stepper[ParallelBooks]):
             start += len(group.agents)
 
     def recv(self) -> ArrayStep:
-        joint: list[Raw] = []
+        joint: list[object] = []
         for position, actions in enumerate(self._actions or ()):
             joint += self._gatherers[position].checker.for_backends(actions, 1)
         books = self.all_books[0]
@@ -134,13 +145,13 @@ class ParallelVectorStepper(ParallelStepper):
     """Many parallel environments."""
 
     def recv(self) -> ArrayStep:
-        joints: Iterable[Raw] = repeat(())
+        joints: Iterable[object] = repeat(())
         if self._actions is not None:
             pairs = zip(self._gatherers, self._actions)
             by_group = [gatherer.checker.for_backends(actions, 2) for gatherer, actions in pairs]
             joints = by_group[0] if len(by_group) == 1 else map(joined, zip(*by_group))
         all_books = self._books_of(self._rows)
-        self._advance_rows(all_books, joints)
+        self._advance_all(all_books, joints)
         blocks = [
             gatherer.block(all_books, self._rows, self._observation_buffer(gatherer.name))
             for gatherer in self._gatherers

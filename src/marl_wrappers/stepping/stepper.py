@@ -1,4 +1,4 @@
-"""The `ArrayEnv` at the bottom of a stack, which steps one adapter after another."""
+"""The `ArrayEnv` at the bottom of a stack, for backends that are one environment each."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from marl_wrappers.arrays.kernels import byte_array
-from marl_wrappers.arrays.nests import Array, Nest, Raw
+from marl_wrappers.arrays.nests import Nest, Raw
 from marl_wrappers.arrays.reading import read_all, read_one, reader_for
 from marl_wrappers.arrays.spaces import spec_of
 from marl_wrappers.core.array_env import ArrayEnv
@@ -15,15 +15,19 @@ from marl_wrappers.core.step import Actions, ArrayStep, Block
 from marl_wrappers.core.types import Agent, Infos, Options, Origin, Rows, Saved
 from marl_wrappers.stepping.books import Books
 
-BooksType = TypeVar("EpisodeType", bound=Books[Any])
+BooksType = TypeVar("BooksType", bound=Books[Any])
 
 
 class Stepper(ArrayEnv, Generic[BooksType]):
-    """A subclass advances the episodes in `recv`, and copies what they report into blocks.
+    """Holds the books of each environment, and steps them one after another.
+
+    `send` only keeps the actions. In `recv`, a subclass advances the books and copies their results
+    into blocks.
 
     Attributes:
-        observation_buffers: By group, where a step of all rows puts its observations. By default
-            they go into new arrays.
+        all_books: The books of each environment.
+        observation_buffers: By group, where a step of all environments puts its observations. By
+            default they go into new arrays.
     """
 
     def __init__(self, all_books: list[BooksType], layout: Layout) -> None:
@@ -82,8 +86,8 @@ class Stepper(ArrayEnv, Generic[BooksType]):
         return [books.snapshot() for books in self.all_books]
 
     def restore(self, saved: Saved, seeds: Sequence[int] | None) -> None:
-        for row, books in enumerate(self.all_books):
-            books.restore(saved[row], None if seeds is None else seeds[row])
+        for index, books in enumerate(self.all_books):
+            books.restore(saved[index], None if seeds is None else seeds[index])
 
     def close(self) -> None:
         for books in self.all_books:
@@ -95,7 +99,7 @@ class Stepper(ArrayEnv, Generic[BooksType]):
     def _observation_buffer(self, group: str) -> Nest:
         return self.observation_buffers.get(group) if self._rows is None else None
 
-    def _advance_rows(self, all_books: list[BooksType], actions: Iterable[Raw]) -> None:
+    def _advance_all(self, all_books: list[BooksType], actions: Iterable[object]) -> None:
         try:
             for books, action in zip(all_books, actions):
                 books.advance(action)
@@ -107,7 +111,7 @@ class Stepper(ArrayEnv, Generic[BooksType]):
         return read_one(self._state_reader, self.all_books[0].state(), "The global state")
 
     def _vector_step(
-        self, all_books: list[BooksType], blocks: list[Block], agents: Array
+        self, all_books: list[BooksType], blocks: list[Block], agents: np.ndarray | None
     ) -> ArrayStep:
         state = None
         if self._has_state:
@@ -116,7 +120,7 @@ class Stepper(ArrayEnv, Generic[BooksType]):
                 self._state_reader,
                 states,
                 (len(states),),
-                lambda place: all_books[place].describe("The global state"),
+                lambda entry: all_books[entry].describe("The global state"),
             )
         step_types = byte_array([books.step_type for books in all_books], np.int8)
         moves = np.array([books.moves for books in all_books])

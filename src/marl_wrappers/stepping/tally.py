@@ -1,4 +1,4 @@
-"""Adds up each row's raw returns, and reports them when its episode ends."""
+"""Adds up the raw returns in each environment of a vector."""
 
 import numpy as np
 
@@ -9,6 +9,8 @@ from marl_wrappers.core.step import FIRST, LAST, MID, ArrayStep, FinishedRows
 
 
 class EpisodeTally(Layer):
+    """Fills in `ArrayStep.finished`. Its memory is each agent's raw return so far, by group."""
+
     def __init__(self, inner: ArrayEnv) -> None:
         super().__init__(inner)
         groups = self.layout.block_groups

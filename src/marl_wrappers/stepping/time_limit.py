@@ -10,12 +10,11 @@ import math
 import re
 import types
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from marl_wrappers.arrays.errors import BackendError
-from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.arrays.reading import reward_amount
 from marl_wrappers.core.attributes import levels_of
 from marl_wrappers.core.copying import SeparateCopy
@@ -32,12 +31,13 @@ _OTHER_LIMIT = re.compile(r"without|since|(^|_)(no|idle|last|prev|avg|mean)_|siz
 """As in `max_steps_without_food`, which is a rule of the game, and in `max_step_size`."""
 _DEEPEST_SETTING = 3
 _NUMBERS = int, float, np.integer
+_Number: TypeAlias = "int | float | np.integer"
 
 
 class Limit(NamedTuple):
     """An attribute of a backend, or of one of its wrappers, that may be its time limit."""
 
-    owner: Raw
+    owner: object
     name: str
     value: int
 
@@ -48,8 +48,8 @@ def _names_a_limit(name: object) -> bool:
     )
 
 
-def named_limits(backend: Raw) -> Iterator[tuple[int, str]]:
-    """The level and the name of each such attribute. One that is None may be set later."""
+def named_limits(backend: object) -> Iterator[tuple[int, str]]:
+    """The level and the name of each attribute that may be a time limit, now or once it is set."""
     for level, owner in enumerate(levels_of(backend)):
         for name in filter(_names_a_limit, dir(owner)):
             with contextlib.suppress(Exception):  # a property may raise
@@ -83,13 +83,13 @@ class TimeLimitTest:
 
     def __init__(self, adapter: Adapter, generators: GlobalGenerators, needed: bool) -> None:
         self.needed = needed
-        self.resting_at: list[Any] | None = None
+        self.resting_at: list[_Number | None] | None = None
         self._adapter = adapter
         self._generators = generators
         self._names: list[tuple[int, str]] | None = None
-        self._attributes: list[tuple[Raw, str]] | None = None
-        self._latest: dict[int, Any] = {}
-        self._passed: dict[int, Any] = {}
+        self._attributes: list[tuple[object, str]] | None = None
+        self._latest: dict[int, _Number] = {}
+        self._passed: dict[int, _Number] = {}
         """By attribute, a value that play has gone beyond, so it limits something else."""
 
     def rest(self) -> None:
@@ -105,7 +105,7 @@ class TimeLimitTest:
             self.resting_at = None
 
     def before_step(
-        self, action: Raw, step: int, round_number: int, ends_round: bool = True
+        self, action: object, step: int, round_number: int, ends_round: bool = True
     ) -> "Trial | None":
         """`step` and `round_number` count from 1. They differ only if agents take turns."""
         if self._attributes is None:
@@ -131,11 +131,11 @@ class TimeLimitTest:
             return None
         return Trial(self._adapter, self._generators, action, due, step, expected)
 
-    def _values(self) -> list[Any]:
+    def _values(self) -> list[_Number | None]:
         values = (getattr(owner, name, None) for owner, name in self._find())
         return [value if isinstance(value, _NUMBERS) else None for value in values]
 
-    def _find(self) -> list[tuple[Raw, str]]:
+    def _find(self) -> list[tuple[object, str]]:
         backend = self._adapter.environment
         if self._names is None:
             self._names = list(named_limits(backend))
@@ -157,7 +157,7 @@ class Trial:
         self,
         adapter: Adapter,
         generators: GlobalGenerators,
-        action: Raw,
+        action: object,
         limits: list[Limit],
         step: int,
         expected: bool,
@@ -235,7 +235,7 @@ def _raise_beyond(step: int, limits: list[Limit]) -> None:
         _raise_inside(owner, value, step + 1, _DEEPEST_SETTING)
 
 
-def _raise_inside(holder: Raw, value: int, higher: int, depth: int) -> None:
+def _raise_inside(holder: object, value: int, higher: int, depth: int) -> None:
     """The attribute may only mirror the limit of a configuration, or of a game inside."""
     entries = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
     if isinstance(holder, (type, types.ModuleType, types.FunctionType)):  # shared with the original
@@ -270,7 +270,7 @@ def turn_rewards(*turns: Turn) -> dict[Agent, float]:
     """All that these turns pay, by agent."""
     paid: dict[Agent, float] = {}
     for turn in turns:
-        exits: list[Any] = [(each.agent, each.reward) for each in turn.exits or ()]
+        exits = [(each.agent, each.reward) for each in turn.exits or ()]
         for agent, reward in [*(turn.rewards or {}).items(), *exits]:
             paid[agent] = paid.get(agent, 0.0) + reward_amount(agent, reward)
     return paid

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from marl_wrappers.arrays.errors import CONVERSION_ERRORS, BackendError
 from marl_wrappers.arrays.kernels import any_true, for_agents
-from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.arrays.reading import cast
 from marl_wrappers.stepping.batched.adapter import BatchedStep, BatchedTurn
 
@@ -15,7 +15,10 @@ _FLOAT64 = np.dtype(np.float64)
 
 
 class Outcome(NamedTuple):
-    """Each is `[rows, agents]`. Rows that have not moved have no reward and no flag."""
+    """What a report says of each agent, in arrays of `[rows, agents]`.
+
+    Rows that have not moved have no reward and no flag.
+    """
 
     rewards: np.ndarray
     terminated: np.ndarray
@@ -45,7 +48,7 @@ def read_outcome(
     )
 
 
-def _table(name: str, given: Raw, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def _table(name: str, given: ArrayLike, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     try:
         array = np.asarray(given)
         if array.shape not in (shape, shape[:1], ()):
