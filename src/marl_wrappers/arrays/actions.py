@@ -184,6 +184,8 @@ class _ArrayChecker(ActionChecker):
 
 
 class _DiscreteChecker(_ArrayChecker):
+    """Discrete, with short ways for Python's integers."""
+
     def __init__(self, space: "spaces.Discrete[Any]") -> None:
         super().__init__(space)
         self._start = int(space.start)
@@ -230,6 +232,8 @@ class _DiscreteChecker(_ArrayChecker):
 
 
 class _NestChecker(ActionChecker):
+    """Dict and Tuple. Each part has its own checker."""
+
     def __init__(self, space: "spaces.Dict | spaces.Tuple[Any]", padded_bits: bool) -> None:
         super().__init__(space)
         self._is_dict = isinstance(space, spaces.Dict)

@@ -42,6 +42,8 @@ def reader_for(spec: Nest, convert: Cast | None = None) -> Reader:
 
 
 class _ArrayReader:
+    """Reads numbers. It takes a plain number where the shape is `(1,)`."""
+
     def __init__(self, spec: specs.Array, convert: Cast | None) -> None:
         self._cast = convert or cast
         self._shape = spec.shape
@@ -104,6 +106,8 @@ def _cast_floats(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
 
 
 class _TextReader:
+    """Reads strings. Many of them make an array of objects."""
+
     def one(self, value: object) -> str:
         if not isinstance(value, str):
             raise TypeError(f"expected a string, found {type(value).__name__}")
@@ -114,6 +118,8 @@ class _TextReader:
 
 
 class _NestReader:
+    """Reads a dict or a tuple. Each part has its own reader."""
+
     def __init__(
         self, nest: dict[Any, Nest] | tuple[Nest, ...], reader_of: Callable[[Nest], Reader]
     ) -> None:

@@ -12,6 +12,8 @@ from marl_wrappers.arrays.spaces import AnyText, Space, bounds
 
 
 class Misfit(NamedTuple):
+    """One way in which a value departs from its space, with the words for a message."""
+
     kind: str
     """One of "shape", "dtype", "finite" and "bounds"."""
     expected: str

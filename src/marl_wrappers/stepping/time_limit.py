@@ -31,7 +31,7 @@ _OTHER_LIMIT = re.compile(r"without|since|(^|_)(no|idle|last|prev|avg|mean)_|siz
 """As in `max_steps_without_food`, which is a rule of the game, and in `max_step_size`."""
 _DEEPEST_SETTING = 3
 _NUMBERS = int, float, np.integer
-_Number: TypeAlias = "int | float | np.integer"
+_Number: TypeAlias = int | float | np.integer
 
 
 class Limit(NamedTuple):
