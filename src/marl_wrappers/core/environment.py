@@ -1,9 +1,9 @@
-"""The environment that users hold."""
+"""The `Environment` that users hold, its specs, and the ways from it to its `Stack`."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import dm_env
 import numpy as np
@@ -55,6 +55,7 @@ class Environment(_Base):
     """
 
     _first_sent = False
+    """Whether `send` found no episode, so that `recv` must start one."""
 
     def __init__(self, stack: Stack) -> None:
         self._stack = stack
@@ -94,7 +95,7 @@ class Environment(_Base):
         latest = stack.status.latest if stack.status.driver is stack.inner else stack.awaiting()
         try:
             if latest is None:
-                return self._timestep_format.timestep(stack.restart())
+                return self._timestep_format.timestep(stack.reset_for_step())
             actions = self._timestep_format.actions(action, latest)
             return self._timestep_format.timestep(stack.step(actions))
         except KeyboardInterrupt:
@@ -123,7 +124,7 @@ class Environment(_Base):
             first_sent = self._first_sent
             self._first_sent = False
             if first_sent and stack.awaiting() is None:
-                return self._timestep_format.timestep(stack.restart())
+                return self._timestep_format.timestep(stack.reset_for_step())
             if stack.status.sender is not stack.inner:
                 raise RuntimeError(
                     "There is nothing to receive. Call send(actions) before recv(), or reset() if "
@@ -417,7 +418,7 @@ def _row_seeds(env: Environment, seed: Seeds) -> list[int]:
     return row_seeds(seed, env.num_envs, env._layout.reseeds)
 
 
-def _by_row(env: Environment, values: list[Any]) -> Any:
+def _by_row(env: Environment, values: Sequence[object]) -> Any:
     return values if env.num_envs else values[0]
 
 
@@ -468,6 +469,7 @@ def frozen(env: Environment) -> Iterator[None]:
 
 
 def overrides(env: Environment, method: str, base: type = Environment) -> bool:
+    """Whether the environment's class has its own version of a method of `base`."""
     return getattr(type(env), method) is not getattr(base, method)
 
 
@@ -482,3 +484,40 @@ def refuse_overrides(
                 "Put the logic in the transform() of an ObservationWrapper, ActionWrapper or "
                 "RewardWrapper, or in a wrapper of the backend."
             )
+
+
+class AgentSpec(NamedTuple):
+    """The specs of one agent's timesteps and actions. `observations` is an `OLT` of specs."""
+
+    observations: OLT
+    actions: Nest
+    rewards: Any
+    discounts: Any
+
+
+class EnvironmentSpec(NamedTuple):
+    """An environment's specs, without any leading axes.
+
+    Attributes:
+        agents: An `AgentSpec` by agent.
+        groups: An `AgentSpec` by group. It describes one member of the group.
+        members: The agents of each group.
+        extras: The specs of `extras`.
+    """
+
+    agents: dict[Agent, AgentSpec]
+    groups: dict[str, AgentSpec]
+    members: dict[str, list[Agent]]
+    extras: dict[str, Any]
+
+
+def make_environment_spec(env: Environment) -> EnvironmentSpec:
+    """Returns the specs by agent and by group. For a vector, they describe a single row."""
+    layout = stack_of(env).layout
+    groups = {
+        name: AgentSpec(olt_spec(group), group.action_spec, REWARD_SPEC, DISCOUNT_SPEC)
+        for name, group in layout.groups.items()
+    }
+    agents = {agent: groups[seat.group] for agent, seat in layout.seats.items()}
+    extras = {} if layout.state_space is None else {"state": spec_of(layout.state_space)}
+    return EnvironmentSpec(agents, groups, env.groups, extras)

@@ -1,4 +1,9 @@
-"""What both forms of the contract share: seeds, fates, and backends that break their rules."""
+"""What all books share: fates, seeds, snapshots, and the errors for a backend that breaks a rule.
+
+The books are the record of one environment: who is in play, who has left, and what each is owed. An
+agent's life lasts from the step on which it enters to the step on which it is terminated or
+truncated.
+"""
 
 import abc
 import copy
@@ -7,20 +12,19 @@ from operator import attrgetter
 from typing import Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
+from gymnasium import spaces
 
 from marl_wrappers.arrays.errors import BackendError
-from marl_wrappers.arrays.nests import Nest, Raw
+from marl_wrappers.arrays.nests import Array, Nest, Raw, map_leaves
 from marl_wrappers.arrays.reading import read_one
-from marl_wrappers.arrays.spaces import blank, spec_of
+from marl_wrappers.arrays.spaces import Space, blank, space_parts, spec_of
 from marl_wrappers.core.global_generators import GlobalGenerators
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.seeding import SeedStream, note_derived_seed
 from marl_wrappers.core.step import FIRST
 from marl_wrappers.core.types import Agent, Infos, Options, Saved
-from marl_wrappers.stepping.adapter import Adapter
-from marl_wrappers.stepping.backend import Backend
-from marl_wrappers.stepping.observed_state import ObservedState
-from marl_wrappers.stepping.options import WrapOptions
+from marl_wrappers.stepping.adapter import Adapter, Backend
+from marl_wrappers.stepping.options import ObservedState, WrapOptions
 from marl_wrappers.stepping.time_limit import Round, TimeLimitTest, Trial
 
 # An agent's fate is what became of it on a step. It is an index into the two tables.
@@ -40,12 +44,24 @@ class OwnSeedStream(Protocol):
     def set_seed_stream(self, saved: Saved) -> None: ...
 
 
-class Episode(abc.ABC, Generic[AdapterType]):
-    """Follows one backend through its episodes. After `advance`, its attributes tell the result.
+class Books(abc.ABC, Generic[AdapterType]):
+    """Follows one backend through all its episodes. A subclass adds the rules of its form.
+
+    Call `advance`, and then read the result from the attributes. These things stay true:
+
+    - If `over` is set, `advance` ignores its action and starts an episode. So the adapter is never
+      stepped after the end.
+    - A reward for an agent that has not entered yet is held, and paid to it later.
+    - A reward that no timestep can carry is an error. Only `keep_all_agents=False` drops it.
+    - A snapshot holds the attributes that `_values` and `_containers` name. If you add one that
+      the next `advance` reads, name it there.
 
     Attributes:
-        generators: The backend's own global generators. Every call of it goes through them.
-        row: Its place in a vector, for messages.
+        options: The options of `wrap`.
+        reset_options: What the adapter gets on every reset.
+        generators: The backend's own global generators. It resets, steps and renders under them.
+        env_index: The environment's number in a vector, for messages. None outside a vector.
+        moves: The number of joint steps or moves in this episode.
         over: Whether the next `advance` starts an episode.
         last_move: Whether the next move truncates the episode.
         masked: Whether the backend has ever given a mask.
@@ -54,8 +70,9 @@ class Episode(abc.ABC, Generic[AdapterType]):
     # With over 30 attributes in an object's dict, Python reads every one of them more slowly.
     __slots__ = (
         *("adapter", "backend", "layout", "options", "seeds", "generators", "reset_options"),
-        *("row", "step_type", "moves", "over", "last_move", "masked", "_left", "_early_rewards"),
-        *("_mask_function", "_observed", "_time_limit", "_round", "_watched", "_closed"),
+        *("env_index", "step_type", "moves", "over", "last_move", "masked"),
+        *("_left", "_early_rewards", "_mask_function", "_observed", "_time_limit", "_round"),
+        *("_watched", "_closed"),
     )
     _values: ClassVar[tuple[str, ...]] = (
         "reset_options",
@@ -67,7 +84,7 @@ class Episode(abc.ABC, Generic[AdapterType]):
     )
     """The attributes that the next `advance` reads, and that are only ever replaced."""
     _containers: ClassVar[tuple[str, ...]] = ("_left", "_early_rewards")
-    """Those that it reads and changes in place."""
+    """The attributes that the next `advance` reads, and that are changed in place."""
     _getters: ClassVar[tuple[Callable[..., Any], Callable[..., Any]]]
 
     def __init_subclass__(cls) -> None:
@@ -84,14 +101,16 @@ class Episode(abc.ABC, Generic[AdapterType]):
         self.seeds = SeedStream(backend.continues_random_stream, options.reseed)
         self.generators = GlobalGenerators(adapter.environment)
         self.reset_options: Options = None
-        self.row: int | None = None
+        self.env_index: int | None = None
         self.step_type = FIRST
         self.moves = 0
         self.over = True
         self.last_move = False
         self.masked = False
         self._left: set[Agent] = set()
+        """The agents whose life has ended in this episode."""
         self._early_rewards: dict[Agent, float] = {}
+        """What agents have earned before a timestep could carry it."""
         self._mask_function = options.mask_function()
         self._observed = ObservedState(layout) if options.with_state == "observations" else None
         must_test = options.backend_time_limit is None and not backend.tells_time_limits
@@ -111,18 +130,19 @@ class Episode(abc.ABC, Generic[AdapterType]):
         """Plays the action, or starts an episode if the last one is over."""
 
     @abc.abstractmethod
-    def agents(self) -> list[Agent]: ...
+    def agents(self) -> list[Agent]:
+        """The agents that are in play, or that wait for their closing timestep."""
 
     @abc.abstractmethod
     def in_backend(self) -> list[Agent]:
-        """Those who are still in the backend's own game."""
+        """The agents that are still in the backend's own game."""
 
     @abc.abstractmethod
     def start(self, seed: int | None, reset_options: Options) -> None:
         """Resets the backend and clears the books."""
 
     @abc.abstractmethod
-    def _raw_view(self, agent: Agent) -> Raw:
+    def _raw_view(self, agent: Agent) -> object:
         """An agent's observation of the backend's latest step, or None if it had no part in it."""
 
     @abc.abstractmethod
@@ -145,10 +165,14 @@ class Episode(abc.ABC, Generic[AdapterType]):
             if type(info) is dict or isinstance(info, Mapping)  # the first test is much faster
         }
 
-    def render(self) -> Raw:
+    def render(self) -> object:
         return detached(self.generators.call(self.adapter.render))
 
     def state(self) -> Raw:
+        """The global state.
+
+        Some backends raise once an agent has left. If no learner needs this state, it is padding.
+        """
         if self._observed is not None:
             state = self._observed.zeros(())
             for agent in self.layout.agents:
@@ -191,28 +215,28 @@ class Episode(abc.ABC, Generic[AdapterType]):
             self.adapter.snapshot(),
             self.seeds.snapshot(),
             self.generators.snapshot(),
-            self.books(),
+            self.copy_notes(),
         )
 
     def restore(self, saved: Saved, seed: int | None) -> None:
-        position, seeds, generators, books = saved
+        position, seeds, generators, notes = saved
         self.seeds.restore(seeds)
         if seed is not None:
-            self.seeds.restart(seed)
+            self.seeds.seed(seed)
             seed = self.seeds.next()
         self.generators.restore(generators, seed)
         if seed is None:
             self.adapter.restore(position, None)
         else:  # an adapter may seed the global generators with it
             self.generators.call(self.adapter.restore, position, seed)
-        self.restore_books(books)
+        self.restore_notes(notes)
 
-    def books(self) -> Saved:
-        """A copy of what it has noted of the episode."""
+    def copy_notes(self) -> Saved:
+        """A copy of the attributes that `_values` and `_containers` name."""
         values, containers = self._getters
         return values(self), [each.copy() if each else None for each in containers(self)]
 
-    def restore_books(self, saved: Saved) -> None:
+    def restore_notes(self, saved: Saved) -> None:
         values, containers = saved
         for name, value in zip(self._values, values):
             setattr(self, name, value)
@@ -230,9 +254,11 @@ class Episode(abc.ABC, Generic[AdapterType]):
             self.adapter.close()
 
     def describe(self, what: str) -> str:
-        return what if self.row is None else f"{what} in row {self.row}"
+        """Adds the environment's number to the subject of a message, if it is in a vector."""
+        return what if self.env_index is None else f"{what} in row {self.env_index}"
 
     def _start_next(self) -> None:
+        """Starts an episode with the next seed."""
         seed = self.seeds.next()
         reset_options = self.reset_options and copy.copy(self.reset_options)
         try:
@@ -246,7 +272,7 @@ class Episode(abc.ABC, Generic[AdapterType]):
                 note_derived_seed(error, seed)
             raise
 
-    def _advance_with_own_generators(self, action: Raw) -> None:
+    def _advance_with_own_generators(self, action: object) -> None:
         self.generators.call(self.advance, action)
         if self.over:
             self.generators.end_watch()
@@ -262,14 +288,18 @@ class Episode(abc.ABC, Generic[AdapterType]):
             self._renew_watch()
 
     def _renew_watch(self) -> None:
+        """Decides again whether steps need the generators or the test for a time limit."""
         self._time_limit.look_again()
         self._watched = self.generators.has_streams or self._time_limit.needed
 
-    def _trial_before(self, action: Raw, movers: Collection[Agent], in_play: int) -> Trial | None:
+    def _trial_before(
+        self, action: object, movers: Collection[Agent], in_play: int
+    ) -> Trial | None:
+        """Counts the round, and copies the backend if this move may reach its time limit."""
         self._round = number, moved = self._round.after(movers)
         return self._time_limit.before_step(action, self.moves, number, len(moved) >= in_play)
 
-    def _users_mask(self, agent: Agent) -> Raw:
+    def _users_mask(self, agent: Agent) -> object:
         assert self._mask_function is not None
         return detached(self._mask_function(self.adapter.environment, agent))  # it may reuse one
 
@@ -334,3 +364,32 @@ def detached(value: Raw) -> Raw:
     if type(value) in (list, tuple):
         return type(value)(map(detached, value))
     return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def idle_mask(action_space: Space) -> Nest:
+    """For an agent that is kept while the backend lacks it: only its first choice is legal."""
+
+    def first_only(space: Space) -> Nest:
+        if isinstance(space, spaces.Discrete):
+            return np.arange(space.n) == 0
+        if isinstance(space, spaces.MultiDiscrete):
+            return tuple(np.arange(size) == 0 for size in space.nvec.flat)
+        return np.full(space.shape or (), not isinstance(space, spaces.MultiBinary))
+
+    return map_leaves(first_only, space_parts(action_space))
+
+
+def with_a_choice(action_space: Space, legal: Nest, truncated: Array) -> Nest:
+    """Allows every choice where a truncated agent has none.
+
+    Games offer no move out of turn or after their end, but a learner must bootstrap from some.
+    """
+
+    def opened(mask: np.ndarray) -> Array:
+        return mask | (truncated & ~mask.any(-1))[..., None]
+
+    def part(space: Space, mask: Nest) -> Nest:
+        has_choices = isinstance(space, (spaces.Discrete, spaces.MultiDiscrete))
+        return map_leaves(opened, mask) if has_choices else mask
+
+    return map_leaves(part, space_parts(action_space), legal)
