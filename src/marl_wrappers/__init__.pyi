@@ -23,8 +23,8 @@ from .exports.behaviors import to_behaviors as to_behaviors
 from .exports.dm_env import to_dm_env as to_dm_env
 from .exports.gymnasium import to_gymnasium as to_gymnasium
 from .exports.gymnasium_vector import to_gymnasium_vector as to_gymnasium_vector
-from .exports.openspiel_executor import OpenSpielExecutor as OpenSpielExecutor
-from .exports.openspiel_policy import to_openspiel_policy as to_openspiel_policy
+from .exports.openspiel import OpenSpielExecutor as OpenSpielExecutor
+from .exports.openspiel import to_openspiel_policy as to_openspiel_policy
 from .exports.pettingzoo import to_pettingzoo as to_pettingzoo
 from .exports.sb3 import to_sb3 as to_sb3
 from .factory import make as make

@@ -5,8 +5,8 @@ import pytest
 from open_spiel.python import rl_environment
 
 import marl_wrappers as mw
-from marl_wrappers.adapters.openspiel import adapt
-from marl_wrappers.adapters.openspiel_games import known_ids
+from marl_wrappers.adapters.openspiel.adapter import adapt
+from marl_wrappers.adapters.openspiel.games import known_ids
 from tests.support.playing import (
     assert_fits_specs,
     assert_same,

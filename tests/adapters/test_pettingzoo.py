@@ -8,7 +8,7 @@ from pettingzoo.test.example_envs import generated_agents_env_cust_agentid_v0 as
 from pettingzoo.test.example_envs import generated_agents_parallel_v0 as generated
 
 import marl_wrappers as mw
-from marl_wrappers.adapters.pettingzoo_ids import known_ids
+from marl_wrappers.adapters.pettingzoo import known_ids
 from tests.support.playing import assert_fits_specs, assert_same, episode, play, returns
 from tests.support.scripted import ScriptedAEC
 

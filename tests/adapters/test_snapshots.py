@@ -10,7 +10,7 @@ from open_spiel.python import rl_environment
 
 import marl_wrappers as mw
 from examples.search import against_random
-from marl_wrappers.adapters.openspiel_games import known_ids
+from marl_wrappers.adapters.openspiel.games import known_ids
 from tests.support.futures import assert_a_restore_reseeds, assert_restores, future
 from tests.support.playing import assert_same, differ, history
 from tests.support.scripted import Fixed

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from pettingzoo.test import api_test, parallel_api_test, parallel_seed_test, seed_test
 
 import marl_wrappers as mw
-from marl_wrappers.adapters.openspiel_games import known_ids
+from marl_wrappers.adapters.openspiel.games import known_ids
 from marl_wrappers.arrays.errors import UnknownOptionsError
 from tests.adapters.unity_scene import respawning
 from tests.exports.scripted import Echo, Generations, Turns, hybrid

@@ -7,7 +7,7 @@ import vmas
 
 import marl_wrappers as mw
 from marl_wrappers.adapters.registry import known_ids
-from marl_wrappers.adapters.vmas_generators import VmasGenerators
+from marl_wrappers.adapters.vmas import VmasGenerators
 from tests.simulators.playing import (
     assert_close,
     assert_refuses_reset_options,

@@ -33,7 +33,7 @@ def _pettingzoo(wanted):
 
 
 def _openspiel():
-    openspiel_games = importlib.import_module("marl_wrappers.adapters.openspiel_games")
+    openspiel_games = importlib.import_module("marl_wrappers.adapters.openspiel.games")
     names = {*openspiel_games.known_ids(), "coop_to_1p"}  # it loads, though its type says not
     return [(f"openspiel:{name}", {}) for name in sorted(names)]
 

@@ -1,1 +1,1 @@
-"""One module per backend: the only code that drives one. Each is imported on first use."""
+"""One module or folder for each backend, imported on first use, and what they share."""

@@ -1,20 +1,18 @@
-"""What several conventions share: where masks, the global state and the episode's end are kept."""
+"""What several conventions share: the episode's end, the global state, and lists by agent."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from marl_wrappers.adapters.calling import Resetter, owner_of
-from marl_wrappers.adapters.mask_forms import find_mirror
+from marl_wrappers.adapters.base import Resetter
+from marl_wrappers.adapters.inspection import owner_of
 from marl_wrappers.arrays.errors import BackendError
 from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.arrays.spaces import Space, space_like
 from marl_wrappers.core.types import Agent
 
-MASK = "action_mask"
 EVERYONE = "__all__"
-NO_MASKS: Mapping[Agent, Any] = {}
 COMMON_INFO = "__common__"  # RLlib's info for all agents
 _TIME_LIMIT_MARKS = ("TimeLimit.truncated", "episode_limit", "bad_transition")
 """The entries of `info` by which old gym, SMAC and MAPPO's environments mark a time limit."""
@@ -71,70 +69,6 @@ def truncate_marked(
     )
 
 
-class MaskSplitter:
-    """Takes the masks out of observations and infos, and out of the observation spaces."""
-
-    def __init__(
-        self, declared: Mapping[Agent, Any], action_spaces: Mapping[Agent, Any] | None = None
-    ) -> None:
-        self.spaces = dict(declared)
-        self.kept_entries: dict[Agent, list[Any]] = {}
-        """For each agent that observes a dict, its keys but the mask's."""
-        self.mask_entries: dict[Agent, Any] = {}
-        """For each agent that observes a dict, the key under which it may hold a mask."""
-        for agent, space in declared.items():
-            parts = getattr(space, "spaces", None)
-            if isinstance(parts, Mapping):  # its values may hold a mask that it does not declare
-                kept = self.kept_entries[agent] = [key for key in parts if key != MASK]
-                self.mask_entries[agent] = MASK
-                if action_spaces and MASK not in parts:
-                    self.mask_entries[agent] = find_mirror(parts, action_spaces[agent]) or MASK
-                self.spaces[agent] = (
-                    parts["observation"]
-                    if kept == ["observation"]
-                    else type(space)([(key, parts[key]) for key in kept])
-                )
-
-    def has_undeclared_mask(self, agent: Agent, observation: Any) -> bool:
-        """Whether the space declares only what is in the entry "observation", beside a mask."""
-        return (
-            isinstance(observation, dict)
-            and MASK in observation
-            and "observation" in observation
-            and "observation" not in self.kept_entries.get(agent, ())
-        )
-
-    def split(self, agent: Agent, observation: Any, info: Any) -> tuple[Any, Any]:
-        kept = self.kept_entries.get(agent)
-        mask = None
-        if self.has_undeclared_mask(agent, observation):
-            mask = observation[MASK]
-            observation = observation["observation"]
-        elif kept is not None and observation is not None:
-            if not isinstance(observation, Mapping) or any(k not in observation for k in kept):
-                raise BackendError(
-                    f"The observation of agent {agent!r} must be a dict with the entries {kept}, "
-                    f"as its space declares, but was {observation!r:.200}."
-                )
-            mask = observation.get(MASK, observation.get(self.mask_entries[agent]))
-            if kept == ["observation"]:
-                observation = observation["observation"]
-        if mask is None and isinstance(info, Mapping):
-            mask = info.get(MASK)
-        return observation, mask
-
-    def split_all(
-        self, observations: Mapping[Agent, Any], infos: Mapping[Agent, Any]
-    ) -> tuple[Mapping[Agent, Any], Mapping[Agent, Any]]:
-        plain = {}
-        masks = {}
-        for agent, observation in observations.items():
-            plain[agent], mask = self.split(agent, observation, infos and infos.get(agent))
-            if mask is not None:
-                masks[agent] = mask
-        return plain, masks
-
-
 class GlobalState:
     """The state method of the outermost of Gym's wrappers that has one."""
 
@@ -173,3 +107,59 @@ def find_state_space(owner: Any, reset: Resetter, method: str = "state") -> Spac
             raise
         return None
     return space_like(state)
+
+
+class AgentLists:
+    """Names the agents `agent_0`, `agent_1`, and so on.
+
+    Args:
+        count: The number of entries. None is a single agent, whose values are in no list.
+        presumed: Only the spaces suggest several agents, so a single reward leaves it open.
+    """
+
+    def __init__(self, count: int | None, presumed: bool = False) -> None:
+        self.listed = count is not None
+        self.agents = [f"agent_{index}" for index in range(1 if count is None else count)]
+        self._presumed = presumed
+        self._latest: dict[Agent, Raw] = dict.fromkeys(self.agents)
+
+    def by_agent(self, value: Raw) -> dict[Agent, Any]:
+        if not self.listed:
+            return {"agent_0": value}
+        if not has_entries(value) or len(value) != len(self.agents):
+            raise BackendError(f"Expected an entry for each of {self.agents}: {value!r:.200}.")
+        return dict(zip(self.agents, value, strict=True))
+
+    def shared(self, value: Raw) -> dict[Agent, Any]:
+        """A reward, a flag or an info by agent, from one for all or one for each."""
+        if self.listed and has_entries(value):
+            return self.by_agent(value)
+        return dict.fromkeys(self.agents, value)
+
+    def rewards(self, reward: Raw) -> dict[Agent, Any]:
+        if self._presumed and not has_entries(reward):
+            raise BackendError(
+                "This environment has tuples or lists of spaces of equal length but a single "
+                "reward, so it may be one agent or a team. Say which, with multi_agent=False or "
+                "True."
+            )
+        return self.shared(reward)
+
+    def joint(self, actions: Mapping[Agent, Raw]) -> Raw:
+        """A list needs an entry for an agent that has finished: it repeats its last action."""
+        if not self.listed:
+            return actions["agent_0"]
+        self._latest.update(actions)
+        return list(self._latest.values())
+
+
+def has_entries(value: Raw) -> bool:
+    if isinstance(value, (list, tuple)):
+        return True
+    return not isinstance(value, (float, int, Mapping)) and np.ndim(value) > 0
+
+
+def count_entries(space: Any) -> int:
+    """The length of a Tuple space, or of a list of spaces or specs. For any other it is 0."""
+    parts = getattr(space, "spaces", space)
+    return len(parts) if isinstance(parts, (tuple, list)) else 0

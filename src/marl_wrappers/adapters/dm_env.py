@@ -7,10 +7,10 @@ import numpy as np
 from dm_env import specs
 from gymnasium import spaces
 
-from marl_wrappers.adapters.calling import Resetter, call_if_present
-from marl_wrappers.adapters.conventions import MaskSplitter
-from marl_wrappers.adapters.copied import CopiedAdapter
-from marl_wrappers.adapters.lists import AgentLists
+from marl_wrappers.adapters.base import PythonAdapter, Resetter
+from marl_wrappers.adapters.conventions import AgentLists, count_entries
+from marl_wrappers.adapters.inspection import call_if_present
+from marl_wrappers.adapters.masks import MaskSplitter
 from marl_wrappers.adapters.refusals import NO_OPTION_SPLITS, refuse_stacked_agents
 from marl_wrappers.arrays.errors import BackendError
 from marl_wrappers.arrays.nests import Raw
@@ -25,7 +25,7 @@ def recognises(env: Raw) -> bool:
     return all(callable(getattr(env, name, None)) for name in _METHODS)
 
 
-class DmEnvAdapter(CopiedAdapter, ParallelAdapter):
+class DmEnvAdapter(PythonAdapter, ParallelAdapter):
     def __init__(self, env: Raw, multi_agent: bool | None = None) -> None:
         self._lists = _players(env, multi_agent)
         self._action_specs = self._lists.by_agent(env.action_spec())
@@ -68,8 +68,8 @@ class DmEnvAdapter(CopiedAdapter, ParallelAdapter):
 
 
 def _players(env: Raw, multi_agent: bool | None) -> AgentLists:
-    count = _length(env.action_spec())
-    paired = count > 0 and count == _length(env.observation_spec())
+    count = count_entries(env.action_spec())
+    paired = count > 0 and count == count_entries(env.observation_spec())
     if multi_agent and not paired:
         raise ValueError(
             "multi_agent=True needs lists of specs with an entry for each player, but they are "
@@ -77,12 +77,8 @@ def _players(env: Raw, multi_agent: bool | None) -> AgentLists:
         )
     if not paired or multi_agent is False:
         return AgentLists(None)
-    declared = _length(call_if_present(env, "reward_spec")) == count
+    declared = count_entries(call_if_present(env, "reward_spec")) == count
     return AgentLists(count, presumed=not (multi_agent or declared) and count > 1)
-
-
-def _length(spec: Raw) -> int:
-    return len(spec) if isinstance(spec, (list, tuple)) else 0
 
 
 def _space(spec: Raw, of_actions: bool) -> Space:

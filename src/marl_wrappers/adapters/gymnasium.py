@@ -10,17 +10,22 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from marl_wrappers.adapters.calling import (
-    Resetter,
-    can_call,
-    five_values,
-    owner_of,
-    wrapper_chain,
+from marl_wrappers.adapters.base import PythonAdapter, Resetter, five_values
+from marl_wrappers.adapters.conventions import (
+    AgentLists,
+    GlobalState,
+    count_entries,
+    has_entries,
+    truncate_marked,
 )
-from marl_wrappers.adapters.conventions import MASK, GlobalState, MaskSplitter, truncate_marked
-from marl_wrappers.adapters.copied import CopiedAdapter
-from marl_wrappers.adapters.lists import AgentLists, has_entries
-from marl_wrappers.adapters.mask_forms import FlatMasks, differ_in_size, widened_to_masks
+from marl_wrappers.adapters.inspection import can_call, owner_of, wrapper_chain
+from marl_wrappers.adapters.masks import (
+    MASK,
+    FlatMasks,
+    MaskSplitter,
+    differ_in_size,
+    widened_to_masks,
+)
 from marl_wrappers.adapters.refusals import NO_OPTION_SPLITS, refuse_stacked_agents
 from marl_wrappers.arrays.errors import CONVERSION_ERRORS, BackendError, require, suggest
 from marl_wrappers.arrays.nests import Raw
@@ -66,7 +71,7 @@ def _make(library: str, spec: Any, /, **options: Any) -> Any:
         raise ImportError(str(error)) from error
 
 
-class GymAdapter(CopiedAdapter, ParallelAdapter):
+class GymAdapter(PythonAdapter, ParallelAdapter):
     def __init__(self, env: Any, multi_agent: bool | None = None) -> None:
         self._env = env
         _skip_broken_checker(env)
@@ -93,8 +98,8 @@ class GymAdapter(CopiedAdapter, ParallelAdapter):
 
     def _agent_lists(self, multi_agent: bool | None) -> AgentLists:
         env = self._env
-        count = _length(env.action_space)
-        paired = count > 0 and count == _length(env.observation_space)
+        count = count_entries(env.action_space)
+        paired = count > 0 and count == count_entries(env.observation_space)
         self._one_space_for_all = bool(multi_agent and not paired)
         if self._one_space_for_all:
             observation, _ = _observation_and_info(self._reset(None, None), listed=True)
@@ -220,12 +225,6 @@ class GymAdapter(CopiedAdapter, ParallelAdapter):
 
     def infos(self) -> Mapping[Agent, Any]:
         return self._infos
-
-
-def _length(space: Any) -> int:
-    """That of a Tuple space, or of a Python list of spaces."""
-    parts = getattr(space, "spaces", space)
-    return len(parts) if isinstance(parts, (tuple, list)) else 0
 
 
 def _observation_and_info(result: Raw, listed: bool) -> tuple[Raw, Raw]:

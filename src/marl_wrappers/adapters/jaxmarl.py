@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Mapping
+import io
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,19 +13,33 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from marl_wrappers.adapters.calling import overrides, refuse_options, refuse_seed
 from marl_wrappers.adapters.conventions import EVERYONE
+from marl_wrappers.adapters.inspection import redefines
 from marl_wrappers.adapters.jax_rows import JaxRows
-from marl_wrappers.adapters.jaxmarl_spaces import action_space, observation_space
-from marl_wrappers.adapters.silence import silenced
+from marl_wrappers.adapters.refusals import refuse_options, refuse_seed
 from marl_wrappers.arrays.errors import suggest
 from marl_wrappers.arrays.nests import Nest, Raw, map_leaves
-from marl_wrappers.arrays.spaces import Space, blank, spec_of
+from marl_wrappers.arrays.spaces import Space, blank, class_names, spec_of, unbounded_box
 from marl_wrappers.core.attributes import mark_compiled
 from marl_wrappers.core.types import Agent, EnvType, Options
 from marl_wrappers.stepping.batched.adapter import BatchedParallelAdapter, BatchedStep
 
-with silenced():
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """Drops what an import prints, and leaves the streams as they were."""
+    # JaxMARL sets both streams back to Python's first ones, which would cut off a notebook's.
+    names = ("stdout", "__stdout__", "stderr")
+    streams = {name: getattr(sys, name) for name in names}
+    sys.stdout = sys.__stdout__ = io.StringIO()  # type: ignore[misc, assignment]
+    try:
+        yield
+    finally:
+        for name, stream in streams.items():
+            setattr(sys, name, stream)
+
+
+with _silenced():
     import jaxmarl
     from jaxmarl.environments.multi_agent_env import MultiAgentEnv
 
@@ -107,7 +123,7 @@ class JaxMarlAdapter(BatchedParallelAdapter):
                 f"{type(env).__name__} resets itself, which loses the final observation. Make it "
                 "with auto_reset=False."
             )
-        if overrides(env, MultiAgentEnv, "step"):
+        if redefines(env, MultiAgentEnv, "step"):
             raise ValueError(
                 f"{type(env).__name__} overrides step(), which is never called, since it resets at "
                 "once and loses the final observation. Override step_env() instead."
@@ -118,15 +134,15 @@ class JaxMarlAdapter(BatchedParallelAdapter):
         _check_by_agent(env, "observations", seen)
         self._agents = list(env.agents)
         super().__init__(
-            {a: observation_space(seen[a], env.observation_space(a)) for a in self._agents},
-            {agent: action_space(env.action_space(agent)) for agent in self._agents},
+            {a: _observation_space(seen[a], env.observation_space(a)) for a in self._agents},
+            {agent: _action_space(env.action_space(agent)) for agent in self._agents},
             env,
         )
         actions = {agent: _idle_action(space) for agent, space in self.action_spaces.items()}
         _, _, rewards, dones, self._info_shapes = jax.eval_shape(env.step_env, key, state, actions)
         _check_by_agent(env, "rewards", rewards)
         _check_by_agent(env, "done flags", dones)
-        self._state_space = observation_space(seen[_WORLD_STATE]) if _WORLD_STATE in seen else None
+        self._state_space = _observation_space(seen[_WORLD_STATE]) if _WORLD_STATE in seen else None
         self._mask_sizes = {
             agent: int(space.n)
             for agent, space in self.action_spaces.items()
@@ -231,3 +247,42 @@ class JaxMarlAdapter(BatchedParallelAdapter):
 
     def _finished(self, dones: Mapping[Agent, Raw]) -> Raw:
         return self._table(dones).astype(bool) | dones[EVERYONE].reshape(-1, 1).astype(bool)
+
+
+def _box(declared: Raw) -> Space:
+    dtype = np.dtype(declared.dtype)
+    shape = np.empty(declared.shape, bool).shape  # it may be a bare number
+    low, high = (np.full(shape, bound, dtype) for bound in (declared.low, declared.high))
+    return spaces.Box(low, high, shape, dtype.type)
+
+
+def _action_space(declared: Raw) -> Space:
+    """JaxMARL's spaces have the names of Gymnasium's, but other attributes."""
+    kinds = class_names(declared)  # some environments declare gymnax's spaces
+    if "Discrete" in kinds:
+        return spaces.Discrete(int(declared.n))
+    if "MultiDiscrete" in kinds:
+        return spaces.MultiDiscrete(np.asarray(declared.num_categories))
+    if "Box" in kinds:
+        return _box(declared)
+    if "Dict" in kinds:
+        return spaces.Dict({key: _action_space(part) for key, part in declared.spaces.items()})
+    if "Tuple" in kinds:
+        return spaces.Tuple(map(_action_space, declared.spaces))
+    raise ValueError(
+        f"The action space {declared!r} is not supported. Use JaxMARL's Discrete, MultiDiscrete, "
+        "Box, Dict or Tuple."
+    )
+
+
+def _observation_space(real: Nest, declared: Raw = None) -> Space:
+    """The space of what `jax.eval_shape` has found. A declared box counts only if it fits that."""
+    if isinstance(real, Mapping):
+        return spaces.Dict({key: _observation_space(part) for key, part in real.items()})
+    if isinstance(real, tuple):
+        return spaces.Tuple(map(_observation_space, real))
+    if "Box" in class_names(declared) and np.dtype(declared.dtype) == real.dtype:
+        box = _box(declared)
+        if box.shape == real.shape:
+            return box
+    return unbounded_box(real.shape, real.dtype)

@@ -11,8 +11,9 @@ import numpy as np
 import pgx
 from gymnasium import spaces
 
-from marl_wrappers.adapters.calling import overrides, refuse_options
+from marl_wrappers.adapters.inspection import redefines
 from marl_wrappers.adapters.jax_rows import JaxRows
+from marl_wrappers.adapters.refusals import refuse_options
 from marl_wrappers.arrays.errors import suggest
 from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.arrays.spaces import unbounded_box
@@ -55,7 +56,7 @@ class PgxAdapter(BatchedSequentialAdapter):
     environment: Raw
 
     def __init__(self, env: Raw) -> None:
-        if overrides(env, pgx.Env, "observe"):
+        if redefines(env, pgx.Env, "observe"):
             raise ValueError(
                 f"{type(env).__name__} overrides observe(), which cannot give the closing views of "
                 "the players who did not move. Override _observe() instead."

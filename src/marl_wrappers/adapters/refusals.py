@@ -1,11 +1,13 @@
-"""The errors for objects that no adapter takes, each with the way out that fits it."""
+"""The errors for objects and arguments that no adapter takes, each with its way out."""
 
 import inspect
+from collections.abc import Mapping
 from numbers import Integral
 
-from marl_wrappers.adapters.calling import has, instance_of
-from marl_wrappers.arrays.errors import BackendError
+from marl_wrappers.adapters.inspection import has, instance_of
+from marl_wrappers.arrays.errors import BackendError, UnknownOptionsError
 from marl_wrappers.arrays.nests import Raw
+from marl_wrappers.core.types import Options
 
 _OWN_ADAPTER = "subclass ParallelAdapter or SequentialAdapter, and pass that to wrap()"
 _OWN_BATCH = "subclass BatchedParallelAdapter"
@@ -13,8 +15,8 @@ NO_OPTION_SPLITS = (
     "No option splits arrays with an axis of agents: for those, subclass ParallelAdapter."
 )
 
-_is_jaxmarl = instance_of("jaxmarl.environments.multi_agent_env", "MultiAgentEnv")
-_is_vmas = instance_of("vmas.simulator.environment.environment", "Environment")
+is_jaxmarl = instance_of("jaxmarl.environments.multi_agent_env", "MultiAgentEnv")
+is_vmas = instance_of("vmas.simulator.environment.environment", "Environment")
 
 
 def unknown_kind(env: Raw) -> TypeError:
@@ -45,7 +47,7 @@ def _why_not_one(env: Raw) -> str | None:
             f"pool. To keep it, {_OWN_BATCH}. If Gymnasium has the same game, you can give "
             "make_vector() that id instead."
         )
-    if has(env, "single_action_space", "unwrapped") and _is_vmas(env.unwrapped):
+    if has(env, "single_action_space", "unwrapped") and is_vmas(env.unwrapped):
         return "it is a batch of environments. Pass its `unwrapped`, the simulator itself."
     vector_classes = (instance_of(f"{each}.vector", "VectorEnv") for each in ("gymnasium", "gym"))
     counts_rows = getattr(env, "num_envs", 1) != 1 and has(env, "single_action_space")
@@ -62,9 +64,9 @@ def _why_no_reset(env: Raw) -> str | None:
     if not needed:
         return None
     inner = env
-    while not _is_jaxmarl(inner) and "_env" in getattr(inner, "__dict__", ()):
+    while not is_jaxmarl(inner) and "_env" in getattr(inner, "__dict__", ()):
         inner = inner._env
-    if _is_jaxmarl(inner):
+    if is_jaxmarl(inner):
         return (
             "JaxMARL's wrappers reset at once, which loses the final observation. Pass the "
             f"{type(inner).__name__} inside it, without them. A vector's finished_episodes has "
@@ -109,3 +111,17 @@ def refuse_stacked_agents(env: Raw, action_space: Raw) -> None:
 
 def _cannot_wrap(env: Raw, reason: str) -> TypeError:
     return TypeError(f"Cannot wrap {env!r:.100}: {reason}")
+
+
+def refuse_options(options: Options, reason: str) -> None:
+    """For a backend that takes no reset options."""
+    if options:
+        raise UnknownOptionsError(options, reason)
+
+
+def refuse_seed(options: Mapping[str, object]) -> None:
+    """For a simulator that is seeded at its resets, which would replace this seed."""
+    if (seed := options.get("seed")) is not None:
+        raise TypeError(
+            f"This simulator takes no seed when it is made. Call reset(seed={seed!r}) instead."
+        )

@@ -11,8 +11,8 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from marl_wrappers.adapters.calling import has, instance_of
-from marl_wrappers.adapters.refusals import refuse_lookalike, unknown_kind
+from marl_wrappers.adapters.inspection import has, instance_of
+from marl_wrappers.adapters.refusals import is_jaxmarl, is_vmas, refuse_lookalike, unknown_kind
 from marl_wrappers.arrays.errors import import_name, is_import_name, require, suggest
 from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.core.snapshots import setting_text
@@ -54,10 +54,10 @@ _ADAPTER = Backend(
 )
 _OPENSPIEL = Backend(
     scheme="openspiel",
-    resolve=_later("adapters.openspiel_games:resolve", "open_spiel"),
-    ids=_later("adapters.openspiel_games:known_ids"),
+    resolve=_later("adapters.openspiel.games:resolve", "open_spiel"),
+    ids=_later("adapters.openspiel.games:known_ids"),
     recognises=lambda env: _is_game(env) or _is_rl_environment(env),
-    adapt=_later("adapters.openspiel:adapt"),
+    adapt=_later("adapters.openspiel.adapter:adapt"),
     options=["observation_type", "with_history"],
     always_check_masks=True,  # an illegal move can crash the interpreter
     continues_random_stream=True,
@@ -67,8 +67,8 @@ _OPENSPIEL = Backend(
 )
 _PETTINGZOO = Backend(
     scheme="pettingzoo",
-    resolve=_later("adapters.pettingzoo_ids:resolve", "pettingzoo"),
-    ids=_later("adapters.pettingzoo_ids:known_ids"),
+    resolve=_later("adapters.pettingzoo:resolve", "pettingzoo"),
+    ids=_later("adapters.pettingzoo:known_ids"),
     recognises=_is_pettingzoo,
     adapt=_later("adapters.pettingzoo:adapt"),
     options=["possible_agents"],
@@ -110,7 +110,7 @@ _LIKE_GYM = dataclasses.replace(
     _GYMNASIUM, scheme=None, recognises=lambda env: _has_spaces(env, as_methods=False)
 )
 _RLLIB = Backend(
-    recognises=_later("adapters.rllib_agents:recognises"),
+    recognises=_later("adapters.rllib:recognises"),
     adapt=_later("adapters.rllib:RLlibAdapter"),
     options=["possible_agents", "multi_agent"],
 )
@@ -125,14 +125,14 @@ _DM_ENV = Backend(
 )
 
 
-def _simulator(package: str, base_module: str, base: str, **traits: Any) -> Backend:
+def _simulator(package: str, recognises: Callable[[Raw], bool], **traits: Any) -> Backend:
     """A batched simulator. Its package, its extra, its scheme and our module have one name."""
     ids = _later(f"adapters.{package}:known_ids")
     return Backend(
         scheme=package,
         resolve=_later(f"adapters.{package}:resolve", package, package),
         ids=lambda: ids() if importlib.util.find_spec(package) else (),
-        recognises=instance_of(base_module, base),
+        recognises=recognises,
         adapt=_later(f"adapters.{package}:adapt"),
         **traits,
     )
@@ -143,15 +143,9 @@ _BY_CLASS = (
     _OPENSPIEL,
     _CONTINUING_EXPORT,
     _PETTINGZOO,
-    _simulator(
-        "jaxmarl",
-        "jaxmarl.environments.multi_agent_env",
-        "MultiAgentEnv",
-        stateless=True,
-        keeps_agents=True,
-    ),
-    _simulator("pgx", "pgx.core", "Env", stateless=True),
-    _simulator("vmas", "vmas.simulator.environment.environment", "Environment"),
+    _simulator("jaxmarl", is_jaxmarl, stateless=True, keeps_agents=True),
+    _simulator("pgx", instance_of("pgx.core", "Env"), stateless=True),
+    _simulator("vmas", is_vmas),
 )
 _BEFORE_GYM = (_LIKE_PETTINGZOO, _RLLIB, _SMAC)  # they often have Gym's base class too
 _FROM_GYM_ON = (_GYMNASIUM, _GYM, _UNITY, _DM_ENV, _LIKE_GYM)
@@ -271,10 +265,10 @@ def _candidates(env: Raw, name: str | None, options: Mapping[str, Any]) -> Itera
     refuse_lookalike(env)
     multi_agent, agents = options.get("multi_agent"), options.get("possible_agents")
     if multi_agent and _LIKE_GYM.recognises(env):
-        yield dataclasses.replace(_RLLIB, recognises=_later("adapters.rllib_agents:could_be"))
+        yield dataclasses.replace(_RLLIB, recognises=_later("adapters.rllib:could_be"))
     yield from (each for each in _BEFORE_GYM if each is not _RLLIB or multi_agent is not False)
     if (multi_agent or (multi_agent is None and agents)) and _LIKE_GYM.recognises(env):
-        observes = _later("adapters.rllib_agents:observes_unlisted_agents")
+        observes = _later("adapters.rllib:observes_unlisted_agents")
         yield dataclasses.replace(_RLLIB, recognises=lambda env: observes(env, agents))
     yield from _FROM_GYM_ON
 

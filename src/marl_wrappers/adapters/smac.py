@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from marl_wrappers.adapters.calling import Resetter, five_values
-from marl_wrappers.adapters.conventions import truncate_marked
-from marl_wrappers.adapters.copied import CopiedAdapter
-from marl_wrappers.adapters.lists import AgentLists
+from marl_wrappers.adapters.base import PythonAdapter, Resetter, five_values
+from marl_wrappers.adapters.conventions import AgentLists, truncate_marked
 from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.arrays.spaces import Space, unbounded_box
 from marl_wrappers.core.types import Agent, Options
@@ -25,7 +23,7 @@ def recognises(env: Raw) -> bool:
     return all(hasattr(env, name) for name in _METHODS) and not declares_spaces
 
 
-class SMACAdapter(CopiedAdapter, ParallelAdapter):
+class SMACAdapter(PythonAdapter, ParallelAdapter):
     """A dead unit stays in play with its one legal action, as in SMAC, and shares the reward."""
 
     def __init__(self, env: Raw) -> None:

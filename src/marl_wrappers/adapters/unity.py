@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from marl_wrappers.adapters.calling import refuse_options
+from marl_wrappers.adapters.refusals import refuse_options
 from marl_wrappers.arrays.errors import BackendError, WarnOnce, suggest, whole_number
 from marl_wrappers.arrays.nests import Nest
 from marl_wrappers.arrays.sizes import check_size

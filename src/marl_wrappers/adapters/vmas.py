@@ -1,15 +1,18 @@
-"""VMAS's scenarios."""
+"""VMAS's scenarios, each with random numbers apart from the user's and from other ones'."""
 
+# ruff: noqa: NPY002 (VMAS draws from the global generator)
+
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+import random
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 import vmas
 
-from marl_wrappers.adapters.calling import refuse_options, refuse_seed
-from marl_wrappers.adapters.vmas_generators import VmasGenerators, users_generators_kept
+from marl_wrappers.adapters.refusals import refuse_options, refuse_seed
 from marl_wrappers.arrays.errors import suggest
 from marl_wrappers.arrays.nests import Nest, Raw, map_leaves, select
 from marl_wrappers.core.types import Agent, EnvType, Options
@@ -40,7 +43,7 @@ def _make(name: str, /, **options: Any) -> Any:
 
 
 def _build(name: str, /, **options: Any) -> Raw:
-    with users_generators_kept(torch.device(options.get("device", "cpu"))):
+    with _users_generators_kept(torch.device(options.get("device", "cpu"))):
         return vmas.make_env(name, **options)
 
 
@@ -125,3 +128,64 @@ class VmasAdapter(BatchedParallelAdapter):
 
     def _arrays(self, given: Raw) -> dict[Agent, Nest]:
         return {agent: _to_numpy(nest) for agent, nest in self._by_agent(given).items()}
+
+
+@contextlib.contextmanager
+def _users_generators_kept(device: torch.device) -> Iterator[None]:
+    """VMAS puts back only the CPU's generators, and not even those after an exception."""
+    numpy_state, python_state = np.random.get_state(legacy=False), random.getstate()
+    cpu_state, device_state = torch.get_rng_state(), _get_device_state(device)
+    try:
+        yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+        torch.set_rng_state(cpu_state)
+        _set_device_state(device, device_state)
+
+
+class VmasGenerators:
+    """One simulator's own state of the global generators.
+
+    Args:
+        shared: The list `vmas_random_state`, in which all of VMAS's instances keep one state.
+        device: That of the simulator. If it is no CPU, it has a further generator.
+    """
+
+    def __init__(self, shared: list[Raw], device: torch.device) -> None:
+        self._shared = shared
+        self._device = device
+        self._own = list(shared)
+        self._own_device_state = _get_device_state(device)
+
+    def seed(self, seed: int) -> None:
+        """Gives the states that VMAS's `seed` would. That one also reseeds all the user's GPUs."""
+        self._own = [
+            torch.Generator().manual_seed(seed).get_state(),
+            np.random.RandomState(seed).get_state(),
+            random.Random(seed).getstate(),
+        ]
+        if self._device.type != "cpu":
+            self._own_device_state = torch.Generator(self._device).manual_seed(seed).get_state()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        theirs = list(self._shared)
+        with _users_generators_kept(self._device):
+            try:
+                self._shared[:] = self._own
+                _set_device_state(self._device, self._own_device_state)
+                yield
+                self._own = list(self._shared)
+                self._own_device_state = _get_device_state(self._device)
+            finally:
+                self._shared[:] = theirs
+
+
+def _get_device_state(device: torch.device) -> Raw:
+    return None if device.type == "cpu" else getattr(torch, device.type).get_rng_state(device)
+
+
+def _set_device_state(device: torch.device, state: Raw) -> None:
+    if device.type != "cpu":
+        getattr(torch, device.type).set_rng_state(state, device)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 
-from marl_wrappers.adapters.declarations import declarations_of
+from marl_wrappers.adapters.inspection import declarations_of
 from marl_wrappers.core.environment import Environment, stack_of
 from marl_wrappers.experiments.progress import Progress
 from marl_wrappers.experiments.settings import Settings

@@ -16,7 +16,7 @@ from marl_wrappers.core.environment import Environment, refuse_overrides, stack_
 from marl_wrappers.core.step import LAST, Actions, ArrayStep, whose
 from marl_wrappers.core.types import Options
 from marl_wrappers.exports.farama import AgentFormat, InfoKeys, flat_masks, frame_rate
-from marl_wrappers.exports.masked import BlockActions
+from marl_wrappers.exports.masked_actions import MaskedActions
 
 
 class AgentRows:
@@ -34,39 +34,39 @@ class AgentRows:
         _check_exportable(env, export)
         self._env = env
         self._export = export
-        self._arrays = stack_of(env)
-        self._layout = layout = self._arrays.layout
+        self._stack = stack_of(env)
+        self._layout = layout = self._stack.layout
         self.width = len(layout.agents)
         self.count = self.width * layout.batch_shape[0]
         self.format = AgentFormat(layout, layout.agents[0], info_keys)
         self._nested_actions = isinstance(self.format.action_space, (spaces.Dict, spaces.Tuple))
-        self._checker = BlockActions(layout, export, replace_masked)
+        self._masked = MaskedActions(layout, export, replace_masked)
         self._order = np.argsort(np.concatenate(list(layout.numbers.values())))
         self._one_block = next(iter(layout.groups.values())).agents == layout.agents
 
     def reset(self, seed: Any, options: Options) -> ArrayStep:
         self._env.reset(seed, options)
         if seed is not None:
-            self._checker.seed(self._arrays.status.seeds)
+            self._masked.seed_rows(self._stack.status.seeds)
         return self._checked(self.latest())
 
     def latest(self) -> ArrayStep:
-        step = self._arrays.awaiting()
+        step = self._stack.awaiting()
         if step is None:
             raise RuntimeError("No episode is under way. Call reset() first.")
         return step
 
     def step(self, actions: Raw) -> ArrayStep:
-        return self._checked(self._arrays.step(self._actions(actions, self.latest())))
+        return self._checked(self._stack.step(self._actions(actions, self.latest())))
 
     def restart_ended(self, step: ArrayStep) -> ArrayStep:
         """Starts the next episode in the rows that have ended, and gives the step of all rows."""
         (ended,) = step.has_type(LAST).nonzero()
         rows = None if len(ended) == self._layout.num_envs else ended
         if self._layout.holds_rows_still:  # a step, so that `restart=True` covers it
-            self._arrays.step(None, rows)
+            self._stack.step(None, rows)
         else:
-            self._arrays.reset(self._arrays.status.options, rows)
+            self._stack.reset(self._stack.status.options, rows)
         return self._checked(self.latest())
 
     def flat(self, step: ArrayStep, field: str) -> Nest:
@@ -105,7 +105,7 @@ class AgentRows:
 
     def frame_rate(self) -> dict[str, Any]:
         """Entries for an export's `metadata`."""
-        return self._arrays.visit(frame_rate, [0])[0]  # type: ignore[no-any-return]
+        return self._stack.visit(frame_rate, [0])[0]  # type: ignore[no-any-return]
 
     def _flattened(self, *by_group: np.ndarray) -> np.ndarray:
         if self._one_block:
@@ -121,7 +121,7 @@ class AgentRows:
                 continue
             gone = block.terminal & ~step.has_type(LAST)[:, None]
             if any_true(gone):
-                self._arrays.abandon()
+                self._stack.abandon()
                 owner = whose(self._layout, block, tuple(np.argwhere(gone)[0]))
                 raise ValueError(
                     f"{self._export} needs all agents in play for the whole episode, but {owner} "
@@ -137,7 +137,7 @@ class AgentRows:
                 f"{self._export} takes a batch of {self.count} actions, each from "
                 f"{self.format.action_space}, not {flat!r:.200}."
             ) from None
-        checked = self._checker.checked
+        checked = self._masked.checked
         if self._one_block:
             return [checked(table, answered.blocks[0])]
         pairs = zip(self._layout.numbers.values(), answered.blocks, strict=True)

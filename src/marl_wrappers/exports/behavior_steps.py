@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from marl_wrappers.arrays.reading import cast
 from marl_wrappers.arrays.sizes import check_size
 from marl_wrappers.core.types import MaybeNone
 
@@ -34,10 +35,14 @@ class ActionTuple:
 
     def add_discrete(self, discrete: Any) -> None:
         """Sets the discrete part. A number that int32 cannot hold exactly is an error."""
-        with np.errstate(invalid="ignore"):
-            whole = np.asarray(discrete).astype(np.int32, copy=False)
-        if whole is not discrete and not np.array_equal(whole, discrete):
-            raise ValueError(f"Discrete actions must be whole numbers, not {discrete!r:.200}.")
+        whole = np.asarray(discrete)
+        if whole.dtype != np.int32:
+            try:
+                whole = cast(whole, np.dtype(np.int32))
+            except (TypeError, ValueError):
+                raise ValueError(
+                    f"Discrete actions must be whole numbers, not {discrete!r:.200}."
+                ) from None
         self.discrete = whole
         if not self.continuous.shape[-1]:
             self.continuous = np.zeros((len(whole), 0), np.float32)

@@ -16,6 +16,7 @@ from marl_wrappers.core.environment import Environment, refuse_overrides, stack_
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.step import Block, present_flags
 from marl_wrappers.core.types import Seeds
+from marl_wrappers.exports.base import VectorExportable, environment_for, needs_reset_if_interrupted
 from marl_wrappers.exports.behavior_steps import (
     ActionSpec,
     ActionTuple,
@@ -24,9 +25,7 @@ from marl_wrappers.exports.behavior_steps import (
     ObservationSpec,
     TerminalSteps,
 )
-from marl_wrappers.exports.driver import needs_reset_if_interrupted
-from marl_wrappers.exports.masked import BlockActions
-from marl_wrappers.exports.opening import VectorExportable, opened
+from marl_wrappers.exports.masked_actions import MaskedActions
 from marl_wrappers.factory import make
 from marl_wrappers.vector.factory import make_vector
 from marl_wrappers.wrappers.splitting import GroupSplitter
@@ -48,7 +47,7 @@ def to_behaviors(
             `make_vector`.
     """
     maker = make_vector if "num_envs" in options or isinstance(env, (list, tuple)) else make
-    with opened(env, "to_behaviors", options, maker) as ours:
+    with environment_for(env, "to_behaviors", options, maker) as ours:
         refuse_overrides(ours, ["step", "reset"], "to_behaviors")
         return Behaviors(ours, replace_masked)
 
@@ -153,10 +152,10 @@ class Behaviors:
 
     def __init__(self, env: Environment, replace_masked: bool) -> None:
         self.environment = env
-        self._arrays = stack_of(env)
-        layout = self._arrays.layout
+        self._stack = stack_of(env)
+        layout = self._stack.layout
         self._splitter = GroupSplitter(layout)
-        self._checker = BlockActions(layout, "to_behaviors", replace_masked)
+        self._masked = MaskedActions(layout, "to_behaviors", replace_masked)
         self._behaviors = {name: _GroupConverter(layout, name) for name in layout.groups}
         self.behavior_specs = {name: each.spec for name, each in self._behaviors.items()}
         self._asking: dict[str, DecisionSteps] = {}
@@ -168,7 +167,7 @@ class Behaviors:
         """Starts an episode everywhere, with the arguments of `Environment.reset`."""
         self.environment.reset(seed, options)
         if seed is not None:
-            self._checker.seed(self._arrays.status.seeds)
+            self._masked.seed_rows(self._stack.status.seeds)
         self._gather()
 
     def get_steps(self, behavior_name: str) -> tuple[DecisionSteps, TerminalSteps]:
@@ -206,17 +205,17 @@ class Behaviors:
         Raises:
             IllegalActionError: Nothing has moved. Set other actions and step again.
         """
-        latest = self._arrays.awaiting()
+        latest = self._stack.awaiting()
         if latest is None or not self._asking:
-            self.reset(options=self._arrays.status.options)
+            self.reset(options=self._stack.status.options)
             return
 
         def checked(_: Nest, block: Block) -> Nest:
             actions = self._behaviors[block.group].nested(self._actions[block.group], block)
-            return self._checker.checked(actions, block)
+            return self._masked.checked(actions, block)
 
         terminals = [block.terminal for block in latest.blocks]
-        self._arrays.step(self._splitter.map_actions(checked, terminals, latest))
+        self._stack.step(self._splitter.map_actions(checked, terminals, latest))
         self._gather()
 
     def close(self) -> None:
@@ -246,7 +245,7 @@ class Behaviors:
         self._asking = {}
         self._ended = {}
         self._actions = {}
-        step = self._arrays.awaiting()
+        step = self._stack.awaiting()
         while step is not None:
             blocks = self._splitter.blocks(step)
             for block in blocks:
@@ -256,7 +255,7 @@ class Behaviors:
             if not all(block.terminal.all() for block in blocks):
                 break
             self.environment.step(None)
-            step = self._arrays.awaiting()
+            step = self._stack.awaiting()
         self._asking = {each.group: self._behaviors[each.group].decisions(each) for each in blocks}
         for name, asking in self._asking.items():
             self._actions[name] = self.behavior_specs[name].action_spec.empty_action(len(asking))

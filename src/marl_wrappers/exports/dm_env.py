@@ -9,9 +9,9 @@ from dm_env import StepType
 
 from marl_wrappers.core.environment_spec import AgentSpec, make_environment_spec
 from marl_wrappers.core.types import Agent, TimeStep
-from marl_wrappers.exports.driver import Driver, needs_reset_if_interrupted
-from marl_wrappers.exports.opening import Exportable, opened
-from marl_wrappers.exports.view import AgentView
+from marl_wrappers.exports.agent_view import AgentView
+from marl_wrappers.exports.base import Exportable, environment_for, needs_reset_if_interrupted
+from marl_wrappers.exports.driver import Driver
 from marl_wrappers.loops.executor import AnyExecutor
 
 
@@ -40,7 +40,7 @@ def to_dm_env(
         replace_masked: As in `to_gymnasium`.
         **options: The options of `make`, if `env` is an id or a factory.
     """
-    with opened(env, "to_dm_env", options) as ours:
+    with environment_for(env, "to_dm_env", options) as ours:
         driver = Driver(ours, "to_dm_env", replace_masked)
         if agent is None and opponents is None:
             return _Everyone(driver)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from gymnasium import spaces
 
-from marl_wrappers.adapters.conventions import MASK
+from marl_wrappers.adapters.masks import MASK
 from marl_wrappers.arrays.nests import Nest, Raw, Shape, leaves, map_leaves
 from marl_wrappers.arrays.spaces import Space, space_parts
 from marl_wrappers.core.environment import Environment

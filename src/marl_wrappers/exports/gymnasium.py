@@ -7,10 +7,10 @@ import numpy as np
 
 from marl_wrappers.arrays.errors import whole_number
 from marl_wrappers.core.types import OLT, Agent
-from marl_wrappers.exports.driver import Driver, needs_reset_if_interrupted
+from marl_wrappers.exports.agent_view import AgentView
+from marl_wrappers.exports.base import Exportable, environment_for, needs_reset_if_interrupted
+from marl_wrappers.exports.driver import Driver
 from marl_wrappers.exports.farama import AgentFormat, InfoKeys, flat_masks, rendering
-from marl_wrappers.exports.opening import Exportable, opened
-from marl_wrappers.exports.view import AgentView
 from marl_wrappers.loops.executor import AnyExecutor
 
 
@@ -40,7 +40,7 @@ def to_gymnasium(
             This does not affect the mask.
         **options: The options of `make`, if `env` is an id or a factory.
     """
-    with opened(env, "to_gymnasium", options) as ours:
+    with environment_for(env, "to_gymnasium", options) as ours:
         driver = Driver(ours, "to_gymnasium", replace_masked)
         return GymnasiumExport(driver, agent, opponents, info_keys)
 

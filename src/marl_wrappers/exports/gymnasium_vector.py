@@ -8,16 +8,15 @@ import gymnasium
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
-from marl_wrappers.adapters.conventions import MASK
+from marl_wrappers.adapters.masks import MASK
 from marl_wrappers.arrays.errors import whole_number
 from marl_wrappers.arrays.nests import Nest, unstack
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.seeding import SEED_LIMIT
 from marl_wrappers.core.step import ArrayStep
 from marl_wrappers.exports.agent_rows import AgentRows
-from marl_wrappers.exports.driver import needs_reset_if_interrupted
+from marl_wrappers.exports.base import VectorExportable, environment_for, needs_reset_if_interrupted
 from marl_wrappers.exports.farama import InfoKeys
-from marl_wrappers.exports.opening import VectorExportable, opened
 from marl_wrappers.vector.factory import make_vector
 
 Info = dict[str, Any]
@@ -46,7 +45,7 @@ def to_gymnasium_vector(
             `[]` is faster, since then none is fetched. This does not affect the mask.
         **options: For `make_vector`, such as `num_envs`.
     """
-    with opened(venv, "to_gymnasium_vector", options, make_vector) as ours:
+    with environment_for(venv, "to_gymnasium_vector", options, make_vector) as ours:
         return GymnasiumVectorExport(ours, replace_masked, info_keys)
 
 

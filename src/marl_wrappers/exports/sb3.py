@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from marl_wrappers.arrays.errors import require
+from marl_wrappers.exports.base import VectorExportable, environment_for
 from marl_wrappers.exports.farama import InfoKeys
-from marl_wrappers.exports.opening import VectorExportable, opened
 from marl_wrappers.vector.factory import make_vector
 
 if TYPE_CHECKING:
@@ -35,5 +35,5 @@ def to_sb3(
     require("stable_baselines3", "stable-baselines3", "sb3")
     from marl_wrappers.exports.sb3_vec_env import SB3Export
 
-    with opened(venv, "to_sb3", options, make_vector) as ours:
+    with environment_for(venv, "to_sb3", options, make_vector) as ours:
         return SB3Export(ours, replace_masked, info_keys)

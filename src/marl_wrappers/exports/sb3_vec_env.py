@@ -12,7 +12,7 @@ from marl_wrappers.arrays.nests import Nest, take
 from marl_wrappers.core.attributes import Assign, Call, Has, Read
 from marl_wrappers.core.environment import Environment, stack_of, visit_backends
 from marl_wrappers.exports.agent_rows import AgentRows
-from marl_wrappers.exports.driver import needs_reset_if_interrupted
+from marl_wrappers.exports.base import needs_reset_if_interrupted
 from marl_wrappers.exports.farama import InfoKeys
 
 Indices = int | Sequence[int] | None

@@ -19,7 +19,7 @@ from marl_wrappers.arrays.errors import WorkerError
 from marl_wrappers.factory import Recipe
 from marl_wrappers.testing.check import Check, Fault
 from marl_wrappers.testing.checks import BY_NAME, CHECKS
-from marl_wrappers.testing.exercising import exercise
+from marl_wrappers.testing.in_process import run_check
 from marl_wrappers.testing.report import CheckResult
 from marl_wrappers.testing.steps import JointAction, Place
 from marl_wrappers.testing.subject import Subject
@@ -62,7 +62,7 @@ class IsolatedChecks:
         self._place: Place | None = None
         self.lost = False
 
-    def exercise(self, check: Check) -> CheckResult:
+    def run_check(self, check: Check) -> CheckResult:
         """Raises a `Fault` if the worker hangs or dies."""
         self._place = None
         self.lost = False
@@ -161,4 +161,4 @@ def _serve(owner: Channel, _: mmap.mmap, pickled: bytes) -> None:
     subject = Subject(recipe, seed, max_steps, CHECKS, tell)
     with contextlib.suppress(ConnectionError):  # the owner has no more checks
         while True:
-            send(exercise(BY_NAME[owner.receive()], subject, cache_folder))
+            send(run_check(BY_NAME[owner.receive()], subject, cache_folder))

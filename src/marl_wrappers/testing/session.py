@@ -13,7 +13,7 @@ from marl_wrappers.arrays.sizes import check_size
 from marl_wrappers.factory import Recipe
 from marl_wrappers.testing.check import Check, Fault
 from marl_wrappers.testing.checks import BY_NAME, CHECKS, EXPLAINED_BY
-from marl_wrappers.testing.exercising import exercise, finding
+from marl_wrappers.testing.in_process import finding, run_check
 from marl_wrappers.testing.isolation import IsolatedChecks
 from marl_wrappers.testing.report import CheckResult
 from marl_wrappers.testing.reproduction import reproduction
@@ -59,7 +59,7 @@ class Session:
 
     def run(self, check: Check) -> CheckResult:
         if check.name not in self._results:
-            self._results[check.name] = self._judged(check, self._exercise(check))
+            self._results[check.name] = self._judged(check, self._run_check(check))
         return self._results[check.name]
 
     def run_or_show_cause(self, check: Check) -> CheckResult:
@@ -74,13 +74,13 @@ class Session:
         if self._isolated:
             self._isolated.close()
 
-    def _exercise(self, check: Check) -> CheckResult:
+    def _run_check(self, check: Check) -> CheckResult:
         if self._isolated is None:
-            return exercise(check, self._subject, self._cache_folder)
+            return run_check(check, self._subject, self._cache_folder)
         if self._fatal_check:
             return _blocked(check, self._fatal_check, "the backend hangs or crashes")
         try:
-            return self._isolated.exercise(check)
+            return self._isolated.run_check(check)
         except Fault as fault:
             if check.name not in self._settings.expected_failures:
                 self._fatal_check = check.name

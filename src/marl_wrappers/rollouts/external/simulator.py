@@ -9,7 +9,7 @@ from typing import Any, SupportsFloat
 import numpy as np
 from dm_env import specs
 
-from marl_wrappers.adapters.conventions import MaskSplitter
+from marl_wrappers.adapters.masks import MaskSplitter
 from marl_wrappers.arrays.errors import suggest, whole_number
 from marl_wrappers.arrays.reading import read_one, reader_for
 from marl_wrappers.arrays.spaces import KnownSpace, Space

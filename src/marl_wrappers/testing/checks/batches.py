@@ -1,19 +1,88 @@
-"""Batched simulators, with several rows."""
+"""Batched simulators, driven with several rows as their interface prescribes."""
 
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise, takewhile
+from typing import NamedTuple
 
 import numpy as np
 
 from marl_wrappers.arrays.nests import Raw, leaves
+from marl_wrappers.core.environment import stack_of
 from marl_wrappers.core.types import Agent
+from marl_wrappers.stepping.building import books_of
 from marl_wrappers.testing.check import Fault, Skip, check
 from marl_wrappers.testing.differences import first_difference
-from marl_wrappers.testing.rows import NUM_ROWS, WATCHED, RowPlan, Rows
-from marl_wrappers.testing.steps import RawStep
-from marl_wrappers.testing.subject import Subject
+from marl_wrappers.testing.probes.adapters import BatchedProbe
+from marl_wrappers.testing.steps import Place, RawStep
+from marl_wrappers.testing.subject import Subject, choose
 
-_USUAL = [RowPlan(row, row) for row in range(NUM_ROWS)]
+_NUM_ROWS = 4
+_WATCHED = 1
+"""The row whose place is reported. It has a neighbour on each side."""
+
+
+class _RowPlan(NamedTuple):
+    """Which variants of the subject's seeds and of its random policy a row plays with."""
+
+    seeds: int
+    policy: int
+    restless: bool = False
+    """Whether it is reset after every move."""
+    pauses: bool = False
+    """Whether it stands still in every second round. It keeps its step then."""
+
+
+class _Batch:
+    """A new instance with `_NUM_ROWS` rows. The check is skipped if there can be none."""
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        if not subject.episodes[0][0].probe.layout.batched:
+            raise Skip("the backend is not batched")
+        try:
+            env = subject.make_rows(_NUM_ROWS)
+        except ValueError as error:
+            raise Skip(f"it cannot be made with {_NUM_ROWS} rows: {error}") from error
+        if env.num_envs is None:
+            raise Skip("the factory makes one row. Give the id, or a factory of the adapter")
+        self._probe = BatchedProbe(books_of(stack_of(env)))
+        self.holds_rows_still: bool = self._probe.adapter.holds_rows_still
+
+    def play(self, plans: Sequence[_RowPlan], rounds: int) -> Iterator[list[RawStep]]:
+        """Resets all rows, and yields each row's step after that and after each round of calls."""
+        subject, probe = self._subject, self._probe
+        seeds = [subject.seeds(plan.seeds) for plan in plans]
+        policies = [subject.random_policy(plan.policy) for plan in plans]
+        steps = [RawStep(probe, Place(0, []))] * _NUM_ROWS
+        for round_number in range(rounds + 1):
+            resting = np.array([plan.pauses and round_number % 2 == 1 for plan in plans])
+            actions = [
+                {} if rests or (plan.restless and step.place.number) else choose(step, policy)
+                for plan, rests, step, policy in zip(plans, resting, steps, policies, strict=True)
+            ]
+            moving = np.array([bool(each) for each in actions])
+            starting = ~(moving | resting)
+            shown = [
+                step.following(step.place.after(moves) if moves else step.place)
+                for step, moves in zip(steps, actions, strict=True)
+            ]
+            for row in np.flatnonzero(starting):
+                shown[row] = RawStep(probe, Place(next(seeds[row]), []))
+            subject.place = shown[_WATCHED].place
+            if moving.any():
+                probe.adapter.step(probe.joint(actions), moving.copy())
+            if starting.any():
+                row_seeds = np.array([step.place.seed for step in shown])
+                probe.adapter.reset(starting.copy(), row_seeds, None)
+            probe.note(shown, moving, starting)
+            for step in shown:
+                probe.heed_options(step)
+            steps = [steps[row] if resting[row] else shown[row] for row in range(_NUM_ROWS)]
+            yield steps
+
+
+_USUAL = [_RowPlan(row, row) for row in range(_NUM_ROWS)]
 _SAMPLED_RESETS = 16
 _FEWEST_ENDS = 4
 _ENOUGH_ENDS = 20
@@ -28,27 +97,27 @@ _MARGIN = 0.25
     "set holds_rows_still = False."
 )
 def rows_are_independent(subject: Subject) -> None:
-    rows = Rows(subject)
+    rows = _Batch(subject)
     subject.repeatable_episodes()
-    others = [RowPlan(row, row + NUM_ROWS) for row in range(NUM_ROWS)]
+    others = [_RowPlan(row, row + _NUM_ROWS) for row in range(_NUM_ROWS)]
     if rows.holds_rows_still:
-        others = [RowPlan(row + NUM_ROWS, row + NUM_ROWS, row == 0) for row in range(NUM_ROWS)]
-    others[WATCHED] = _USUAL[WATCHED]._replace(pauses=rows.holds_rows_still)
+        others = [_RowPlan(row + _NUM_ROWS, row + _NUM_ROWS, row == 0) for row in range(_NUM_ROWS)]
+    others[_WATCHED] = _USUAL[_WATCHED]._replace(pauses=rows.holds_rows_still)
 
-    def watched(plans: list[RowPlan]) -> list[RawStep]:
-        stride = 2 if plans[WATCHED].pauses else 1
+    def watched(plans: list[_RowPlan]) -> list[RawStep]:
+        stride = 2 if plans[_WATCHED].pauses else 1
         rounds = islice(rows.play(plans, stride * subject.short_run), None, None, stride)
         first = next(rounds)
         # Rows that move together may share a generator, from which any reset draws.
         later = takewhile(
             lambda steps: rows.holds_rows_still or all(step.place.number for step in steps), rounds
         )
-        return [first[WATCHED], *(steps[WATCHED] for steps in later)]
+        return [first[_WATCHED], *(steps[_WATCHED] for steps in later)]
 
     usual = watched(_USUAL)
     if first_difference(zip(usual, watched(_USUAL), strict=False), ""):
         raise Skip("the rows do not repeat under their seeds, so runs cannot be compared")
-    when = f"in row {WATCHED} of {NUM_ROWS}, whatever the other rows do and however long it waits"
+    when = f"in row {_WATCHED} of {_NUM_ROWS}, whatever the other rows do and however long it waits"
     if fault := first_difference(zip(usual, watched(others), strict=False), when):
         raise fault
 
@@ -59,7 +128,7 @@ def rows_are_independent(subject: Subject) -> None:
 )
 def final_observation_survives(subject: Subject) -> None:
     """It suspects an end that looks like a start, if no move is likely to have led there."""
-    rows = Rows(subject)
+    rows = _Batch(subject)
     starts = _Starts(rows)
     usual_changes = []
     ends = []
@@ -91,10 +160,10 @@ def final_observation_survives(subject: Subject) -> None:
 class _Starts:
     """The range in which each entry of each agent's first observation lies."""
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: _Batch) -> None:
         seen: dict[Agent, list[np.ndarray]] = defaultdict(list)
         for sample in range(_SAMPLED_RESETS):
-            plans = [RowPlan(sample * NUM_ROWS + row, 0) for row in range(NUM_ROWS)]
+            plans = [_RowPlan(sample * _NUM_ROWS + row, 0) for row in range(_NUM_ROWS)]
             for step in next(rows.play(plans, 0)):
                 for agent, observation in step.observations.items():
                     seen[agent].append(_entries(observation))

@@ -11,7 +11,7 @@ import numpy as np
 from dm_env import StepType, TimeStep, specs
 from gymnasium import spaces
 
-from marl_wrappers.adapters.calling import call_if_present
+from marl_wrappers.adapters.inspection import call_if_present
 from marl_wrappers.arrays.errors import BackendError
 from marl_wrappers.arrays.nests import leaves, take
 from marl_wrappers.arrays.spaces import space_parts

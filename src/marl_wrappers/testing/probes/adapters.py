@@ -94,7 +94,7 @@ class TurnProbe(Probe):
 
 
 class BatchedProbe(Probe):
-    """A batched adapter. As a probe it has one row, and `testing.rows` drives it with several."""
+    """A batched adapter. As a probe it has one row, and `checks.batches` gives it several."""
 
     def state(self) -> Any:
         return self._row_of(self.adapter.state(), 0)

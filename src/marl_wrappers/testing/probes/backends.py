@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from marl_wrappers.adapters.calling import Resetter, can_call, owner_of
-from marl_wrappers.adapters.conventions import EVERYONE, MASK, MaskSplitter, flags_for_all
+from marl_wrappers.adapters.base import Resetter
+from marl_wrappers.adapters.conventions import EVERYONE, flags_for_all
+from marl_wrappers.adapters.inspection import can_call, owner_of
+from marl_wrappers.adapters.masks import MASK, MaskSplitter
 from marl_wrappers.core.types import Agent
 from marl_wrappers.stepping.adapter import JointStep
 from marl_wrappers.stepping.building import Books

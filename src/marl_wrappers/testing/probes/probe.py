@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from marl_wrappers.adapters.declarations import declarations_of
+from marl_wrappers.adapters.inspection import declarations_of
 from marl_wrappers.arrays.nests import Nest
 from marl_wrappers.arrays.spaces import Space, supported_space
 from marl_wrappers.core.types import Agent

@@ -1,18 +1,20 @@
-"""What every export does with its first argument: an environment, or an id with options."""
+"""What every export does: it takes an environment or makes one, and guards it against Ctrl-C."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
-from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.environment import Environment, stack_of
 from marl_wrappers.factory import closed_on_failure, make
 
+Method = TypeVar("Method", bound=Callable[..., Any])
 Exportable: TypeAlias = Environment | str | Callable[..., Any]
 VectorExportable: TypeAlias = Exportable | Sequence[str | Callable[..., Any]]
 
 
 @contextlib.contextmanager
-def opened(
+def environment_for(
     env: VectorExportable,
     export: str,
     options: Mapping[str, Any],
@@ -35,3 +37,17 @@ def opened(
             f"{export} takes an environment from make() or wrap(), an id or a factory, "
             f"not {env!r:.100}."
         )
+
+
+def needs_reset_if_interrupted(method: Method) -> Method:
+    """For an export's `reset` and `step`, whose own records may then lag behind its environment."""
+
+    @functools.wraps(method)
+    def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(self, *args, **kwargs)
+        except KeyboardInterrupt:
+            stack_of(self.environment).abandon()
+            raise
+
+    return cast(Method, guarded)

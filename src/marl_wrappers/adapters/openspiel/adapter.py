@@ -12,9 +12,9 @@ import pyspiel
 from gymnasium import spaces
 from open_spiel.python import observation as observers
 
-from marl_wrappers.adapters.openspiel_chance import CHANCE, Chance, SavedChance
-from marl_wrappers.adapters.openspiel_games import refusal, try_out
-from marl_wrappers.adapters.openspiel_positions import SavedPosition, play_history
+from marl_wrappers.adapters.openspiel.chance import CHANCE, Chance, SavedChance
+from marl_wrappers.adapters.openspiel.games import refusal, try_out
+from marl_wrappers.adapters.openspiel.positions import SavedPosition, play_history
 from marl_wrappers.arrays.errors import BackendError, IllegalActionError, UnknownOptionsError
 from marl_wrappers.arrays.kernels import any_true, mask_filler, mask_of
 from marl_wrappers.arrays.spaces import AnyText, Space

@@ -1,8 +1,9 @@
-"""More forms of masks: an observation that mirrors the actions, a flat vector, a team's table."""
+"""Finds a backend's masks: in an observation, in an info, in a flat vector or a team's table."""
 
 import math
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -13,11 +14,77 @@ from marl_wrappers.arrays.reading import DEMANDED_BIT
 from marl_wrappers.arrays.spaces import Space, class_names, space_parts
 from marl_wrappers.core.types import Agent
 
+MASK = "action_mask"
+NO_MASKS: Mapping[Agent, Any] = {}
 _EARLIER_ACTION = re.compile("last|prev|past", re.IGNORECASE)
 """The name of an entry that shows an earlier action. One-hot, it has the shape of a mask."""
 
 
-def find_mirror(entries: Mapping[str, Raw], action_space: Raw) -> str | None:
+class MaskSplitter:
+    """Takes the masks out of observations and infos, and out of the observation spaces."""
+
+    def __init__(
+        self, declared: Mapping[Agent, Any], action_spaces: Mapping[Agent, Any] | None = None
+    ) -> None:
+        self.spaces = dict(declared)
+        self.kept_entries: dict[Agent, list[Any]] = {}
+        """For each agent that observes a dict, its keys but the mask's."""
+        self.mask_entries: dict[Agent, Any] = {}
+        """For each agent that observes a dict, the key under which it may hold a mask."""
+        for agent, space in declared.items():
+            parts = getattr(space, "spaces", None)
+            if isinstance(parts, Mapping):  # its values may hold a mask that it does not declare
+                kept = self.kept_entries[agent] = [key for key in parts if key != MASK]
+                self.mask_entries[agent] = MASK
+                if action_spaces and MASK not in parts:
+                    self.mask_entries[agent] = _find_mirror(parts, action_spaces[agent]) or MASK
+                self.spaces[agent] = (
+                    parts["observation"]
+                    if kept == ["observation"]
+                    else type(space)([(key, parts[key]) for key in kept])
+                )
+
+    def has_undeclared_mask(self, agent: Agent, observation: Any) -> bool:
+        """Whether the space declares only what is in the entry "observation", beside a mask."""
+        return (
+            isinstance(observation, dict)
+            and MASK in observation
+            and "observation" in observation
+            and "observation" not in self.kept_entries.get(agent, ())
+        )
+
+    def split(self, agent: Agent, observation: Any, info: Any) -> tuple[Any, Any]:
+        kept = self.kept_entries.get(agent)
+        mask = None
+        if self.has_undeclared_mask(agent, observation):
+            mask = observation[MASK]
+            observation = observation["observation"]
+        elif kept is not None and observation is not None:
+            if not isinstance(observation, Mapping) or any(k not in observation for k in kept):
+                raise BackendError(
+                    f"The observation of agent {agent!r} must be a dict with the entries {kept}, "
+                    f"as its space declares, but was {observation!r:.200}."
+                )
+            mask = observation.get(MASK, observation.get(self.mask_entries[agent]))
+            if kept == ["observation"]:
+                observation = observation["observation"]
+        if mask is None and isinstance(info, Mapping):
+            mask = info.get(MASK)
+        return observation, mask
+
+    def split_all(
+        self, observations: Mapping[Agent, Any], infos: Mapping[Agent, Any]
+    ) -> tuple[Mapping[Agent, Any], Mapping[Agent, Any]]:
+        plain = {}
+        masks = {}
+        for agent, observation in observations.items():
+            plain[agent], mask = self.split(agent, observation, infos and infos.get(agent))
+            if mask is not None:
+                masks[agent] = mask
+        return plain, masks
+
+
+def _find_mirror(entries: Mapping[str, Raw], action_space: Raw) -> str | None:
     """The entry of an observation space that has a mask for each key of a `Dict` of actions."""
     if "Dict" not in class_names(action_space):
         return None

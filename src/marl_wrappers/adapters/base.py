@@ -1,18 +1,38 @@
-"""Calls `reset` and `step` in their old forms too, and finds a method beneath Gym's wrappers."""
+"""What the adapters of plain Python objects share: snapshots, and old forms of calls."""
 
-import inspect
 import re
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
-from marl_wrappers.arrays.errors import BackendError, UnknownOptionsError, WarnOnce
+from marl_wrappers.adapters.inspection import call_if_present, can_call, owner_of
+from marl_wrappers.adapters.refusals import refuse_options
+from marl_wrappers.arrays.errors import BackendError, WarnOnce
 from marl_wrappers.arrays.nests import Raw
-from marl_wrappers.core.attributes import levels_of
+from marl_wrappers.core.copying import AttributeCopy
 from marl_wrappers.core.types import Options
+from marl_wrappers.stepping.adapter import Adapter
 
 _SEED_TAKES_NOTHING = re.compile(r"\bseed\(\) takes (0|1) positional arguments? but")
 """EPyMARL's wrappers hand their seed to SMAC's `seed()`, which only tells the seed."""
+
+
+class PythonAdapter(Adapter):
+    """A snapshot copies it and its backend. Objects that a user may hold stay the same ones."""
+
+    def render(self) -> Raw:
+        return call_if_present(self.environment, "render")
+
+    def close(self) -> None:
+        call_if_present(self.environment, "close")
+
+    def snapshot(self) -> AttributeCopy:
+        return AttributeCopy(self._owners())
+
+    def restore(self, snapshot: AttributeCopy, seed: int | None) -> None:
+        snapshot.restore(self._owners(), (), seed)
+
+    def _owners(self) -> list[Raw]:
+        outer = self.environment
+        inner = getattr(outer, "unwrapped", outer)
+        return [outer, self] if inner is outer else [inner, outer, self]
 
 
 class Resetter:
@@ -74,71 +94,11 @@ def _seed_by_method(owner: Raw, seed: int | None) -> bool:
     return True
 
 
-def refuse_options(options: Options, reason: str) -> None:
-    """For a backend that takes no reset options."""
-    if options:
-        raise UnknownOptionsError(options, reason)
-
-
 def _refuses(error: TypeError, keyword: str) -> bool:
     text = str(error)
     if keyword == "seed" and _SEED_TAKES_NOTHING.search(text):
         return True
     return f"unexpected keyword argument '{keyword}'" in text or "no keyword arguments" in text
-
-
-def instance_of(module: str, *names: str) -> Callable[[Raw], bool]:
-    """`isinstance` without an import: a module that was never imported has no instances."""
-    return lambda env: any(isinstance(env, getattr(sys.modules.get(module), n, ())) for n in names)
-
-
-def has(env: Raw, *names: str) -> bool:
-    return all(hasattr(env, name) for name in names)
-
-
-def can_call(owner: Raw, name: str, *arguments: Any) -> bool:
-    """Whether it has a method of this name that takes such arguments."""
-    try:
-        inspect.signature(getattr(owner, name, None)).bind(*arguments)  # type: ignore[arg-type]
-    except TypeError:
-        return False
-    except ValueError:  # a method written in C does not say
-        pass
-    return True
-
-
-def overrides(env: Raw, base: type, name: str) -> bool:
-    """Whether its method of this name is another one than that of the base class."""
-    return inspect.getattr_static(env, name) is not inspect.getattr_static(base, name)
-
-
-def refuse_seed(options: Mapping[str, Any]) -> None:
-    """For a simulator that is seeded at its resets, which would replace this seed."""
-    if (seed := options.get("seed")) is not None:
-        raise TypeError(
-            f"This simulator takes no seed when it is made. Call reset(seed={seed!r}) instead."
-        )
-
-
-def call_if_present(env: Raw, name: str) -> Raw:
-    """For `render` and `close`, which an environment without a base class may lack."""
-    return getattr(env, name)() if hasattr(env, name) else None
-
-
-def wrapper_chain(env: Raw) -> Iterator[Raw]:
-    """Yields its wrappers from the outside in, and then the environment, but none that it holds."""
-    for level in levels_of(env):
-        yield level
-        if level is getattr(level, "unwrapped", level):
-            return
-
-
-def owner_of(env: Raw, name: str) -> Raw:
-    """The outermost level that defines a method of this name, or else the environment itself."""
-    for level in wrapper_chain(env):
-        if inspect.getattr_static(level, name, None) is not None and callable(getattr(level, name)):
-            break
-    return level
 
 
 def five_values(result: Raw) -> tuple[Raw, Raw, Raw, Raw, Raw]:

@@ -1,0 +1,1 @@
+"""OpenSpiel: its games are loaded in `games`, and played in `adapter`."""
