@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from marl_wrappers.arrays.nests import Raw, select
+from marl_wrappers.arrays.nests import select
 from marl_wrappers.core.array_env import Layer
 from marl_wrappers.core.environment import Environment, add_layer, stack_of
 from marl_wrappers.core.environment_spec import AgentSpec, EnvironmentSpec, make_environment_spec
@@ -34,7 +34,7 @@ class _BackendWrapper(Wrapper):
 
     def __init__(
         self,
-        environment: Any,
+        environment: object,
         env_preprocess_wrappers: Sequence[WrapperEntry] | None = None,
         **options: Any,
     ) -> None:
@@ -75,7 +75,7 @@ class OpenSpielSequentialWrapper(_BackendWrapper):
 
     def __init__(
         self,
-        environment: Any,
+        environment: object,
         env_preprocess_wrappers: Sequence[WrapperEntry] | None = None,
         **options: Any,
     ) -> None:
@@ -90,7 +90,7 @@ class _ListedAction(TimestepFormat):
         super().__init__(stack_of(env).layout)
         self._plain = format_for(self._layout)
 
-    def actions(self, action: Raw, answered: ArrayStep) -> Actions | None:
+    def actions(self, action: object, answered: ArrayStep) -> Actions | None:
         if isinstance(action, list | tuple) and len(action) == 1:
             (action,) = action
         return self._plain.actions(action, answered)
@@ -106,7 +106,7 @@ def _take_listed_actions(env: Environment) -> None:
         env._timestep_format = _ListedAction(env)
 
 
-def _check_mava_arguments(load_params: Any, alpha: float | None, replacement: str) -> None:
+def _check_mava_arguments(load_params: object, alpha: float | None, replacement: str) -> None:
     if load_params:
         raise TypeError(
             "load_params cannot be used, since our statistics are not Mava's. Save them with "
@@ -120,7 +120,7 @@ class StandardizeObservationParallel(StandardizeObservation):
     """Mava's name for `StandardizeObservation(env, over="features")`. It refuses `alpha`."""
 
     def __init__(
-        self, env: Environment, load_params: Any = None, alpha: float | None = None
+        self, env: Environment, load_params: object = None, alpha: float | None = None
     ) -> None:
         _check_mava_arguments(
             load_params,
@@ -165,7 +165,7 @@ class StandardizeRewardParallel(StandardizeReward):
         gamma: float = 0.99,
         per_agent: bool = False,
         *,
-        load_params: Any = None,
+        load_params: object = None,
         alpha: float | None = None,
     ) -> None:
         _check_mava_arguments(

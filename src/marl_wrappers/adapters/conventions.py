@@ -12,6 +12,7 @@ from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.arrays.spaces import Space, space_like
 from marl_wrappers.core.types import Agent
 
+Flags = Mapping[Agent, bool]
 EVERYONE = "__all__"
 COMMON_INFO = "__common__"  # RLlib's info for all agents
 _TIME_LIMIT_MARKS = ("TimeLimit.truncated", "episode_limit", "bad_transition")
@@ -26,7 +27,7 @@ def checked_agents(agents: Sequence[Agent]) -> Sequence[Agent]:
 
 def flags_for_all(
     agents: Collection[Agent], terminations: Raw, truncations: Raw
-) -> tuple[Mapping[Agent, Any], Mapping[Agent, Any]]:
+) -> tuple[Flags, Flags]:
     """Gives the flag of `"__all__"`, or one that is no dict, to the agents that have none set."""
     terminations, truncations = (
         dict(flags) if isinstance(flags, Mapping) else {EVERYONE: flags}
@@ -40,7 +41,7 @@ def flags_for_all(
     return terminations, truncations
 
 
-def marks_time_limit(info: Raw) -> bool:
+def marks_time_limit(info: object) -> bool:
     if not isinstance(info, Mapping):
         return False
     # Only a flag counts, since "episode_limit" may also hold the limit itself.
@@ -48,9 +49,7 @@ def marks_time_limit(info: Raw) -> bool:
     return any(isinstance(mark, (int, np.generic)) and mark == 1 for mark in marks)
 
 
-def truncate_marked(
-    terminations: Mapping[Agent, Any], truncations: Mapping[Agent, Any], infos: Raw
-) -> tuple[Mapping[Agent, Any], Mapping[Agent, Any]]:
+def truncate_marked(terminations: Flags, truncations: Flags, infos: object) -> tuple[Flags, Flags]:
     """Turns a termination into a truncation where `infos` marks it as a time limit.
 
     An agent that has both flags keeps them, since its backend tells the two apart.
@@ -72,7 +71,7 @@ def truncate_marked(
 class GlobalState:
     """The state method of the outermost of Gym's wrappers that has one."""
 
-    def __init__(self, env: Raw, reset: Resetter, method: str = "state") -> None:
+    def __init__(self, env: object, reset: Resetter, method: str = "state") -> None:
         self._owner = owner_of(env, method)
         self._reset = reset
         self._method = method
@@ -84,7 +83,7 @@ class GlobalState:
         return getattr(self._owner, self._method)()
 
 
-def find_state_space(owner: Any, reset: Resetter, method: str = "state") -> Space | None:
+def find_state_space(owner: object, reset: Resetter, method: str = "state") -> Space | None:
     """The declared space of `owner.state()`, or one made from a first state, or None."""
     if not callable(getattr(owner, method, None)):
         return None
@@ -130,13 +129,13 @@ class AgentLists:
             raise BackendError(f"Expected an entry for each of {self.agents}: {value!r:.200}.")
         return dict(zip(self.agents, value, strict=True))
 
-    def shared(self, value: Raw) -> dict[Agent, Any]:
+    def shared(self, value: object) -> dict[Agent, Any]:
         """A reward, a flag or an info by agent, from one for all or one for each."""
         if self.listed and has_entries(value):
             return self.by_agent(value)
         return dict.fromkeys(self.agents, value)
 
-    def rewards(self, reward: Raw) -> dict[Agent, Any]:
+    def rewards(self, reward: object) -> dict[Agent, Any]:
         if self._presumed and not has_entries(reward):
             raise BackendError(
                 "This environment has tuples or lists of spaces of equal length but a single "
@@ -159,7 +158,7 @@ def has_entries(value: Raw) -> bool:
     return not isinstance(value, (float, int, Mapping)) and np.ndim(value) > 0
 
 
-def count_entries(space: Any) -> int:
+def count_entries(space: object) -> int:
     """The length of a Tuple space, or of a list of spaces or specs. For any other it is 0."""
     parts = getattr(space, "spaces", space)
     return len(parts) if isinstance(parts, (tuple, list)) else 0

@@ -21,7 +21,7 @@ from marl_wrappers.stepping.adapter import JointStep, ParallelAdapter
 _METHODS = ("observation_spec", "action_spec", "reset", "step")
 
 
-def recognises(env: Raw) -> bool:
+def recognises(env: object) -> bool:
     return all(callable(getattr(env, name, None)) for name in _METHODS)
 
 
@@ -102,7 +102,7 @@ def _space(spec: Raw, of_actions: bool) -> Space:
     return spaces.Discrete(int(sizes), start=int(start))
 
 
-def _with_dicts(observation: Raw, spec: Raw) -> Raw:
+def _with_dicts(observation: Raw, spec: object) -> Raw:
     """Jumanji's wrapper declares a dict, and observes a named tuple."""
     if not (hasattr(observation, "_asdict") and isinstance(spec, Mapping)):
         return observation

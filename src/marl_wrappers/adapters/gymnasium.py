@@ -13,6 +13,7 @@ from gymnasium import spaces
 from marl_wrappers.adapters.base import PythonAdapter, Resetter, five_values
 from marl_wrappers.adapters.conventions import (
     AgentLists,
+    Flags,
     GlobalState,
     count_entries,
     has_entries,
@@ -62,7 +63,7 @@ def resolve(library: str, name: str, env_type: EnvType | None) -> Callable[..., 
     return functools.partial(_make, library, versions[max(versions)])
 
 
-def _make(library: str, spec: Any, /, **options: Any) -> Any:
+def _make(library: str, spec: object, /, **options: Any) -> Any:
     module = require(library, library)
     try:
         # The checker warns about per-agent rewards, and gym's fails under NumPy 2.
@@ -118,7 +119,7 @@ class GymAdapter(PythonAdapter, ParallelAdapter):
             return AgentLists(count)
         return AgentLists(count, presumed=True) if count > 1 else AgentLists(None)
 
-    def by_agent(self, space: Any) -> dict[Agent, Any]:
+    def by_agent(self, space: object) -> dict[Agent, Any]:
         """Each agent's part of a declared space."""
         if self._one_space_for_all:
             return dict.fromkeys(self._lists.agents, space)
@@ -138,7 +139,7 @@ class GymAdapter(PythonAdapter, ParallelAdapter):
         observations, masks = self._observe(observation, info)
         return JointStep(observations, legal_actions=masks)
 
-    def _refuse_several_agents(self, observation: Any) -> None:
+    def _refuse_several_agents(self, observation: object) -> None:
         space = self.observation_spaces["agent_0"]
         if _fits(self._env.observation_space, observation) or _fits(space, observation):
             return
@@ -151,7 +152,7 @@ class GymAdapter(PythonAdapter, ParallelAdapter):
             if some_of_the_keys or any(_fits(space, each) for each in observation.values()):
                 raise _suspected_dicts("observations")
 
-    def _refuse_dicts_by_agent(self, observation: Any) -> None:
+    def _refuse_dicts_by_agent(self, observation: object) -> None:
         """The whole space may be each agent's, even if it is a `Tuple` or holds a mask."""
         space = self._env.observation_space
         if not isinstance(observation, Mapping) or _fits(space, observation):
@@ -167,8 +168,8 @@ class GymAdapter(PythonAdapter, ParallelAdapter):
         if isinstance(reward, dict):
             raise _suspected_dicts("rewards")
         rewards = lists.rewards(reward)
-        terminations: Mapping[Agent, Any] = lists.shared(terminated)
-        truncations: Mapping[Agent, Any] = lists.shared(truncated)
+        terminations: Flags = lists.shared(terminated)
+        truncations: Flags = lists.shared(truncated)
         playing = [agent for agent in actions if not (terminations[agent] or truncations[agent])]
         had_mask = False
         if not playing and isinstance(info, Mapping):
@@ -196,7 +197,7 @@ class GymAdapter(PythonAdapter, ParallelAdapter):
         if in_info or self._mask_owner is not None or self._flat_mask_owner is not None:
             raise _lost_to_autoreset("the final masks, which a truncated agent needs")
 
-    def _observe(self, observation: Any, info: Any) -> tuple[Any, Any]:
+    def _observe(self, observation: object, info: object) -> tuple[Any, Any]:
         lists = self._lists
         self._infos = lists.shared(info)
         if lists.listed and isinstance(info, Mapping) and MASK in info:
@@ -227,7 +228,7 @@ class GymAdapter(PythonAdapter, ParallelAdapter):
         return self._infos
 
 
-def _observation_and_info(result: Raw, listed: bool) -> tuple[Raw, Raw]:
+def _observation_and_info(result: object, listed: bool) -> tuple[Raw, Raw]:
     """An old `reset` gives the observation alone, which may be a pair of agents' dicts."""
     if not (isinstance(result, tuple) and len(result) == 2):
         return result, {}
@@ -237,7 +238,7 @@ def _observation_and_info(result: Raw, listed: bool) -> tuple[Raw, Raw]:
     return result if has_info and (has_entries(observation) or not listed) else (result, {})
 
 
-def _fits(space: Any, value: Raw) -> bool:
+def _fits(space: object, value: object) -> bool:
     try:
         reader_for(spec_of(supported_space(space, "The observation space"))).one(value)
     except CONVERSION_ERRORS:
@@ -278,7 +279,7 @@ def _mask_owner(env: Raw, method: str) -> Raw:
     return owner if usable else None
 
 
-def _changes_observations_after_reset(env: Any) -> bool:
+def _changes_observations_after_reset(env: object) -> bool:
     auto_reset = getattr(sys.modules.get("gym.wrappers"), "AutoResetWrapper", ())
     *wrappers, _ = wrapper_chain(env)
     outer = itertools.takewhile(lambda each: not isinstance(each, auto_reset), wrappers)
@@ -291,7 +292,7 @@ def _changes_observations(wrapper: Raw) -> bool:
     return by_method or wrapper.observation_space != wrapper.env.observation_space
 
 
-def _skip_broken_checker(env: Any) -> None:
+def _skip_broken_checker(env: object) -> None:
     """gym 0.26 checks the first step with `np.bool8`, which NumPy 2 lacks."""
     for wrapper in () if isinstance(env, gymnasium.Env) else wrapper_chain(env):
         if "checked_step" in getattr(wrapper, "__dict__", ()):

@@ -15,11 +15,11 @@ def instance_of(module: str, *names: str) -> Callable[[Raw], bool]:
     return lambda env: any(isinstance(env, getattr(sys.modules.get(module), n, ())) for n in names)
 
 
-def has(env: Raw, *names: str) -> bool:
+def has(env: object, *names: str) -> bool:
     return all(hasattr(env, name) for name in names)
 
 
-def can_call(owner: Raw, name: str, *arguments: Any) -> bool:
+def can_call(owner: object, name: str, *arguments: object) -> bool:
     """Whether it has a method of this name that takes such arguments."""
     try:
         inspect.signature(getattr(owner, name, None)).bind(*arguments)  # type: ignore[arg-type]
@@ -30,17 +30,17 @@ def can_call(owner: Raw, name: str, *arguments: Any) -> bool:
     return True
 
 
-def redefines(env: Raw, base: type, name: str) -> bool:
+def redefines(env: object, base: type, name: str) -> bool:
     """Whether its method of this name is another one than that of the base class."""
     return inspect.getattr_static(env, name) is not inspect.getattr_static(base, name)
 
 
-def call_if_present(env: Raw, name: str) -> Raw:
+def call_if_present(env: object, name: str) -> Raw:
     """For `render` and `close`, which an environment without a base class may lack."""
     return getattr(env, name)() if hasattr(env, name) else None
 
 
-def wrapper_chain(env: Raw) -> Iterator[Raw]:
+def wrapper_chain(env: object) -> Iterator[Raw]:
     """Yields its wrappers from the outside in, and then the environment, but none that it holds."""
     for level in levels_of(env):
         yield level
@@ -48,7 +48,7 @@ def wrapper_chain(env: Raw) -> Iterator[Raw]:
             return
 
 
-def owner_of(env: Raw, name: str) -> Raw:
+def owner_of(env: object, name: str) -> Raw:
     """The outermost level that defines a method of this name, or else the environment itself."""
     for level in wrapper_chain(env):
         if inspect.getattr_static(level, name, None) is not None and callable(getattr(level, name)):

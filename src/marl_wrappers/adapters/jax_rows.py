@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from marl_wrappers.arrays.nests import Nest, Raw, map_leaves
+from marl_wrappers.arrays.nests import Nest, map_leaves
 
 
-def _keys(seeds: Raw, moves: Raw) -> Raw:
+def _keys(seeds: jax.Array, moves: jax.Array) -> jax.Array:
     return jax.vmap(lambda seed, move: jax.random.fold_in(jax.random.PRNGKey(seed), move))(
         seeds, moves
     )
 
 
-def _replace_rows(rows: Raw, changed: Nest, frame: Nest) -> Nest:
-    def choose(new: Raw, old: Raw) -> Raw:
+def _replace_rows(rows: jax.Array, changed: Nest, frame: Nest) -> Nest:
+    def choose(new: jax.Array, old: jax.Array) -> jax.Array:
         # A dtype that drifted from call to call would make JAX compile again.
         fitted = new if new.dtype == old.dtype else new.astype(old.dtype)
         return jnp.where(rows.reshape(-1, *[1] * (old.ndim - 1)), fitted.reshape(old.shape), old)
@@ -60,7 +60,7 @@ class JaxRows:
         self._counts = jnp.zeros((3, count), np.int32)
         """Each row's seed, its number of moves, and its rests."""
 
-        def after_one_move(seeds: Raw) -> Nest:
+        def after_one_move(seeds: jax.Array) -> Nest:
             keys = _keys(seeds, seeds)
             return move(keys, start(keys), idle_actions)
 
@@ -74,15 +74,17 @@ class JaxRows:
     def frame(self) -> Any:
         return self._structure.unflatten(self._leaves)
 
-    def query(self, function: Callable[[Nest, Raw], Nest]) -> Callable[[np.ndarray], Any]:
+    def query(self, function: Callable[[Nest, jax.Array], Nest]) -> Callable[[np.ndarray], Any]:
         """Compiles `(frame, argument) -> arrays` into a function of the latest frame."""
         compiled = jax.jit(lambda leaves, given: function(self._structure.unflatten(leaves), given))
         return lambda given: compiled(self._leaves, given)
 
-    def snapshot(self) -> tuple[list[Raw], Raw]:
+    def snapshot(self) -> tuple[list[jax.Array], jax.Array]:
         return self._leaves, self._counts  # JAX's arrays never change
 
-    def restore(self, snapshot: tuple[list[Raw], Raw], seeds: np.ndarray | None) -> None:
+    def restore(
+        self, snapshot: tuple[list[jax.Array], jax.Array], seeds: np.ndarray | None
+    ) -> None:
         self._leaves, self._counts = snapshot
         self._orders[:] = 0
         if seeds is not None:
@@ -107,7 +109,7 @@ class JaxRows:
         )
         return jax.tree.map(np.asarray, shown)
 
-    def _advanced(self, leaves: Nest, counts: Raw, actions: Nest, orders: Raw) -> Nest:
+    def _advanced(self, leaves: Nest, counts: jax.Array, actions: Nest, orders: jax.Array) -> Nest:
         frame = self._structure.unflatten(leaves)
         moving, starting = orders[:2] != 0
         seeds = jnp.where(starting, orders[2], counts[0])

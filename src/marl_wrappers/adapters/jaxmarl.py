@@ -51,32 +51,32 @@ def known_ids() -> list[str]:
     return sorted(jaxmarl.registered_envs)
 
 
-def resolve(name: str, env_type: EnvType | None) -> Callable[..., Any]:
+def resolve(name: str, env_type: EnvType | None) -> Callable[..., MultiAgentEnv]:
     if name not in known_ids():
         raise ValueError(f"JaxMARL has no environment {name!r}.{suggest(name, known_ids())}")
     return functools.partial(_make, name)
 
 
-def _make(name: str, /, **options: Any) -> Any:
+def _make(name: str, /, **options: Any) -> MultiAgentEnv:
     """A worker that unpickles this function imports JaxMARL through our module, so quietly."""
     refuse_seed(options)
     return jaxmarl.make(name, **options)
 
 
-def adapt(env: Raw) -> "JaxMarlAdapter":
+def adapt(env: MultiAgentEnv) -> "JaxMarlAdapter":
     return JaxMarlAdapter(env)
 
 
 class _Frame(NamedTuple):
     state: Nest
     observations: Nest
-    rewards: Raw
-    terminations: Raw
-    truncations: Raw
+    rewards: jax.Array
+    terminations: jax.Array
+    truncations: jax.Array
     infos: Nest
 
 
-def _check_by_agent(env: Raw, what: str, given: Raw) -> None:
+def _check_by_agent(env: MultiAgentEnv, what: str, given: object) -> None:
     if not (isinstance(given, Mapping) and all(agent in given for agent in env.agents)):
         raise ValueError(
             f"{type(env).__name__} is not supported: its {what} are not a dict with an entry for "
@@ -90,14 +90,14 @@ def _is_clock(path: Raw) -> bool:
 
 
 def _with_clock_at_zero(state: Nest) -> Nest:
-    def rewind(path: Raw, leaf: Raw) -> Raw:
+    def rewind(path: Raw, leaf: jax.Array) -> jax.Array:
         return jnp.zeros_like(leaf) if _is_clock(path) else leaf
 
     return jax.tree_util.tree_map_with_path(rewind, state)
 
 
 def _idle_action(space: Space, *rows: int) -> Nest:
-    def for_rows(leaf: Raw) -> Raw:
+    def for_rows(leaf: np.ndarray) -> np.ndarray:
         return np.full((*rows, *leaf.shape), leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
 
     return map_leaves(for_rows, blank(spec_of(space)))
@@ -115,9 +115,9 @@ def _is_stub(get_masks: Callable[[Nest], Raw], sizes: Mapping[Agent, int]) -> bo
 class JaxMarlAdapter(BatchedParallelAdapter):
     """Uses `step_env`, because `step` resets at once and loses the final observation."""
 
-    environment: Raw
+    environment: MultiAgentEnv
 
-    def __init__(self, env: Raw) -> None:
+    def __init__(self, env: MultiAgentEnv) -> None:
         if getattr(env, "auto_reset", False):
             raise ValueError(
                 f"{type(env).__name__} resets itself, which loses the final observation. Make it "
@@ -198,13 +198,13 @@ class JaxMarlAdapter(BatchedParallelAdapter):
             return value[:, self._agents.index(agent)]
         return value
 
-    def _start(self, key: Raw) -> _Frame:
+    def _start(self, key: jax.Array) -> _Frame:
         seen, state = self.environment.reset(key)
         nobody = jnp.zeros(len(self._agents), bool)
         infos = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self._info_shapes)
         return _Frame(state, seen, jnp.zeros(len(self._agents)), nobody, nobody, infos)
 
-    def _move(self, keys: Raw, frame: _Frame, actions: Nest) -> _Frame:
+    def _move(self, keys: jax.Array, frame: _Frame, actions: Nest) -> _Frame:
         seen, state, rewards, dones, infos = jax.vmap(self.environment.step_env)(
             keys, frame.state, actions
         )
@@ -221,7 +221,7 @@ class JaxMarlAdapter(BatchedParallelAdapter):
             terminated = finished & ~infos[_BRAX_TRUNCATION].reshape(-1, 1).astype(bool)
         return _Frame(state, seen, self._table(rewards), terminated, finished & ~terminated, infos)
 
-    def _dones_with_time_left(self, keys: Raw, state: Nest, actions: Nest) -> Raw:
+    def _dones_with_time_left(self, keys: jax.Array, state: Nest, actions: Nest) -> Raw:
         env = self.environment
         if any(_is_clock(path) for path, _ in jax.tree_util.tree_leaves_with_path(state)):
             state = _with_clock_at_zero(state)
@@ -230,22 +230,22 @@ class JaxMarlAdapter(BatchedParallelAdapter):
             env.max_steps = 2 * env.max_steps
         return jax.vmap(env.step_env)(keys, state, actions)[3]
 
-    def _show(self, frame: _Frame, rests: Raw) -> Nest:
+    def _show(self, frame: _Frame, rests: jax.Array) -> Nest:
         seen = {agent: frame.observations[agent] for agent in self._agents}
         masks = jax.vmap(self._masks)(frame.state)
         return seen, frame.rewards, frame.terminations, frame.truncations, masks
 
-    def _masks(self, state: Nest) -> dict[Agent, Raw]:
+    def _masks(self, state: Nest) -> dict[Agent, jax.Array]:
         for get_masks in self._mask_methods:
             with contextlib.suppress(NotImplementedError):
                 masks = get_masks(state)
                 return {agent: masks[agent].astype(bool) for agent in self._mask_sizes}
         return {}
 
-    def _table(self, by_agent: Mapping[Agent, Raw]) -> Raw:
+    def _table(self, by_agent: Mapping[Agent, jax.Array]) -> jax.Array:
         return jnp.stack([by_agent[agent].reshape(-1) for agent in self._agents], 1)
 
-    def _finished(self, dones: Mapping[Agent, Raw]) -> Raw:
+    def _finished(self, dones: Mapping[Agent, jax.Array]) -> jax.Array:
         return self._table(dones).astype(bool) | dones[EVERYONE].reshape(-1, 1).astype(bool)
 
 

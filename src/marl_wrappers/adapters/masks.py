@@ -44,7 +44,7 @@ class MaskSplitter:
                     else type(space)([(key, parts[key]) for key in kept])
                 )
 
-    def has_undeclared_mask(self, agent: Agent, observation: Any) -> bool:
+    def has_undeclared_mask(self, agent: Agent, observation: object) -> bool:
         """Whether the space declares only what is in the entry "observation", beside a mask."""
         return (
             isinstance(observation, dict)
@@ -84,7 +84,7 @@ class MaskSplitter:
         return plain, masks
 
 
-def _find_mirror(entries: Mapping[str, Raw], action_space: Raw) -> str | None:
+def _find_mirror(entries: Mapping[str, Space], action_space: object) -> str | None:
     """The entry of an observation space that has a mask for each key of a `Dict` of actions."""
     if "Dict" not in class_names(action_space):
         return None

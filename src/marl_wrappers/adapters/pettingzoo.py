@@ -27,7 +27,7 @@ from marl_wrappers.arrays.errors import BackendError, require, suggest
 from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.arrays.reading import reward_amount
 from marl_wrappers.arrays.spaces import Space
-from marl_wrappers.core.types import Agent, EnvType
+from marl_wrappers.core.types import Agent, EnvType, Options
 from marl_wrappers.stepping.adapter import (
     Adapter,
     Exit,
@@ -79,7 +79,7 @@ class _PettingZooAdapter(PythonAdapter):
         return self._env.state()
 
 
-def _spaces(space_of: Any, agents: Sequence[Agent]) -> dict[Agent, Space]:
+def _spaces(space_of: object, agents: Sequence[Agent]) -> dict[Agent, Space]:
     if not callable(space_of):
         raise ValueError(
             "observation_space and action_space must be methods that take an agent, but one of "
@@ -100,7 +100,7 @@ def _spaces(space_of: Any, agents: Sequence[Agent]) -> dict[Agent, Space]:
 class PettingZooParallelAdapter(_PettingZooAdapter, ParallelAdapter):
     _infos: Mapping[Agent, Any] = {}
 
-    def reset(self, seed: int | None, options: dict[str, Any] | None) -> JointStep:
+    def reset(self, seed: int | None, options: Options) -> JointStep:
         result = self._reset(seed, options)
         if not isinstance(result, tuple) or len(result) != 2:
             raise BackendError(f"reset() must return (observations, infos), not {result!r:.200}.")
@@ -149,7 +149,7 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
         self._unpaid: dict[Agent, Any] = {}
         self._paid_before_entry: dict[Agent, Any] = {}
 
-    def reset(self, seed: int | None, options: dict[str, Any] | None) -> Turn:
+    def reset(self, seed: int | None, options: Options) -> Turn:
         self._reset(seed, options)
         self._agents = []
         self._final_infos = {}
@@ -157,7 +157,7 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
         self._paid_before_entry = {}
         return self._next_turn()
 
-    def step(self, action: Any) -> Turn:
+    def step(self, action: object) -> Turn:
         self._env.step(action)
         return self._next_turn()
 
@@ -250,7 +250,7 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
         truncated = flags_truncation or any(env.truncations.values())
         return Turn(None, self._unpaid, truncated, list(exits.values()), entries=[])
 
-    def _exit(self, agent: Agent, reward: Any, truncated: bool) -> Exit:
+    def _exit(self, agent: Agent, reward: object, truncated: bool) -> Exit:
         observation, mask = copy.deepcopy(self.observe(agent))
         return Exit(agent, observation, reward, truncated, mask)
 
@@ -296,7 +296,7 @@ def resolve(name: str, env_type: EnvType | None) -> Callable[..., Raw]:
     return functools.partial(_with_real_frames, build)
 
 
-def _with_real_frames(build: Callable[..., Raw], /, **options: Any) -> Raw:
+def _with_real_frames(build: Callable[..., Raw], /, **options: object) -> Raw:
     """Some games that observe their screen draw on it only if they have a `render_mode`."""
     env = build(**options)
     if "render_mode" in options or getattr(env, "render_mode", "unknown") is not None:
@@ -326,7 +326,7 @@ def _from_registry(name: str) -> dict[EnvType, Callable[..., Raw]]:
     return found
 
 
-def _make(registry: Any, spec: Any, /, **options: Any) -> Raw:
+def _make(registry: str, spec: Any, /, **options: object) -> Raw:
     from pettingzoo.env_registry.exceptions import FailedToImport
 
     try:
@@ -370,5 +370,5 @@ def _from_module(name: str) -> dict[EnvType, Callable[..., Raw]]:
     }
 
 
-def _call(module: str, function: str, /, **options: Any) -> Raw:
+def _call(module: str, function: str, /, **options: object) -> Raw:
     return getattr(importlib.import_module(module), function)(**options)

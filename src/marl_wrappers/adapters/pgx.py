@@ -15,7 +15,6 @@ from marl_wrappers.adapters.inspection import redefines
 from marl_wrappers.adapters.jax_rows import JaxRows
 from marl_wrappers.adapters.refusals import refuse_options
 from marl_wrappers.arrays.errors import suggest
-from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.arrays.spaces import unbounded_box
 from marl_wrappers.core.attributes import mark_compiled
 from marl_wrappers.core.types import EnvType, Options
@@ -28,7 +27,7 @@ def known_ids() -> list[str]:
     return sorted(pgx.available_envs())
 
 
-def resolve(name: str, env_type: EnvType | None) -> Callable[..., Any]:
+def resolve(name: str, env_type: EnvType | None) -> Callable[..., pgx.Env]:
     if name in known_ids():
         return functools.partial(_make, name)
     if name in typing.get_args(pgx.EnvId):
@@ -39,7 +38,7 @@ def resolve(name: str, env_type: EnvType | None) -> Callable[..., Any]:
     raise ValueError(f"Pgx has no game {name!r}.{suggest(name, known_ids())}")
 
 
-def _make(name: str, /, **options: Any) -> Any:
+def _make(name: str, /, **options: Any) -> pgx.Env:
     if options:
         raise TypeError(
             f"A Pgx id takes no arguments, but got {sorted(options)}. Give a factory that calls "
@@ -48,14 +47,14 @@ def _make(name: str, /, **options: Any) -> Any:
     return pgx.make(name)
 
 
-def adapt(env: Raw) -> "PgxAdapter":
+def adapt(env: pgx.Env) -> "PgxAdapter":
     return PgxAdapter(env)
 
 
 class PgxAdapter(BatchedSequentialAdapter):
-    environment: Raw
+    environment: pgx.Env
 
-    def __init__(self, env: Raw) -> None:
+    def __init__(self, env: pgx.Env) -> None:
         if redefines(env, pgx.Env, "observe"):
             raise ValueError(
                 f"{type(env).__name__} overrides observe(), which cannot give the closing views of "
@@ -78,10 +77,10 @@ class PgxAdapter(BatchedSequentialAdapter):
         self._views_now = self._rows.query(self._views)
         self._views_per_call = -(-num_envs // _ROWS_PER_EXTRA_VIEW)
 
-    def _move(self, keys: Raw, states: Raw, actions: Raw) -> Raw:
+    def _move(self, keys: jax.Array, states: pgx.State, actions: jax.Array) -> pgx.State:
         return jax.vmap(self.environment.step)(states, actions, keys)
 
-    def _show(self, states: Raw, rests: Raw) -> Raw:
+    def _show(self, states: pgx.State, rests: jax.Array) -> tuple[jax.Array, ...]:
         """A finished game shows its players' views in turn, as its closing turns will want them."""
         ended = states.terminated | states.truncated
         viewers = jnp.where(ended, rests % self.environment.num_players, states.current_player)
@@ -92,7 +91,7 @@ class PgxAdapter(BatchedSequentialAdapter):
         turn = jnp.stack([viewers, states.current_player, states.terminated, states.truncated])
         return turn, states.rewards, observations, states.legal_action_mask
 
-    def _views(self, states: Raw, wanted: Raw) -> Raw:
+    def _views(self, states: pgx.State, wanted: jax.Array) -> jax.Array:
         rows, players = wanted
         chosen = jax.tree.map(lambda leaf: leaf[rows], states)
         return jax.vmap(self.environment._observe)(chosen, players)
@@ -101,7 +100,7 @@ class PgxAdapter(BatchedSequentialAdapter):
         refuse_options(options, "Pgx takes none.")
         self._rows.reset(rows, seeds)
 
-    def step(self, actions: Any, rows: np.ndarray) -> None:
+    def step(self, actions: np.ndarray, rows: np.ndarray) -> None:
         self._rows.step(actions, rows)
 
     def report(self) -> BatchedTurn:
@@ -117,7 +116,7 @@ class PgxAdapter(BatchedSequentialAdapter):
         rows, self._viewers, self._movers, self._observations, self._masks = snapshot
         self._rows.restore(rows, seeds)
 
-    def observe(self, agents: np.ndarray) -> tuple[Any, Any]:
+    def observe(self, agents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         masks = self._masks.copy()
         masks[agents != self._movers] = True  # Pgx knows only the mover's, which may show its cards
         (unseen,) = (agents != self._viewers).nonzero()

@@ -19,7 +19,7 @@ is_jaxmarl = instance_of("jaxmarl.environments.multi_agent_env", "MultiAgentEnv"
 is_vmas = instance_of("vmas.simulator.environment.environment", "Environment")
 
 
-def unknown_kind(env: Raw) -> TypeError:
+def unknown_kind(env: object) -> TypeError:
     # An environment may be callable too, as a PyTorch module is.
     is_factory = isinstance(env, (str, type)) or (callable(env) and not has(env, "reset", "step"))
     way_out = (
@@ -34,7 +34,7 @@ def unknown_kind(env: Raw) -> TypeError:
     )
 
 
-def refuse_lookalike(env: Raw) -> None:
+def refuse_lookalike(env: object) -> None:
     """Refuses what has the methods of one environment, but cannot be driven like one."""
     if reason := _why_not_one(env) or _why_no_reset(env):
         raise _cannot_wrap(env, reason)
@@ -93,7 +93,7 @@ def _other_arguments_of_reset(env: Raw) -> list[str]:
     ]
 
 
-def refuse_stacked_agents(env: Raw, action_space: Raw) -> None:
+def refuse_stacked_agents(env: object, action_space: object) -> None:
     """For one that is taken for one agent, though its action has an entry for each of several."""
     game = getattr(env, "unwrapped", env)
     if getattr(game, "action_space", action_space) != action_space:
@@ -109,7 +109,7 @@ def refuse_stacked_agents(env: Raw, action_space: Raw) -> None:
             )
 
 
-def _cannot_wrap(env: Raw, reason: str) -> TypeError:
+def _cannot_wrap(env: object, reason: str) -> TypeError:
     return TypeError(f"Cannot wrap {env!r:.100}: {reason}")
 
 

@@ -30,7 +30,7 @@ def _later(
     """One of our functions. Its module, which needs `package`, is imported when it is called."""
     module, _, function = name.partition(":")
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         return getattr(require(f"marl_wrappers.{module}", package, extra), function)(
             *args, **kwargs
         )
@@ -38,7 +38,7 @@ def _later(
     return call
 
 
-def _has_spaces(env: Raw, as_methods: bool) -> bool:
+def _has_spaces(env: object, as_methods: bool) -> bool:
     spaces = (getattr(env, name, None) for name in ("observation_space", "action_space"))
     declared = all(space is not None and callable(space) == as_methods for space in spaces)
     return declared and has(env, "reset", "step")
@@ -254,7 +254,7 @@ def _import_factory(module: str, name: str) -> Raw:
         ) from None
 
 
-def _candidates(env: Raw, name: str | None, options: Mapping[str, Any]) -> Iterator[Backend]:
+def _candidates(env: object, name: str | None, options: Mapping[str, Any]) -> Iterator[Backend]:
     """A plug-in adapts what its own ids make, and any object that is of no class that we know."""
     named = _backend_named(name.strip().partition(":")[0]) if name else None
     if named not in (None, *_BUILT_IN):
@@ -273,7 +273,7 @@ def _candidates(env: Raw, name: str | None, options: Mapping[str, Any]) -> Itera
     yield from _FROM_GYM_ON
 
 
-def backend_of(env: Raw, name: str | None, options: Mapping[str, Any]) -> Backend:
+def backend_of(env: object, name: str | None, options: Mapping[str, Any]) -> Backend:
     """`name` is the id that made it, and `options` are those for its adapter."""
     if not isinstance(env, (str, type)):
         for backend in _candidates(env, name, options):
@@ -282,7 +282,7 @@ def backend_of(env: Raw, name: str | None, options: Mapping[str, Any]) -> Backen
     raise unknown_kind(env)
 
 
-def settings_of(env: Raw) -> str:
+def settings_of(env: object) -> str:
     """The class of a backend's object, and the arguments that it tells of."""
     if _is_game(env) or _is_rl_environment(env):
         return str(getattr(env, "game", env))
@@ -292,7 +292,7 @@ def settings_of(env: Raw) -> str:
     return f"{type(env).__name__} of {type(inner).__name__} {setting_text(told)}"
 
 
-def adapt(env: Raw, backend: Backend, options: dict[str, Any]) -> Adapter:
+def adapt(env: object, backend: Backend, options: dict[str, Any]) -> Adapter:
     known = list(backend.options)
     for option in options.keys() - known:
         raise TypeError(

@@ -17,7 +17,7 @@ from marl_wrappers.stepping.adapter import JointStep, ParallelAdapter
 _METHODS = ("get_env_info", "get_obs", "get_avail_actions", "reset", "step")
 
 
-def recognises(env: Raw) -> bool:
+def recognises(env: object) -> bool:
     """One that declares its spaces too follows Gym."""
     declares_spaces = hasattr(getattr(env, "action_space", None), "contains")
     return all(hasattr(env, name) for name in _METHODS) and not declares_spaces

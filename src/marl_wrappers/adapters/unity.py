@@ -13,7 +13,7 @@ from marl_wrappers.arrays.errors import BackendError, WarnOnce, suggest, whole_n
 from marl_wrappers.arrays.nests import Nest
 from marl_wrappers.arrays.sizes import check_size
 from marl_wrappers.arrays.spaces import Space
-from marl_wrappers.core.types import Agent
+from marl_wrappers.core.types import Agent, Options
 from marl_wrappers.stepping.adapter import Exit, SequentialAdapter, Turn
 
 _PATIENCE = 1000
@@ -69,7 +69,7 @@ class _BehaviorSlots:
             self.playing[agent_id] = agent
             self._latest_ids[agent] = agent_id
 
-    def rows(self, steps: Any) -> Iterator[tuple[int, Nest, float, dict[str, Any]]]:
+    def rows(self, steps: Any) -> Iterator[tuple[int, Nest, float, dict[str, float]]]:
         """The id, observation, whole reward and info of each agent of a batch."""
         # Copies: an agent that skips decisions is observed long after its batch.
         sensors = [np.array(batch) for batch in steps.obs]
@@ -128,9 +128,9 @@ class UnityAdapter(SequentialAdapter):
         self._steps = 0
         self._waiting: deque[tuple[Agent, _BehaviorSlots, int]] = deque()
         self._seen: dict[Agent, tuple[Nest, Nest]] = {}
-        self._infos: dict[Agent, dict[str, Any]] = {}
+        self._infos: dict[Agent, dict[str, float]] = {}
 
-    def reset(self, seed: int | None, options: dict[str, Any] | None) -> Turn:
+    def reset(self, seed: int | None, options: Options) -> Turn:
         refuse_options(options, "Unity takes none: a side channel changes its scene.")
         if seed is not None:
             self._warn_once("seed", "Unity takes no seed at a reset. Give it to UnityEnvironment.")
@@ -149,7 +149,7 @@ class UnityAdapter(SequentialAdapter):
             turn = self._read_decisions(final=False)
         return turn
 
-    def step(self, action: Any) -> Turn:
+    def step(self, action: object) -> Turn:
         _, behavior, row = self._waiting.popleft()
         behavior.record(row, action)
         if self._waiting:

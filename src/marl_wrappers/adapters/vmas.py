@@ -115,7 +115,7 @@ class VmasAdapter(BatchedParallelAdapter):
         return self._latest
 
     def infos(self) -> Mapping[Agent, Mapping[str, Any]]:
-        def of_this_episode(leaf: Raw) -> Raw:
+        def of_this_episode(leaf: np.ndarray) -> Nest:
             return select(self._stepped, leaf, np.zeros_like(leaf))
 
         return map_leaves(of_this_episode, _to_numpy(self._infos))  # type: ignore[no-any-return]
@@ -126,7 +126,7 @@ class VmasAdapter(BatchedParallelAdapter):
             return {agent: given[agent] for agent in self._agents}
         return dict(zip(self._agents, given, strict=True))
 
-    def _arrays(self, given: Raw) -> dict[Agent, Nest]:
+    def _arrays(self, given: object) -> dict[Agent, Nest]:
         return {agent: _to_numpy(nest) for agent, nest in self._by_agent(given).items()}
 
 
@@ -152,7 +152,7 @@ class VmasGenerators:
         device: That of the simulator. If it is no CPU, it has a further generator.
     """
 
-    def __init__(self, shared: list[Raw], device: torch.device) -> None:
+    def __init__(self, shared: list[object], device: torch.device) -> None:
         self._shared = shared
         self._device = device
         self._own = list(shared)
@@ -182,10 +182,10 @@ class VmasGenerators:
                 self._shared[:] = theirs
 
 
-def _get_device_state(device: torch.device) -> Raw:
+def _get_device_state(device: torch.device) -> torch.Tensor | None:
     return None if device.type == "cpu" else getattr(torch, device.type).get_rng_state(device)
 
 
-def _set_device_state(device: torch.device, state: Raw) -> None:
+def _set_device_state(device: torch.device, state: torch.Tensor | None) -> None:
     if device.type != "cpu":
         getattr(torch, device.type).set_rng_state(state, device)

@@ -9,12 +9,12 @@ from gymnasium import spaces
 
 from marl_wrappers.arrays.errors import CONVERSION_ERRORS, IllegalActionError, WorkerError
 from marl_wrappers.arrays.kernels import any_true
-from marl_wrappers.arrays.nests import Nest, Raw, leaves, map_leaves, take
+from marl_wrappers.arrays.nests import Nest, leaves, map_leaves, take
 from marl_wrappers.arrays.spaces import space_parts
 from marl_wrappers.core.attributes import Read
 from marl_wrappers.core.environment import Environment, refuse_overrides, stack_of, visit_backends
 from marl_wrappers.core.step import LAST, Actions, ArrayStep, whose
-from marl_wrappers.core.types import Options
+from marl_wrappers.core.types import Options, Seeds
 from marl_wrappers.exports.farama import AgentFormat, InfoKeys, flat_masks, frame_rate
 from marl_wrappers.exports.masked_actions import MaskedActions
 
@@ -44,7 +44,7 @@ class AgentRows:
         self._order = np.argsort(np.concatenate(list(layout.numbers.values())))
         self._one_block = next(iter(layout.groups.values())).agents == layout.agents
 
-    def reset(self, seed: Any, options: Options) -> ArrayStep:
+    def reset(self, seed: Seeds | None, options: Options) -> ArrayStep:
         self._env.reset(seed, options)
         if seed is not None:
             self._masked.seed_rows(self._stack.status.seeds)
@@ -56,7 +56,7 @@ class AgentRows:
             raise RuntimeError("No episode is under way. Call reset() first.")
         return step
 
-    def step(self, actions: Raw) -> ArrayStep:
+    def step(self, actions: object) -> ArrayStep:
         return self._checked(self._stack.step(self._actions(actions, self.latest())))
 
     def restart_ended(self, step: ArrayStep) -> ArrayStep:
@@ -95,7 +95,7 @@ class AgentRows:
         given = [row.get(agent) for row in by_row for agent in self._layout.agents]
         return [self.format.chosen(info) if info else {} for info in given]
 
-    def repeated(self, by_row: Sequence[Any]) -> list[Any]:
+    def repeated(self, by_row: Sequence[object]) -> list[object]:
         return [value for value in by_row for _ in range(self.width)]
 
     def render_mode(self) -> str | None:
@@ -129,7 +129,7 @@ class AgentRows:
                 )
         return step
 
-    def _actions(self, flat: Raw, answered: ArrayStep) -> Actions:
+    def _actions(self, flat: object, answered: ArrayStep) -> Actions:
         try:
             table = map_leaves(self._by_row, flat) if self._nested_actions else self._by_row(flat)
         except CONVERSION_ERRORS:
@@ -143,7 +143,7 @@ class AgentRows:
         pairs = zip(self._layout.numbers.values(), answered.blocks, strict=True)
         return [checked(take(table, np.s_[:, numbers]), block) for numbers, block in pairs]
 
-    def _by_row(self, flat: Raw) -> np.ndarray:
+    def _by_row(self, flat: object) -> np.ndarray:
         array = np.asarray(flat)
         if len(array) != self.count:
             raise ValueError("wrong length")

@@ -12,7 +12,7 @@ from marl_wrappers.arrays.spaces import blank
 from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.core.types import OLT, Agent, TimeStep
 from marl_wrappers.exports.driver import Driver
-from marl_wrappers.loops.executor import complete
+from marl_wrappers.loops.executor import AnyExecutor, complete
 from marl_wrappers.loops.pairing import Pairing
 from marl_wrappers.loops.random import RandomExecutor
 from marl_wrappers.loops.transitions import Transitions
@@ -30,7 +30,7 @@ class _OwnPart(NamedTuple):
 class AgentView:
     """An episode here is one life of the agent."""
 
-    def __init__(self, driver: Driver, agent: Agent | None, opponents: Any) -> None:
+    def __init__(self, driver: Driver, agent: Agent | None, opponents: AnyExecutor | None) -> None:
         self._driver = driver
         self._env = driver.env
         agents = self._env.possible_agents
@@ -56,7 +56,7 @@ class AgentView:
     def running(self) -> bool:
         return self._our_turn and (self._unplayed is not None or self._driver.running)
 
-    def reset(self, seed: Any, options: dict[str, Any] | None) -> OLT:
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> OLT:
         self._our_turn = False
         self._final_info = None
         timestep = self._driver.reset(seed, options)
@@ -72,7 +72,7 @@ class AgentView:
         everything = map_leaves(np.ones_like, first.seen.legal_actions)
         return OLT(first.seen.observation, everything, np.False_)
 
-    def step(self, action: Any) -> _OwnPart:
+    def step(self, action: object) -> _OwnPart:
         if self._unplayed is not None:
             self._our_turn = False
             return copy.deepcopy(self._unplayed)  # `reset` has given out these arrays already

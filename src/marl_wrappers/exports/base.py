@@ -43,7 +43,7 @@ def needs_reset_if_interrupted(method: Method) -> Method:
     """For an export's `reset` and `step`, whose own records may then lag behind its environment."""
 
     @functools.wraps(method)
-    def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def guarded(self: Any, *args: object, **kwargs: object) -> Any:
         try:
             return method(self, *args, **kwargs)
         except KeyboardInterrupt:

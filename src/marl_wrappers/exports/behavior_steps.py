@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from marl_wrappers.arrays.reading import cast
 from marl_wrappers.arrays.sizes import check_size
@@ -19,7 +20,9 @@ class ActionTuple:
         discrete: int32, of shape `[agents, branches]`.
     """
 
-    def __init__(self, continuous: Any = None, discrete: Any = None) -> None:
+    def __init__(
+        self, continuous: ArrayLike | None = None, discrete: ArrayLike | None = None
+    ) -> None:
         self.continuous = np.zeros((0, 0), np.float32)
         self.discrete = np.zeros((0, 0), np.int32)
         if continuous is not None:
@@ -27,13 +30,13 @@ class ActionTuple:
         if discrete is not None:
             self.add_discrete(discrete)
 
-    def add_continuous(self, continuous: Any) -> None:
+    def add_continuous(self, continuous: ArrayLike) -> None:
         """Sets the continuous part."""
         self.continuous = np.asarray(continuous, np.float32)
         if not self.discrete.shape[-1]:
-            self.discrete = np.zeros((len(continuous), 0), np.int32)
+            self.discrete = np.zeros((len(self.continuous), 0), np.int32)
 
-    def add_discrete(self, discrete: Any) -> None:
+    def add_discrete(self, discrete: ArrayLike) -> None:
         """Sets the discrete part. A number that int32 cannot hold exactly is an error."""
         whole = np.asarray(discrete)
         if whole.dtype != np.int32:

@@ -89,7 +89,9 @@ class _GroupConverter:
         rows = np.arange(layout.num_envs or 1).reshape(*layout.batch_shape, 1)
         self._ids = (rows * len(layout.agents) + layout.numbers[name]).astype(np.int32)
 
-    def _rows(self, block: Block, chosen: Any) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
+    def _rows(
+        self, block: Block, chosen: np.ndarray | np.bool_
+    ) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
         """Observations, rewards and ids. A scalar `chosen` gives one turn its batch axis."""
         ids = self._ids[block.index][chosen]
         pairs = zip(leaves(block.observation), self.spec.observation_specs, strict=True)
@@ -118,7 +120,7 @@ class _GroupConverter:
         obs, reward, ids = self._rows(block, ended)
         return reward, block.discount[ended] != 0, ids, *obs
 
-    def nested(self, actions: Any, block: Block) -> Nest:
+    def nested(self, actions: ActionTuple, block: Block) -> Nest:
         """Spreads the deciding agents' actions over a block's rows."""
         acting = ~block.terminal
         parts = []
@@ -160,7 +162,7 @@ class Behaviors:
         self.behavior_specs = {name: each.spec for name, each in self._behaviors.items()}
         self._asking: dict[str, DecisionSteps] = {}
         self._ended: dict[str, list[tuple[np.ndarray, ...]]] = {}
-        self._actions: dict[str, Any] = {}
+        self._actions: dict[str, ActionTuple] = {}
 
     @needs_reset_if_interrupted
     def reset(self, seed: Seeds | None = None, options: dict[str, Any] | None = None) -> None:
@@ -228,7 +230,7 @@ class Behaviors:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _set(self, name: str, rows: Any, count: int, action: Any) -> None:
+    def _set(self, name: str, rows: slice | list[int], count: int, action: ActionTuple) -> None:
         kept = self._actions[name]
         expected = [(count, kept.continuous.shape[1]), (count, kept.discrete.shape[1])]
         found = [np.shape(getattr(action, part, ())) for part in ("continuous", "discrete")]

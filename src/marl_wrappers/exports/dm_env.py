@@ -98,7 +98,7 @@ class _Everyone(_Strict):
         return dm_env.restart(self._driver.reset(seed, options).observation)  # type: ignore[no-any-return]
 
     @needs_reset_if_interrupted
-    def step(self, action: Any) -> TimeStep:
+    def step(self, action: object) -> TimeStep:
         if not self._driver.running:
             return self.reset(options=self._options)
         return self._driver.step(action)
@@ -115,7 +115,7 @@ class _OneAgent(_Strict):
         return dm_env.restart(self._view.reset(seed, options))  # type: ignore[no-any-return]
 
     @needs_reset_if_interrupted
-    def step(self, action: Any) -> TimeStep:
+    def step(self, action: object) -> TimeStep:
         if not self._view.running:
             return self.reset(options=self._options)
         seen, reward, discount = self._view.step(action)

@@ -32,7 +32,7 @@ class Driver:
         started = self.timestep is not None and stack_of(self.env).awaiting() is not None
         return started and not self.timestep.last()
 
-    def reset(self, seed: Any, options: dict[str, Any] | None) -> TimeStep:
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> TimeStep:
         self.timestep = self.env.reset(seed, options)
         if seed is not None:
             self._masked.seed(int(seed))

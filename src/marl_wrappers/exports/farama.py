@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_wrappers.adapters.masks import MASK
-from marl_wrappers.arrays.nests import Nest, Raw, Shape, leaves, map_leaves
+from marl_wrappers.arrays.nests import Nest, Shape, leaves, map_leaves
 from marl_wrappers.arrays.spaces import Space, space_parts
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.layout import Layout
@@ -96,7 +96,7 @@ def flat_masks(space: Space, legal_actions: Nest, leading: Shape = ()) -> np.nda
     return np.concatenate([mask.reshape(*leading, -1) for mask in masks], -1)
 
 
-def _member(space: Space, value: Any) -> Any:
+def _member(space: Space, value: object) -> Any:
     if not isinstance(space, spaces.Box):
         return value
     array = np.asarray(value)  # a Box holds arrays, even of no dimensions
@@ -111,7 +111,7 @@ def rendering(env: Environment) -> tuple[str | None, dict[str, Any]]:
     return mode, metadata | frame_rate(backend)
 
 
-def frame_rate(backend: Raw) -> dict[str, Any]:
+def frame_rate(backend: object) -> dict[str, Any]:
     """The entry `render_fps` of a backend's metadata, if it has one. Video recorders read it."""
     metadata = getattr(backend, "metadata", None)
     fps = metadata.get("render_fps") if isinstance(metadata, Mapping) else None

@@ -49,7 +49,11 @@ class GymnasiumExport(gymnasium.Env[Any, Any]):
     """What `to_gymnasium` returns."""
 
     def __init__(
-        self, driver: Driver, agent: Agent | None, opponents: Any, info_keys: InfoKeys
+        self,
+        driver: Driver,
+        agent: Agent | None,
+        opponents: AnyExecutor | None,
+        info_keys: InfoKeys,
     ) -> None:
         self.environment = driver.env
         self._view = AgentView(driver, agent, opponents)
@@ -68,7 +72,7 @@ class GymnasiumExport(gymnasium.Env[Any, Any]):
         return self._show(self._view.reset(seed, options))
 
     @needs_reset_if_interrupted
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: object) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         """Acts, and plays the opponents until the agent's next turn or its end."""
         if not self._view.running:
             raise gymnasium.error.ResetNeeded("No episode is under way. Call reset() first.")

@@ -37,7 +37,7 @@ class MaskedActions:
     def seed_rows(self, seeds: Sequence[int] | None) -> None:
         self._rng = wrapper_generator(seeds, depth=0)
 
-    def checked(self, actions: Raw, block: Block) -> Nest:
+    def checked(self, actions: object, block: Block) -> Nest:
         """The actions that answer a block, with the masked ones replaced."""
         layout = self._layout
         try:
@@ -76,7 +76,7 @@ class MaskedActions:
         return random_actions(space, legal, self._rng)
 
 
-def _fits(checker: ActionChecker, action: Raw, legal: Nest) -> bool:
+def _fits(checker: ActionChecker, action: object, legal: Nest) -> bool:
     try:
         checker.one(action, legal)
     except CONVERSION_ERRORS:

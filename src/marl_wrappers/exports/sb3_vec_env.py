@@ -44,7 +44,7 @@ class SB3Export(VecEnv):  # type: ignore[misc]
         self.reset_infos = self._agents.infos()
         return self._agents.flat(step, "observation")
 
-    def set_options(self, options: Any = None) -> None:
+    def set_options(self, options: dict[str, Any] | list[dict[str, Any]] | None = None) -> None:
         if isinstance(options, list):
             raise ValueError(
                 "All rows get the same reset options, so give one dict and no list. "
@@ -98,11 +98,11 @@ class SB3Export(VecEnv):  # type: ignore[misc]
         by_place = self._agents.repeated(visit_backends(self.environment, Read(attr_name)))
         return [by_place[place] for place in places]
 
-    def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
+    def set_attr(self, attr_name: str, value: object, indices: Indices = None) -> None:
         self._visit(Assign(attr_name, value), indices)
 
     def env_method(
-        self, method_name: str, *args: Any, indices: Indices = None, **kwargs: Any
+        self, method_name: str, *args: object, indices: Indices = None, **kwargs: object
     ) -> list[Any]:
         if method_name in (_MASKS, "render"):
             by_place = self.action_masks() if method_name == _MASKS else self.get_images()

@@ -55,7 +55,7 @@ def describe(name: str, expected: Any, found: Any) -> str:
     return f"{name} is {found!r:.200} instead of {expected!r:.200}"
 
 
-def _parts(value: Any) -> Mapping[Any, Any]:
+def _parts(value: object) -> Mapping[object, object]:
     if isinstance(value, (list, tuple)):
         return dict(enumerate(value))
     return value if isinstance(value, Mapping) else {}

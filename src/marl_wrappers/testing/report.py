@@ -135,7 +135,7 @@ def explanation(result: CheckResult) -> str:
     return f"{cause}{result.reason}"
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     if isinstance(value, (np.ndarray, np.generic)):
         return value.tolist()
     if isinstance(value, Mapping):

@@ -19,7 +19,7 @@ class _NoSourceError(Exception):
 
 
 def reproduction(
-    check: str, factory: Any, make_options: Mapping[str, Any], settings: Mapping[str, Any]
+    check: str, factory: Any, make_options: Mapping[str, object], settings: Mapping[str, object]
 ) -> str:
     """A call of `reproduce` with its imports. `settings` are that function's own keywords."""
     if isinstance(factory, Recipe):
@@ -28,7 +28,7 @@ def reproduction(
     imports = {"from marl_wrappers.testing import reproduce"}
     notes = []
 
-    def source(name: str, value: Any) -> str:
+    def source(name: str, value: object) -> str:
         try:
             return _source(value, imports)
         except _NoSourceError:

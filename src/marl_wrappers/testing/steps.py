@@ -66,7 +66,7 @@ class RawStep:
     movers: tuple[Agent, ...] = ()
     terminated: set[Agent] = dataclasses.field(default_factory=set)
     truncated: set[Agent] = dataclasses.field(default_factory=set)
-    rewards: list[tuple[Agent, Any]] = dataclasses.field(default_factory=list)
+    rewards: list[tuple[Agent, object]] = dataclasses.field(default_factory=list)
     totals: dict[Agent, float] = dataclasses.field(default_factory=dict)
     observations: dict[Agent, Any] = dataclasses.field(default_factory=dict)
     masks: dict[Agent, Any] = dataclasses.field(default_factory=dict)
@@ -81,18 +81,18 @@ class RawStep:
             self.probe, place, self.agents, gone, dict(self.earned), self.backend_steps + 1
         )
 
-    def see(self, agent: Agent, observation: Any, mask: Any) -> None:
+    def see(self, agent: Agent, observation: object, mask: object) -> None:
         self.observations[agent] = observation
         self.masks[agent] = mask
         self.fingerprints["observation", agent] = fingerprint(observation)
         self.fingerprints["action mask", agent] = fingerprint(mask)
 
-    def pay(self, rewards: Mapping[Agent, Any]) -> None:
+    def pay(self, rewards: Mapping[Agent, object]) -> None:
         for agent, reward in rewards.items():
             self.rewards.append((agent, reward))
             self.earned[agent] = self.earned.get(agent, 0.0) + amount(reward)
 
-    def flag(self, agent: Agent, terminated: Any, truncated: Any) -> None:
+    def flag(self, agent: Agent, terminated: object, truncated: object) -> None:
         if terminated:
             self.terminated.add(agent)
         if truncated:
@@ -112,7 +112,7 @@ class RawStep:
         """Whether the episode is over, also if the backend goes on listing finished agents."""
         return not self.agents or all(map(self.flagged, self.movers))
 
-    def outcome(self) -> dict[tuple[str, Agent | None], Any]:
+    def outcome(self) -> dict[tuple[str, Agent | None], object]:
         """All that must be equal when the step is played again, by field and agent."""
         return {
             ("agents in play", None): self.agents,
@@ -134,7 +134,7 @@ class RawStep:
         return dataclasses.replace(self, observations={}, masks={}, earlier=())
 
 
-def amount(reward: Any) -> float:
+def amount(reward: object) -> float:
     """A reward as a float, or NaN if it is not one number."""
     if isinstance(reward, (int, float)):
         return float(reward)

@@ -58,7 +58,7 @@ class _ImageWrapper(ObservationWrapper):
                 f"observes one: {agent!r} has {space}{stacked}. Put it beneath any wrapper that "
                 "flattens the image or changes its channels."
             )
-        self._cv2: Any = require("cv2", "opencv-python-headless", "images")
+        self._cv2 = require("cv2", "opencv-python-headless", "images")
         self._converters: dict[str, Callable[[Nest], Nest]] = {}
         super().__init__(env)
 

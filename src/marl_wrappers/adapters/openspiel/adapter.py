@@ -17,6 +17,7 @@ from marl_wrappers.adapters.openspiel.games import refusal, try_out
 from marl_wrappers.adapters.openspiel.positions import SavedPosition, play_history
 from marl_wrappers.arrays.errors import BackendError, IllegalActionError, UnknownOptionsError
 from marl_wrappers.arrays.kernels import any_true, mask_filler, mask_of
+from marl_wrappers.arrays.nests import Nest
 from marl_wrappers.arrays.spaces import AnyText, Space
 from marl_wrappers.core.types import Agent, Options
 from marl_wrappers.stepping.adapter import (
@@ -65,11 +66,11 @@ def _check_settings(env: Any) -> None:
         )
 
 
-def _written_in_python(game: Any) -> bool:
+def _written_in_python(game: pyspiel.Game) -> bool:
     return type(game).__module__.partition(".")[0] != "pyspiel"
 
 
-def _observation_type(game: Any, wanted: str | None) -> tuple[Space, str]:
+def _observation_type(game: pyspiel.Game, wanted: str | None) -> tuple[Space, str]:
     """The space of the observations, and the method of a state that gives one."""
     kind = game.get_type()
     order = ["information_state", "observation"]
@@ -91,7 +92,7 @@ def _observation_type(game: Any, wanted: str | None) -> tuple[Space, str]:
     return spaces.Box(-np.inf, np.inf, tensors[name], np.float32), f"{name}_tensor"
 
 
-def _observer(game: Any, method: str, space: Space) -> Any:
+def _observer(game: pyspiel.Game, method: str, space: Space) -> Any:
     """What fills a buffer with a tensor, which is much faster than the method. It may be None."""
     if space.shape is None or _written_in_python(game):  # whose buffers can be silently wrong
         return None
@@ -130,7 +131,7 @@ class OpenSpielAdapter(Adapter):
     """
 
     def __init__(
-        self, game: Any, observation_type: str | None, backend: Any, with_history: bool
+        self, game: pyspiel.Game, observation_type: str | None, backend: Any, with_history: bool
     ) -> None:
         self.game = game
         self._with_history = with_history
@@ -212,7 +213,7 @@ class OpenSpielAdapter(Adapter):
             "No option makes it playable here."
         )
 
-    def observe(self, agent: Agent) -> tuple[Any, Any]:
+    def observe(self, agent: Agent) -> tuple[Nest, np.ndarray]:
         player = self._players[agent]
         # Not `legal_actions_mask()`, which corrupts the heap if a game miscounts its actions.
         legal = tuple(self.position.legal_actions(player))
@@ -270,14 +271,14 @@ def _turn(mover: int, *rewards: float) -> Turn:
 
 class _TurnAdapter(OpenSpielAdapter, SequentialAdapter):
     def __init__(
-        self, game: Any, observation_type: str | None, backend: Any, with_history: bool
+        self, game: pyspiel.Game, observation_type: str | None, backend: Any, with_history: bool
     ) -> None:
         super().__init__(game, observation_type, backend, with_history)
         self._no_rewards = [0.0] * len(self._names)
         self._unpaid_turns = [_turn(player, *self._no_rewards) for player in self._players.values()]
         self._mover = _TERMINAL
 
-    def reset(self, seed: int | None, options: dict[str, Any] | None) -> Turn:
+    def reset(self, seed: int | None, options: Options) -> Turn:
         self._mover = self.begin(seed, options)
         return _turn(self._mover, *self._no_rewards)
 
@@ -305,13 +306,13 @@ class _TurnAdapter(OpenSpielAdapter, SequentialAdapter):
 
 
 class _SimultaneousAdapter(OpenSpielAdapter, ParallelAdapter):
-    def reset(self, seed: int | None, options: dict[str, Any] | None) -> JointStep:
+    def reset(self, seed: int | None, options: Options) -> JointStep:
         return self._report(self.begin(seed, options), {})
 
     def _resume(self, player: int) -> None:
         self._report(player, {})
 
-    def step(self, actions: dict[Agent, Any]) -> JointStep:
+    def step(self, actions: dict[Agent, int]) -> JointStep:
         for agent, action in actions.items():
             if not self._legal[agent][action]:
                 raise self._illegal(agent, action)

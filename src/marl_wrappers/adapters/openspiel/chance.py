@@ -40,8 +40,8 @@ class Chance:
             the latest game's first state and those that chance led to, by their `move_number`.
     """
 
-    def __init__(self, game: Any, sampler: Any) -> None:
-        self.drawn: dict[int, Any] = {}
+    def __init__(self, game: pyspiel.Game, sampler: Any) -> None:
+        self.drawn: dict[int, pyspiel.State] = {}
         self._draws_inside = game.get_type().chance_mode.name == "SAMPLED_STOCHASTIC"
         self._game = game
         self._random = random.Random()
@@ -57,7 +57,7 @@ class Chance:
         # Until `reset` is given a seed, one that the user put in the parameters stands.
         self._own_seed = any(each.get("rng_seed", default) != default for each, default in games)
 
-    def new_state(self, seed: int | None) -> Any:
+    def new_state(self, seed: int | None) -> pyspiel.State:
         if seed is not None:
             self._seed(seed)
         if self._seedable and not self._own_seed:
@@ -74,7 +74,7 @@ class Chance:
             self.note(state)
         return state
 
-    def note(self, state: Any) -> None:
+    def note(self, state: pyspiel.State) -> None:
         """Keeps a state in `drawn`, if a history could not lead to it again."""
         if self._draws_inside:
             self.drawn[state.move_number()] = state.clone()
@@ -119,7 +119,7 @@ class Chance:
                 stacklevel=1,
             )
 
-    def resolve(self, state: Any) -> int:
+    def resolve(self, state: pyspiel.State) -> int:
         """Plays chance nodes, and returns the player that follows them."""
         while (player := state.current_player()) == CHANCE:
             self._saved = None

@@ -42,7 +42,7 @@ for _ in range(200):
 """
 
 
-def _registered(wanted: str = "python_") -> dict[str, Any]:
+def _registered(wanted: str = "python_") -> dict[str, pyspiel.GameType]:
     if "python_" in wanted or wanted.partition("(")[0] not in pyspiel.registered_names():
         importlib.import_module("open_spiel.python.games")  # slow, so only when needed
     return {kind.short_name: kind for kind in pyspiel.registered_games()}
@@ -53,7 +53,7 @@ def known_ids() -> list[str]:
     return sorted(name for name, kind in kinds if kind.default_loadable and not refusal(kind))
 
 
-def refusal(kind: Any) -> str | None:
+def refusal(kind: pyspiel.GameType) -> str | None:
     """Why games of this type cannot be played, or None if they can."""
     if kind.dynamics == pyspiel.GameType.Dynamics.MEAN_FIELD:
         return (
@@ -68,7 +68,7 @@ def refusal(kind: Any) -> str | None:
     return None
 
 
-def resolve(text: str, env_type: EnvType | None) -> Callable[..., Any]:
+def resolve(text: str, env_type: EnvType | None) -> Callable[..., pyspiel.Game]:
     """A function that loads the game, and that works in another process too."""
     name = text.partition("(")[0].strip()
     kinds = _registered(text)
@@ -77,7 +77,7 @@ def resolve(text: str, env_type: EnvType | None) -> Callable[..., Any]:
     return functools.partial(_load, text)
 
 
-def _load(text: str, /, **options: Any) -> Any:
+def _load(text: str, /, **options: Any) -> pyspiel.Game:
     try:
         if text.count("(") != text.count(")"):
             raise ValueError("its brackets do not match")
@@ -90,7 +90,7 @@ def _load(text: str, /, **options: Any) -> Any:
         raise ValueError(f"Cannot load the OpenSpiel game {text!r}: {error}") from error
 
 
-def _typed(given: Mapping[str, Any], kind: Any) -> dict[str, Any]:
+def _typed(given: Mapping[str, object], kind: pyspiel.GameType) -> dict[str, object]:
     defaults = kind.parameter_specification
     parameters = {}
     for key, given_value in given.items():
@@ -105,7 +105,7 @@ def _typed(given: Mapping[str, Any], kind: Any) -> dict[str, Any]:
     return parameters
 
 
-def try_out(kind: Any, parameters: Mapping[str, Any]) -> None:
+def try_out(kind: pyspiel.GameType, parameters: Mapping[str, object]) -> None:
     """Plays a game in a throwaway process first, unless its parameters are the defaults.
 
     OpenSpiel answers some values, such as a board without rows, by ending the process.

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
 
+import pyspiel
+
 from marl_wrappers.arrays.errors import IllegalActionError
 
 _PASS = [0, -1]
@@ -12,7 +14,9 @@ _PASS = [0, -1]
 
 
 def play_history(
-    state: Any, history: Any, after_move: Callable[[Any], None] = lambda state: None
+    state: pyspiel.State,
+    history: Any,
+    after_move: Callable[[pyspiel.State], None] = lambda state: None,
 ) -> None:
     """Plays checked actions. A joint move takes one for each player."""
     if isinstance(history, (str, dict, set)) or not hasattr(history, "__len__"):
@@ -43,7 +47,7 @@ def play_history(
         done += len(move)
 
 
-def play_move(state: Any, move: Sequence[int]) -> None:
+def play_move(state: pyspiel.State, move: Sequence[int]) -> None:
     if state.is_simultaneous_node():
         state.apply_actions(move)
     else:
@@ -61,12 +65,14 @@ class SavedPosition:
 
     __slots__ = ("_history", "_state", "drawn", "first")
 
-    def __init__(self, state: Any, first: Any, drawn: dict[int, Any]) -> None:
+    def __init__(
+        self, state: pyspiel.State, first: pyspiel.State, drawn: dict[int, pyspiel.State]
+    ) -> None:
         self._state = state.clone()
         self.first = first
         self.drawn = drawn
 
-    def state_of(self, game: Any) -> Any:
+    def state_of(self, game: pyspiel.Game) -> pyspiel.State:
         """A new copy, for this game or an equal one."""
         if self._state is None:
             self.first = game.new_initial_state()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from marl_wrappers.arrays.nests import Raw, leaves
+from marl_wrappers.arrays.nests import leaves
 from marl_wrappers.core.environment import stack_of
 from marl_wrappers.core.types import Agent
 from marl_wrappers.stepping.building import books_of
@@ -195,6 +195,6 @@ def _change(before: RawStep, step: RawStep) -> float:
     )
 
 
-def _entries(observation: Raw) -> np.ndarray:
+def _entries(observation: object) -> np.ndarray:
     parts = map(np.ravel, leaves(observation))
     return np.concatenate([[], *(part for part in parts if part.dtype.kind in "biuf")])

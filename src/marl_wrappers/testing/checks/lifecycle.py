@@ -144,7 +144,7 @@ class _Spy:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
 
-    def step(self, action: Any, *rows: np.ndarray) -> Any:
+    def step(self, action: object, *rows: np.ndarray) -> Any:
         self.actions.append(copy.deepcopy(take(action, 0) if rows else action))
         return self._real.step(action, *rows)
 

@@ -151,8 +151,8 @@ class BatchedProbe(Probe):
         given = [filler if action is None else action for action in actions]
         return map_leaves(lambda like, *rows: np.array(rows, like.dtype), filler, *given)
 
-    def _row_of(self, batch: Raw, row: int) -> Raw:
-        def of_leaf(values: Raw) -> Raw:
+    def _row_of(self, batch: object, row: int) -> Raw:
+        def of_leaf(values: object) -> Raw:
             array = np.asarray(values)
             if array.shape[:1] != self.layout.batch_shape:
                 raise BackendError(

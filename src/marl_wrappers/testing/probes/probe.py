@@ -86,7 +86,7 @@ class Probe(abc.ABC):
     def action_space(self, agent: Agent) -> Space:
         return self.layout.group_of(agent).action_space
 
-    def legal_actions(self, agent: Agent, mask: Any) -> Nest:
+    def legal_actions(self, agent: Agent, mask: object) -> Nest:
         """Reads a raw mask, or raises one of `CONVERSION_ERRORS`."""
         return self.layout.group_of(agent).mask_reader.one(mask)
 
@@ -100,7 +100,7 @@ class Probe(abc.ABC):
     def _observe(self, agent: Agent) -> tuple[Any, Any]:
         return copy.deepcopy(self.adapter.observe(agent))  # type: ignore[no-any-return]
 
-    def _mask(self, agent: Agent, own: Any) -> Any:
+    def _mask(self, agent: Agent, own: object) -> Any:
         return detached(self._mask_function(self.backend, agent)) if self._mask_function else own
 
     @abc.abstractmethod
