@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Mapping
+import io
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,19 +13,33 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from marl_wrappers.adapters.calling import overrides, refuse_options, refuse_seed
 from marl_wrappers.adapters.conventions import EVERYONE
+from marl_wrappers.adapters.inspection import redefines
 from marl_wrappers.adapters.jax_rows import JaxRows
-from marl_wrappers.adapters.jaxmarl_spaces import action_space, observation_space
-from marl_wrappers.adapters.silence import silenced
+from marl_wrappers.adapters.refusals import refuse_options, refuse_seed
 from marl_wrappers.arrays.errors import suggest
 from marl_wrappers.arrays.nests import Nest, Raw, map_leaves
-from marl_wrappers.arrays.spaces import Space, blank, spec_of
+from marl_wrappers.arrays.spaces import Space, blank, class_names, spec_of, unbounded_box
 from marl_wrappers.core.attributes import mark_compiled
 from marl_wrappers.core.types import Agent, EnvType, Options
 from marl_wrappers.stepping.batched.adapter import BatchedParallelAdapter, BatchedStep
 
-with silenced():
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """Drops what an import prints, and leaves the streams as they were."""
+    # JaxMARL sets both streams back to Python's first ones, which would cut off a notebook's.
+    names = ("stdout", "__stdout__", "stderr")
+    streams = {name: getattr(sys, name) for name in names}
+    sys.stdout = sys.__stdout__ = io.StringIO()  # type: ignore[misc, assignment]
+    try:
+        yield
+    finally:
+        for name, stream in streams.items():
+            setattr(sys, name, stream)
+
+
+with _silenced():
     import jaxmarl
     from jaxmarl.environments.multi_agent_env import MultiAgentEnv
 
@@ -35,32 +51,32 @@ def known_ids() -> list[str]:
     return sorted(jaxmarl.registered_envs)
 
 
-def resolve(name: str, env_type: EnvType | None) -> Callable[..., Any]:
+def resolve(name: str, env_type: EnvType | None) -> Callable[..., MultiAgentEnv]:
     if name not in known_ids():
         raise ValueError(f"JaxMARL has no environment {name!r}.{suggest(name, known_ids())}")
     return functools.partial(_make, name)
 
 
-def _make(name: str, /, **options: Any) -> Any:
+def _make(name: str, /, **options: Any) -> MultiAgentEnv:
     """A worker that unpickles this function imports JaxMARL through our module, so quietly."""
     refuse_seed(options)
     return jaxmarl.make(name, **options)
 
 
-def adapt(env: Raw) -> "JaxMarlAdapter":
+def adapt(env: MultiAgentEnv) -> "JaxMarlAdapter":
     return JaxMarlAdapter(env)
 
 
 class _Frame(NamedTuple):
     state: Nest
     observations: Nest
-    rewards: Raw
-    terminations: Raw
-    truncations: Raw
+    rewards: jax.Array
+    terminations: jax.Array
+    truncations: jax.Array
     infos: Nest
 
 
-def _check_by_agent(env: Raw, what: str, given: Raw) -> None:
+def _check_by_agent(env: MultiAgentEnv, what: str, given: object) -> None:
     if not (isinstance(given, Mapping) and all(agent in given for agent in env.agents)):
         raise ValueError(
             f"{type(env).__name__} is not supported: its {what} are not a dict with an entry for "
@@ -74,14 +90,14 @@ def _is_clock(path: Raw) -> bool:
 
 
 def _with_clock_at_zero(state: Nest) -> Nest:
-    def rewind(path: Raw, leaf: Raw) -> Raw:
+    def rewind(path: Raw, leaf: jax.Array) -> jax.Array:
         return jnp.zeros_like(leaf) if _is_clock(path) else leaf
 
     return jax.tree_util.tree_map_with_path(rewind, state)
 
 
 def _idle_action(space: Space, *rows: int) -> Nest:
-    def for_rows(leaf: Raw) -> Raw:
+    def for_rows(leaf: np.ndarray) -> np.ndarray:
         return np.full((*rows, *leaf.shape), leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
 
     return map_leaves(for_rows, blank(spec_of(space)))
@@ -99,15 +115,15 @@ def _is_stub(get_masks: Callable[[Nest], Raw], sizes: Mapping[Agent, int]) -> bo
 class JaxMarlAdapter(BatchedParallelAdapter):
     """Uses `step_env`, because `step` resets at once and loses the final observation."""
 
-    environment: Raw
+    environment: MultiAgentEnv
 
-    def __init__(self, env: Raw) -> None:
+    def __init__(self, env: MultiAgentEnv) -> None:
         if getattr(env, "auto_reset", False):
             raise ValueError(
                 f"{type(env).__name__} resets itself, which loses the final observation. Make it "
                 "with auto_reset=False."
             )
-        if overrides(env, MultiAgentEnv, "step"):
+        if redefines(env, MultiAgentEnv, "step"):
             raise ValueError(
                 f"{type(env).__name__} overrides step(), which is never called, since it resets at "
                 "once and loses the final observation. Override step_env() instead."
@@ -118,15 +134,15 @@ class JaxMarlAdapter(BatchedParallelAdapter):
         _check_by_agent(env, "observations", seen)
         self._agents = list(env.agents)
         super().__init__(
-            {a: observation_space(seen[a], env.observation_space(a)) for a in self._agents},
-            {agent: action_space(env.action_space(agent)) for agent in self._agents},
+            {a: _observation_space(seen[a], env.observation_space(a)) for a in self._agents},
+            {agent: _action_space(env.action_space(agent)) for agent in self._agents},
             env,
         )
         actions = {agent: _idle_action(space) for agent, space in self.action_spaces.items()}
         _, _, rewards, dones, self._info_shapes = jax.eval_shape(env.step_env, key, state, actions)
         _check_by_agent(env, "rewards", rewards)
         _check_by_agent(env, "done flags", dones)
-        self._state_space = observation_space(seen[_WORLD_STATE]) if _WORLD_STATE in seen else None
+        self._state_space = _observation_space(seen[_WORLD_STATE]) if _WORLD_STATE in seen else None
         self._mask_sizes = {
             agent: int(space.n)
             for agent, space in self.action_spaces.items()
@@ -182,13 +198,13 @@ class JaxMarlAdapter(BatchedParallelAdapter):
             return value[:, self._agents.index(agent)]
         return value
 
-    def _start(self, key: Raw) -> _Frame:
+    def _start(self, key: jax.Array) -> _Frame:
         seen, state = self.environment.reset(key)
         nobody = jnp.zeros(len(self._agents), bool)
         infos = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self._info_shapes)
         return _Frame(state, seen, jnp.zeros(len(self._agents)), nobody, nobody, infos)
 
-    def _move(self, keys: Raw, frame: _Frame, actions: Nest) -> _Frame:
+    def _move(self, keys: jax.Array, frame: _Frame, actions: Nest) -> _Frame:
         seen, state, rewards, dones, infos = jax.vmap(self.environment.step_env)(
             keys, frame.state, actions
         )
@@ -205,7 +221,7 @@ class JaxMarlAdapter(BatchedParallelAdapter):
             terminated = finished & ~infos[_BRAX_TRUNCATION].reshape(-1, 1).astype(bool)
         return _Frame(state, seen, self._table(rewards), terminated, finished & ~terminated, infos)
 
-    def _dones_with_time_left(self, keys: Raw, state: Nest, actions: Nest) -> Raw:
+    def _dones_with_time_left(self, keys: jax.Array, state: Nest, actions: Nest) -> Raw:
         env = self.environment
         if any(_is_clock(path) for path, _ in jax.tree_util.tree_leaves_with_path(state)):
             state = _with_clock_at_zero(state)
@@ -214,20 +230,59 @@ class JaxMarlAdapter(BatchedParallelAdapter):
             env.max_steps = 2 * env.max_steps
         return jax.vmap(env.step_env)(keys, state, actions)[3]
 
-    def _show(self, frame: _Frame, rests: Raw) -> Nest:
+    def _show(self, frame: _Frame, rests: jax.Array) -> Nest:
         seen = {agent: frame.observations[agent] for agent in self._agents}
         masks = jax.vmap(self._masks)(frame.state)
         return seen, frame.rewards, frame.terminations, frame.truncations, masks
 
-    def _masks(self, state: Nest) -> dict[Agent, Raw]:
+    def _masks(self, state: Nest) -> dict[Agent, jax.Array]:
         for get_masks in self._mask_methods:
             with contextlib.suppress(NotImplementedError):
                 masks = get_masks(state)
                 return {agent: masks[agent].astype(bool) for agent in self._mask_sizes}
         return {}
 
-    def _table(self, by_agent: Mapping[Agent, Raw]) -> Raw:
+    def _table(self, by_agent: Mapping[Agent, jax.Array]) -> jax.Array:
         return jnp.stack([by_agent[agent].reshape(-1) for agent in self._agents], 1)
 
-    def _finished(self, dones: Mapping[Agent, Raw]) -> Raw:
+    def _finished(self, dones: Mapping[Agent, jax.Array]) -> jax.Array:
         return self._table(dones).astype(bool) | dones[EVERYONE].reshape(-1, 1).astype(bool)
+
+
+def _box(declared: Raw) -> Space:
+    dtype = np.dtype(declared.dtype)
+    shape = np.empty(declared.shape, bool).shape  # it may be a bare number
+    low, high = (np.full(shape, bound, dtype) for bound in (declared.low, declared.high))
+    return spaces.Box(low, high, shape, dtype.type)
+
+
+def _action_space(declared: Raw) -> Space:
+    """JaxMARL's spaces have the names of Gymnasium's, but other attributes."""
+    kinds = class_names(declared)  # some environments declare gymnax's spaces
+    if "Discrete" in kinds:
+        return spaces.Discrete(int(declared.n))
+    if "MultiDiscrete" in kinds:
+        return spaces.MultiDiscrete(np.asarray(declared.num_categories))
+    if "Box" in kinds:
+        return _box(declared)
+    if "Dict" in kinds:
+        return spaces.Dict({key: _action_space(part) for key, part in declared.spaces.items()})
+    if "Tuple" in kinds:
+        return spaces.Tuple(map(_action_space, declared.spaces))
+    raise ValueError(
+        f"The action space {declared!r} is not supported. Use JaxMARL's Discrete, MultiDiscrete, "
+        "Box, Dict or Tuple."
+    )
+
+
+def _observation_space(real: Nest, declared: Raw = None) -> Space:
+    """The space of what `jax.eval_shape` has found. A declared box counts only if it fits that."""
+    if isinstance(real, Mapping):
+        return spaces.Dict({key: _observation_space(part) for key, part in real.items()})
+    if isinstance(real, tuple):
+        return spaces.Tuple(map(_observation_space, real))
+    if "Box" in class_names(declared) and np.dtype(declared.dtype) == real.dtype:
+        box = _box(declared)
+        if box.shape == real.shape:
+            return box
+    return unbounded_box(real.shape, real.dtype)

@@ -11,8 +11,8 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from marl_wrappers.adapters.calling import has, instance_of
-from marl_wrappers.adapters.refusals import refuse_lookalike, unknown_kind
+from marl_wrappers.adapters.inspection import has, instance_of
+from marl_wrappers.adapters.refusals import is_jaxmarl, is_vmas, refuse_lookalike, unknown_kind
 from marl_wrappers.arrays.errors import import_name, is_import_name, require, suggest
 from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.core.snapshots import setting_text
@@ -29,7 +29,7 @@ def _later(
     """One of our functions. Its module, which needs `package`, is imported when it is called."""
     module, _, function = name.partition(":")
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         return getattr(require(f"marl_wrappers.{module}", package, extra), function)(
             *args, **kwargs
         )
@@ -37,7 +37,7 @@ def _later(
     return call
 
 
-def _has_spaces(env: Raw, as_methods: bool) -> bool:
+def _has_spaces(env: object, as_methods: bool) -> bool:
     spaces = (getattr(env, name, None) for name in ("observation_space", "action_space"))
     declared = all(space is not None and callable(space) == as_methods for space in spaces)
     return declared and has(env, "reset", "step")
@@ -53,10 +53,10 @@ _ADAPTER = Backend(
 )
 _OPENSPIEL = Backend(
     scheme="openspiel",
-    resolve=_later("adapters.openspiel_games:resolve", "open_spiel"),
-    ids=_later("adapters.openspiel_games:known_ids"),
+    resolve=_later("adapters.openspiel.games:resolve", "open_spiel"),
+    ids=_later("adapters.openspiel.games:known_ids"),
     recognises=lambda env: _is_game(env) or _is_rl_environment(env),
-    adapt=_later("adapters.openspiel:adapt"),
+    adapt=_later("adapters.openspiel.adapter:adapt"),
     options=["observation_type", "with_history"],
     always_check_masks=True,  # an illegal move can crash the interpreter
     continues_random_stream=True,
@@ -66,8 +66,8 @@ _OPENSPIEL = Backend(
 )
 _PETTINGZOO = Backend(
     scheme="pettingzoo",
-    resolve=_later("adapters.pettingzoo_ids:resolve", "pettingzoo"),
-    ids=_later("adapters.pettingzoo_ids:known_ids"),
+    resolve=_later("adapters.pettingzoo:resolve", "pettingzoo"),
+    ids=_later("adapters.pettingzoo:known_ids"),
     recognises=_is_pettingzoo,
     adapt=_later("adapters.pettingzoo:adapt"),
     options=["possible_agents"],
@@ -109,7 +109,7 @@ _LIKE_GYM = dataclasses.replace(
     _GYMNASIUM, scheme=None, recognises=lambda env: _has_spaces(env, as_methods=False)
 )
 _RLLIB = Backend(
-    recognises=_later("adapters.rllib_agents:recognises"),
+    recognises=_later("adapters.rllib:recognises"),
     adapt=_later("adapters.rllib:RLlibAdapter"),
     options=["possible_agents", "multi_agent"],
 )
@@ -124,14 +124,14 @@ _DM_ENV = Backend(
 )
 
 
-def _simulator(package: str, base_module: str, base: str, **traits: Any) -> Backend:
+def _simulator(package: str, recognises: Callable[[Raw], bool], **traits: Any) -> Backend:
     """A batched simulator. Its package, its extra, its scheme and our module have one name."""
     ids = _later(f"adapters.{package}:known_ids")
     return Backend(
         scheme=package,
         resolve=_later(f"adapters.{package}:resolve", package, package),
         ids=lambda: ids() if importlib.util.find_spec(package) else (),
-        recognises=instance_of(base_module, base),
+        recognises=recognises,
         adapt=_later(f"adapters.{package}:adapt"),
         **traits,
     )
@@ -142,15 +142,9 @@ _BY_CLASS = (
     _OPENSPIEL,
     _CONTINUING_EXPORT,
     _PETTINGZOO,
-    _simulator(
-        "jaxmarl",
-        "jaxmarl.environments.multi_agent_env",
-        "MultiAgentEnv",
-        stateless=True,
-        keeps_agents=True,
-    ),
-    _simulator("pgx", "pgx.core", "Env", stateless=True),
-    _simulator("vmas", "vmas.simulator.environment.environment", "Environment"),
+    _simulator("jaxmarl", is_jaxmarl, stateless=True, keeps_agents=True),
+    _simulator("pgx", instance_of("pgx.core", "Env"), stateless=True),
+    _simulator("vmas", is_vmas),
 )
 _BEFORE_GYM = (_LIKE_PETTINGZOO, _RLLIB, _SMAC)  # they often have Gym's base class too
 _FROM_GYM_ON = (_GYMNASIUM, _GYM, _UNITY, _DM_ENV, _LIKE_GYM)
@@ -259,7 +253,7 @@ def _import_factory(module: str, name: str) -> Raw:
         ) from None
 
 
-def _candidates(env: Raw, name: str | None, options: Mapping[str, Any]) -> Iterator[Backend]:
+def _candidates(env: object, name: str | None, options: Mapping[str, Any]) -> Iterator[Backend]:
     """A plug-in adapts what its own ids make, and any object that is of no class that we know."""
     named = _backend_named(name.strip().partition(":")[0]) if name else None
     if named not in (None, *_BUILT_IN):
@@ -270,15 +264,15 @@ def _candidates(env: Raw, name: str | None, options: Mapping[str, Any]) -> Itera
     refuse_lookalike(env)
     multi_agent, agents = options.get("multi_agent"), options.get("possible_agents")
     if multi_agent and _LIKE_GYM.recognises(env):
-        yield dataclasses.replace(_RLLIB, recognises=_later("adapters.rllib_agents:could_be"))
+        yield dataclasses.replace(_RLLIB, recognises=_later("adapters.rllib:could_be"))
     yield from (each for each in _BEFORE_GYM if each is not _RLLIB or multi_agent is not False)
     if (multi_agent or (multi_agent is None and agents)) and _LIKE_GYM.recognises(env):
-        observes = _later("adapters.rllib_agents:observes_unlisted_agents")
+        observes = _later("adapters.rllib:observes_unlisted_agents")
         yield dataclasses.replace(_RLLIB, recognises=lambda env: observes(env, agents))
     yield from _FROM_GYM_ON
 
 
-def backend_of(env: Raw, name: str | None, options: Mapping[str, Any]) -> Backend:
+def backend_of(env: object, name: str | None, options: Mapping[str, Any]) -> Backend:
     """`name` is the id that made it, and `options` are those for its adapter."""
     if not isinstance(env, (str, type)):
         for backend in _candidates(env, name, options):
@@ -287,7 +281,7 @@ def backend_of(env: Raw, name: str | None, options: Mapping[str, Any]) -> Backen
     raise unknown_kind(env)
 
 
-def settings_of(env: Raw) -> str:
+def settings_of(env: object) -> str:
     """The class of a backend's object, and the arguments that it tells of."""
     if _is_game(env) or _is_rl_environment(env):
         return str(getattr(env, "game", env))
@@ -297,7 +291,7 @@ def settings_of(env: Raw) -> str:
     return f"{type(env).__name__} of {type(inner).__name__} {setting_text(told)}"
 
 
-def adapt(env: Raw, backend: Backend, options: dict[str, Any]) -> Adapter:
+def adapt(env: object, backend: Backend, options: dict[str, Any]) -> Adapter:
     known = list(backend.options)
     for option in options.keys() - known:
         raise TypeError(

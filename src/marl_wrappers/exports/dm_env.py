@@ -9,9 +9,9 @@ from dm_env import StepType
 
 from marl_wrappers.core.environment import AgentSpec, make_environment_spec
 from marl_wrappers.core.types import Agent, TimeStep
-from marl_wrappers.exports.driver import Driver, needs_reset_if_interrupted
-from marl_wrappers.exports.opening import Exportable, opened
-from marl_wrappers.exports.view import AgentView
+from marl_wrappers.exports.agent_view import AgentView
+from marl_wrappers.exports.base import Exportable, environment_for, needs_reset_if_interrupted
+from marl_wrappers.exports.driver import Driver
 from marl_wrappers.loops.executor import AnyExecutor
 
 
@@ -40,7 +40,7 @@ def to_dm_env(
         replace_masked: As in `to_gymnasium`.
         **options: The options of `make`, if `env` is an id or a factory.
     """
-    with opened(env, "to_dm_env", options) as ours:
+    with environment_for(env, "to_dm_env", options) as ours:
         driver = Driver(ours, "to_dm_env", replace_masked)
         if agent is None and opponents is None:
             return _Everyone(driver)
@@ -98,7 +98,7 @@ class _Everyone(_Strict):
         return dm_env.restart(self._driver.reset(seed, options).observation)  # type: ignore[no-any-return]
 
     @needs_reset_if_interrupted
-    def step(self, action: Any) -> TimeStep:
+    def step(self, action: object) -> TimeStep:
         if not self._driver.running:
             return self.reset(options=self._options)
         return self._driver.step(action)
@@ -115,7 +115,7 @@ class _OneAgent(_Strict):
         return dm_env.restart(self._view.reset(seed, options))  # type: ignore[no-any-return]
 
     @needs_reset_if_interrupted
-    def step(self, action: Any) -> TimeStep:
+    def step(self, action: object) -> TimeStep:
         if not self._view.running:
             return self.reset(options=self._options)
         seen, reward, discount = self._view.step(action)

@@ -11,7 +11,7 @@ import numpy as np
 from dm_env import StepType, TimeStep, specs
 from gymnasium import spaces
 
-from marl_wrappers.adapters.calling import call_if_present
+from marl_wrappers.adapters.inspection import call_if_present
 from marl_wrappers.arrays.errors import BackendError
 from marl_wrappers.arrays.nests import leaves, take
 from marl_wrappers.arrays.spaces import space_parts
@@ -144,7 +144,7 @@ class _Spy:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
 
-    def step(self, action: Any, *rows: np.ndarray) -> Any:
+    def step(self, action: object, *rows: np.ndarray) -> Any:
         self.actions.append(copy.deepcopy(take(action, 0) if rows else action))
         return self._real.step(action, *rows)
 

@@ -94,7 +94,7 @@ class TurnProbe(Probe):
 
 
 class BatchedProbe(Probe):
-    """A batched adapter. As a probe it has one row, and `testing.rows` drives it with several."""
+    """A batched adapter. As a probe it has one row, and `checks.batches` gives it several."""
 
     def state(self) -> Any:
         return self._row_of(self.adapter.state(), 0)
@@ -151,8 +151,8 @@ class BatchedProbe(Probe):
         given = [filler if action is None else action for action in actions]
         return map_leaves(lambda like, *rows: np.array(rows, like.dtype), filler, *given)
 
-    def _row_of(self, batch: Raw, row: int) -> Raw:
-        def of_leaf(values: Raw) -> Raw:
+    def _row_of(self, batch: object, row: int) -> Raw:
+        def of_leaf(values: object) -> Raw:
             array = np.asarray(values)
             if array.shape[:1] != self.layout.batch_shape:
                 raise BackendError(
