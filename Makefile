@@ -3,9 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-# Each of these has an environment of its own: NAME installs the extra dev-NAME, at the versions in
-# constraints-NAME.txt, into .venv-NAME. To add one, add its name here and a target test-NAME.
-OTHERS := all lowest rllib trainers
+# There are three virtual environments, because their versions conflict:
+#   .venv         mlagents-envs needs protobuf<3.21.
+#   .venv-all     JAX, PyTorch, the trainers and RLlib. Their TensorBoard needs a newer protobuf.
+#   .venv-lowest  The lower bounds in place of the newest versions, and NumPy 1 for Flatland.
+# .venv-NAME has the extra dev-NAME, at the versions in constraints-NAME.txt.
+OTHERS := all lowest
 
 # What needs the newest games, Ray, mypy or MkDocs, and the slow tests of processes and signals.
 NOT_ON_LOWEST := test_docs.py test_public_api.py test_types.py adapters/test_pettingzoo.py \
@@ -14,8 +17,7 @@ NOT_ON_LOWEST := test_docs.py test_public_api.py test_types.py adapters/test_pet
 	core/test_interrupts.py rollouts/test_interrupts.py
 PICKLED_BY_NUMPY_2 := test_a_policy_executor_that_version
 
-.PHONY: demo test test-all test-simulators test-lowest test-rllib test-trainers
-.PHONY: lint docs benchmark compare-release
+.PHONY: demo test test-all test-lowest lint docs benchmark compare-release
 
 demo: $(VENV)/.games
 	$(BIN)/python examples/demo.py
@@ -23,22 +25,15 @@ demo: $(VENV)/.games
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n auto --dist loadgroup
 
-test-all: test test-simulators test-lowest test-rllib test-trainers
-
-test-simulators: $(VENV)-all/.installed
-	$(VENV)-all/bin/python -m pytest -q -n auto --dist loadfile tests/simulators
+test-all: test test-lowest $(VENV)-all/.installed
+	$(VENV)-all/bin/python -m pytest -q -n auto --dist loadfile \
+		tests/simulators tests/trainers tests/beside/test_rllib.py
 
 test-lowest: $(VENV)-lowest/.installed
 	$(VENV)-lowest/bin/python -m pytest -q tests/beside/test_flatland.py
 	$(VENV)-lowest/bin/python -m pytest -q -n auto --dist loadgroup \
 		-k 'not $(PICKLED_BY_NUMPY_2)' \
 		$(addprefix --ignore=tests/,$(NOT_ON_LOWEST))
-
-test-rllib: $(VENV)-rllib/.installed
-	$(VENV)-rllib/bin/python -m pytest -q tests/beside/test_rllib.py
-
-test-trainers: $(VENV)-trainers/.installed
-	$(VENV)-trainers/bin/python -m pytest -q -n auto tests/trainers
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

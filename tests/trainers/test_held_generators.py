@@ -1,4 +1,4 @@
-"""What a Ray actor does to the copy of a PyTorch policy. Ray itself is not installed here."""
+"""What a Ray actor does to the copy of a PyTorch policy. Ray itself is never started."""
 
 import gc
 import pickle
