@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 # There are three virtual environments, because their versions conflict:
-#   .venv         mlagents-envs needs protobuf<3.21.
+#   .venv         The generated code in mlagents-envs needs protobuf<3.21.
 #   .venv-all     JAX, PyTorch, the trainers and RLlib. Their TensorBoard needs a newer protobuf.
 #   .venv-lowest  The lower bounds in place of the newest versions, and NumPy 1 for Flatland.
 # .venv-NAME has the extra dev-NAME, at the versions in constraints-NAME.txt.

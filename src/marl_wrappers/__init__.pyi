@@ -29,11 +29,11 @@ from .exports.pettingzoo import to_pettingzoo as to_pettingzoo
 from .exports.sb3 import to_sb3 as to_sb3
 from .factory import make as make
 from .factory import wrap as wrap
-from .loops.counter import Counter as Counter
 from .loops.executor import Executor as Executor
 from .loops.loggers import CSVLogger as CSVLogger
 from .loops.loggers import InMemoryLogger as InMemoryLogger
 from .loops.loggers import TerminalLogger as TerminalLogger
+from .loops.loop import Counter as Counter
 from .loops.loop import EnvironmentLoop as EnvironmentLoop
 from .loops.loop import Observer as Observer
 from .loops.loop import ParallelEnvironmentLoop as ParallelEnvironmentLoop

@@ -3,9 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from marl_wrappers.experiments.argument_sampler import ArgumentSampler
 from marl_wrappers.experiments.config_files import read_config
-from marl_wrappers.experiments.curriculum import Curriculum, Lesson
+from marl_wrappers.experiments.schedules import ArgumentSampler, Curriculum, Lesson
 from tests.experiments.reading import PERFECT, column
 
 UNIFORM = {"sampler-type": "uniform", "min_value": 1, "max_value": 2}

@@ -120,7 +120,7 @@ def test_the_kept_checkpoint_with_renamed_entries_opens():
     checkpoint = checkpoints.load(Path(__file__).parent / "stored" / "v1_renamed.npz")
     entries = {name: array.item() for name, array in checkpoint.executor.items()}
     assert entries == {"plain": 0, "a\0b": 1, "a\\b": 2, "\ud800": 3}
-    assert checkpoint.origin["wrappers"] == [["FrameStack", {"n": 2}]]
+    assert checkpoint.settings["wrappers"] == [["FrameStack", {"n": 2}]]
 
 
 def test_events_mirror_the_table_before_and_after_a_resume(run):

@@ -15,8 +15,7 @@ from typing import Annotated, Any
 import typer
 
 from marl_wrappers.arrays.errors import WorkerError, with_notes
-from marl_wrappers.cli import values
-from marl_wrappers.cli.options import (
+from marl_wrappers.cli.arguments import (
     ENV_ARGS,
     Debug,
     Env,
@@ -26,6 +25,8 @@ from marl_wrappers.cli.options import (
     Seed,
     Wrappers,
     option,
+    read_keywords,
+    read_wrappers,
 )
 from marl_wrappers.cli.run import run
 
@@ -98,7 +99,7 @@ def inspect(
     from marl_wrappers.cli.printing import print_environment
     from marl_wrappers.factory import make
 
-    with make(env, **_make_options(env, env_args, wrapper)) as made:
+    with make(env, **_options_for_make(env, env_args, wrapper)) as made:
         print_environment(made)
 
 
@@ -127,10 +128,10 @@ def check(
         raise ValueError("--hang-timeout needs another process. Leave --no-isolate out.")
     with contextlib.redirect_stdout(sys.stderr):  # an environment's prints are not the report
         # A recipe, since the checks would take a backend's seed or max_steps for their own.
-        recipe = Recipe.of(env, _make_options(env, env_args, wrapper))
+        recipe = Recipe.of(env, _options_for_make(env, env_args, wrapper))
         own = {"seed": seed, "max_steps": max_steps, "hang_timeout": hang_timeout}
-        options: dict[str, Any] = {name: value for name, value in own.items() if value is not None}
-        report = check_environment(recipe, isolate=not no_isolate, **options)
+        given: dict[str, Any] = {name: value for name, value in own.items() if value is not None}
+        report = check_environment(recipe, isolate=not no_isolate, **given)
     typer.echo(json.dumps(report.to_dict(), indent=2) if as_json else str(report))
     raise typer.Exit(0 if report.passed else 1)
 
@@ -159,8 +160,8 @@ def collect(
         num_envs=num_envs,
         num_workers=num_workers,
         seed=seed,
-        env_args=values.keywords(ENV_ARGS, env_args or ()),
-        wrappers=values.wrappers(wrapper or ()),
+        env_args=read_keywords(ENV_ARGS, env_args or ()),
+        wrappers=read_wrappers(wrapper or ()),
     )
     if not quiet:
         typer.echo(f"Wrote {batch.env_steps} steps ({batch.agent_steps} rows) to {output}")
@@ -189,8 +190,8 @@ def plot(
         typer.echo(f"Wrote {output}")
 
 
-def _make_options(env: str, env_args: EnvArgs, wrappers: Wrappers) -> dict[str, Any]:
-    from marl_wrappers.experiments.text_arguments import typed_make_options
+def _options_for_make(env: str, env_args: EnvArgs, wrappers: Wrappers) -> dict[str, Any]:
+    from marl_wrappers.experiments.text_arguments import typed_options_for_make
 
-    arguments = values.keywords(ENV_ARGS, env_args or ())
-    return typed_make_options(env, arguments, values.wrappers(wrappers or ()))
+    arguments = read_keywords(ENV_ARGS, env_args or ())
+    return typed_options_for_make(env, arguments, read_wrappers(wrappers or ()))

@@ -1,14 +1,14 @@
 """Tables and the progress bar. Names are printed as they are, never as markup."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from rich.console import Console
 from rich.table import Table
 from tqdm import tqdm
 
-from marl_wrappers.arrays.nests import map_leaves
+from marl_wrappers.arrays.nests import Nest, map_leaves
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.environment_spec import make_environment_spec
 from marl_wrappers.experiments import RunSummary
@@ -47,7 +47,7 @@ def print_environment(env: Environment) -> None:
         _print(f"group {name}", rows)
 
 
-def _described(specs: Any) -> str:
+def _described(specs: Nest) -> str:
     def leaf(spec: Any) -> str:
         text = f"{'str' if spec.dtype == object else spec.dtype} {spec.shape}"
         if hasattr(spec, "num_values"):
@@ -77,7 +77,7 @@ def print_summary(summaries: list[RunSummary], interrupted: bool) -> None:
         print("Interrupted. Go on with --resume.")
 
 
-def _short(value: Any) -> str:
+def _short(value: object) -> str:
     return f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
@@ -91,7 +91,7 @@ class ProgressBar:
     def __init__(self, hidden: bool) -> None:
         self.summaries: list[RunSummary] = []
         self._hidden = hidden
-        self._bar: Any = None
+        self._bar: tqdm[NoReturn] | None = None
 
     def show(self, summaries: list[RunSummary]) -> None:
         self.summaries = summaries

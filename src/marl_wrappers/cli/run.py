@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from marl_wrappers.cli import values
-from marl_wrappers.cli.options import (
+from marl_wrappers.cli.arguments import (
     ENV_ARGS,
     Debug,
     Env,
@@ -16,6 +15,8 @@ from marl_wrappers.cli.options import (
     Seed,
     Wrappers,
     option,
+    read_keywords,
+    read_wrappers,
 )
 
 _INTERRUPTED = 130
@@ -94,9 +95,9 @@ def run(
 
     settings = {name: value for name, value in context.params.items() if name not in _NOT_SETTINGS}
     settings.update(
-        executor_args=values.keywords("--set", set_ or ()) or None,
-        wrappers=values.wrappers(wrapper or ()) or None,
-        env_args=values.keywords(ENV_ARGS, env_args or ()) or None,
+        executor_args=read_keywords("--set", set_ or ()) or None,
+        wrappers=read_wrappers(wrapper or ()) or None,
+        env_args=read_keywords(ENV_ARGS, env_args or ()) or None,
     )
     bar = ProgressBar(hidden=quiet)
     interrupted = False

@@ -1,8 +1,7 @@
 """Runs that live in a folder and resume exactly, and the other jobs of the command."""
 
 from marl_wrappers.experiments.collecting import collect
-from marl_wrappers.experiments.experiment import run_experiment
-from marl_wrappers.experiments.loading import load_run
+from marl_wrappers.experiments.experiment import load_run, run_experiment
 from marl_wrappers.experiments.plotting import plot_runs
 from marl_wrappers.experiments.progress import RunSummary
 

@@ -11,17 +11,22 @@ from marl_wrappers import wrappers as wrapper_package
 from marl_wrappers.arrays.errors import import_name, is_import_name, suggest
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.factory import Recipe, WrapperEntry, is_our_wrapper
-from marl_wrappers.loops.executor import complete
+from marl_wrappers.loops.executor import Executor, complete
 from marl_wrappers.loops.q_learning import QLearningExecutor
 from marl_wrappers.loops.random import RandomExecutor
 
-BUILT_IN_EXECUTORS: dict[str, Any] = {"random": RandomExecutor, "q-learning": QLearningExecutor}
+BUILT_IN_EXECUTORS: dict[str, type[Executor]] = {
+    "random": RandomExecutor,
+    "q-learning": QLearningExecutor,
+}
 _OUR_EXECUTORS = ("RandomExecutor", "QLearningExecutor", "PolicyExecutor")
 _PUBLIC = "marl_wrappers:"
 NamedWrappers = Iterable[tuple[str, Mapping[str, Any] | None]]
 
 
-def make_options(env: str, arguments: Mapping[str, Any], wrappers: NamedWrappers) -> dict[str, Any]:
+def options_for_make(
+    env: str, arguments: Mapping[str, object], wrappers: NamedWrappers
+) -> dict[str, Any]:
     """The keywords for `make`, with each name looked up and checked."""
     recipe = Recipe.of(env, arguments)
     _check_keywords(env, recipe.factory, recipe.backend_options, positional=0)
@@ -33,7 +38,7 @@ def make_options(env: str, arguments: Mapping[str, Any], wrappers: NamedWrappers
     return {**arguments, **({"env_preprocess_wrappers": entries} if entries else {})}
 
 
-def make_executor(name: str, arguments: Mapping[str, Any], env: Environment, seed: int) -> Any:
+def make_executor(name: str, arguments: Mapping[str, object], env: Environment, seed: int) -> Any:
     """Calls the factory, with the environment and the seed if it has a place for them."""
     factory = executor_named(name)
     parameters = inspect.signature(factory).parameters
@@ -68,11 +73,11 @@ def our_wrapper(name: str) -> type[Environment] | None:
     """The built-in wrapper of this name, if there is one."""
     for known, wrapper in _built_in_wrappers().items():
         if plain_name(name) == plain_name(known) or name == _PUBLIC + known:
-            return wrapper  # type: ignore[no-any-return]
+            return wrapper
     return None
 
 
-def _built_in_wrappers() -> dict[str, Any]:
+def _built_in_wrappers() -> dict[str, type[Environment]]:
     modules = [
         importlib.import_module(f"{wrapper_package.__name__}.{found.name}")
         for found in pkgutil.iter_modules(wrapper_package.__path__)
@@ -87,10 +92,12 @@ def _built_in_wrappers() -> dict[str, Any]:
     }
 
 
-def _look_up(kind: str, name: str, built_in: Mapping[str, Any]) -> Callable[..., Any]:
+def _look_up(
+    kind: str, name: str, built_in: Mapping[str, Callable[..., Any]]
+) -> Callable[..., Any]:
     for known, found in built_in.items():
         if plain_name(known) == plain_name(name):
-            return found  # type: ignore[no-any-return]
+            return found
     if not is_import_name(name):
         module = name.partition(":")[0]
         hint = suggest(module, built_in.keys() - {module}) or f" Built in are {sorted(built_in)}."
@@ -99,12 +106,14 @@ def _look_up(kind: str, name: str, built_in: Mapping[str, Any]) -> Callable[...,
             "'module:factory'."
         )
     try:
-        found = import_name(name)
+        imported: object = import_name(name)
     except ModuleNotFoundError as error:
         raise ValueError(f"Cannot import the {kind} {name!r}: {error}.") from error
-    if not callable(found):
-        raise ValueError(f"The {kind} {name!r} must be a class or a function, not {found!r:.100}.")
-    return found  # type: ignore[no-any-return]
+    if not callable(imported):
+        raise ValueError(
+            f"The {kind} {name!r} must be a class or a function, not {imported!r:.100}."
+        )
+    return imported
 
 
 def plain_name(name: str) -> str:
@@ -112,7 +121,7 @@ def plain_name(name: str) -> str:
     return name.lower().replace("-", "").replace("_", "")
 
 
-def _check_keywords(name: str, function: Any, given: Mapping[str, Any], positional: int) -> None:
+def _check_keywords(name: str, function: Any, given: Mapping[str, object], positional: int) -> None:
     # Our wrappers have a `__new__` that takes anything, which hides their real signature.
     signature = inspect.signature(function.__init__ if is_our_wrapper(function) else function)
     positional += is_our_wrapper(function)

@@ -20,20 +20,23 @@ from marl_wrappers.experiments.checkpoints import (
     WHOLE_FORMS,
     Checkpoint,
 )
-from marl_wrappers.experiments.nested_states import (
+from marl_wrappers.experiments.states import (
     NotANestError,
     is_plain_array,
     nest_from_arrays,
     nest_to_arrays,
+    pickle_to_arrays,
+    unpickle_from_arrays,
 )
-from marl_wrappers.experiments.pickled_states import pickle_to_arrays, unpickle_from_arrays
 from marl_wrappers.experiments.trust import Trust, code_in_state
 from marl_wrappers.loops.executor import Executor, Phase, complete, for_evaluation
 from marl_wrappers.loops.random import RandomExecutor
 
 
 class CheckpointedExecutor:
-    def __init__(self, name: str, arguments: Mapping[str, Any], env: Environment, seed: int):
+    """Makes the executor that the settings name, and moves its state to and from checkpoints."""
+
+    def __init__(self, name: str, arguments: Mapping[str, object], env: Environment, seed: int):
         self._executor = make_executor(name, arguments, env, seed)
         self._env = env
         kinds = {kind: known for known, kind in BUILT_IN_EXECUTORS.items()}
@@ -61,7 +64,7 @@ class CheckpointedExecutor:
             setattr(view, method, getattr(executor, method))
         return view
 
-    def metrics(self) -> Mapping[Any, Any]:
+    def metrics(self) -> Mapping[str, object]:
         return getattr(self._executor, "get_metrics", dict)()
 
     def export(self) -> tuple[str, dict[str, np.ndarray]]:
@@ -103,7 +106,7 @@ class CheckpointedExecutor:
                 state.update({key: own[key] for key in own if str(key).startswith("random/")})
             self._executor.load_state_dict(state)
 
-    def _set_attributes(self, class_name: str, attributes: dict[str, Any]) -> None:
+    def _set_attributes(self, class_name: str, attributes: dict[str, object]) -> None:
         if class_name != type(self._executor).__name__:
             raise ValueError(
                 f"The checkpoint holds a {class_name}, but {self.name} has made a "
@@ -125,13 +128,13 @@ class CheckpointedExecutor:
             )
 
 
-def _is_flat(state: Any) -> bool:
+def _is_flat(state: object) -> bool:
     return isinstance(state, Mapping) and all(
         isinstance(key, str) and is_plain_array(value) for key, value in state.items()
     )
 
 
-def _is_only_attributes(executor: Any) -> bool:
+def _is_only_attributes(executor: object) -> bool:
     """Whether a pickle would hold nothing but the name of its class and `vars(executor)`."""
     kind = type(executor)
     # Any other class is pickled with the variables that its methods use.

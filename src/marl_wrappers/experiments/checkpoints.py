@@ -48,7 +48,8 @@ class Checkpoint:
     executor_form: str
     executor: dict[str, np.ndarray]
     statistics: dict[str, np.ndarray]
-    origin: dict[str, Any] | None
+    settings: dict[str, object] | None
+    """Those that made the environment and the executor. The header calls them `origin`."""
     opponent_header: dict[str, Any] | None = None
     """The evaluation opponent's `name` and `arguments`, and the `form` of its state."""
     opponent: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
@@ -58,7 +59,7 @@ class Checkpoint:
 
 def save(checkpoint: Checkpoint, folder: Path, keep: int) -> None:
     """Adds a checkpoint to a run's folder, and only then removes the oldest."""
-    arrays: dict[str, Any] = {
+    arrays: dict[str, np.ndarray] = {
         f"{part}/{key}": value for part in _PARTS for key, value in vars(checkpoint)[part].items()
     }
     renamed = {name: str(n) for n, name in enumerate(arrays) if not _ZIP_NAME.fullmatch(name)}
@@ -70,7 +71,7 @@ def save(checkpoint: Checkpoint, folder: Path, keep: int) -> None:
         "executor_form": checkpoint.executor_form,
         "entries": list(arrays),
         "renamed": renamed,
-        "origin": checkpoint.origin,
+        "origin": checkpoint.settings,
         "opponent": checkpoint.opponent_header,
         "specs": checkpoint.specs,
     }
@@ -110,7 +111,7 @@ def _build(header: dict[str, Any], archive: zipfile.ZipFile) -> Checkpoint:
         progress=Progress.model_validate(header["progress"]),
         executor_name=header["executor_name"],
         executor_form=header["executor_form"],
-        origin=header.get("origin"),
+        settings=header.get("origin"),
         opponent_header=header.get("opponent"),
         specs=header.get("specs"),
         **parts,

@@ -3,12 +3,11 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from marl_wrappers.arrays.errors import whole_number
 from marl_wrappers.batches.sample_batch import SampleBatch
 from marl_wrappers.experiments.building import NamedWrappers
-from marl_wrappers.experiments.text_arguments import typed_make_options
+from marl_wrappers.experiments.text_arguments import typed_options_for_make
 from marl_wrappers.factory import Recipe
 from marl_wrappers.rollouts.worker import RolloutWorker
 
@@ -21,7 +20,7 @@ def collect(
     num_envs: int = 1,
     num_workers: int = 0,
     seed: int | None = None,
-    env_args: Mapping[str, Any] | None = None,
+    env_args: Mapping[str, object] | None = None,
     wrappers: NamedWrappers = (),
 ) -> SampleBatch:
     """Plays random legal actions, and saves the batch to a file that `SampleBatch.load` reads.
@@ -43,7 +42,7 @@ def collect(
     path = Path(output)
     if path.is_dir():
         raise ValueError(f"{path} is a folder. Name a file, such as {path / 'batch.npz'}.")
-    recipe = Recipe.of(env, typed_make_options(env, env_args or {}, wrappers))
+    recipe = Recipe.of(env, typed_options_for_make(env, env_args or {}, wrappers))
     with RolloutWorker(
         recipe,
         rollout_fragment_length=whole_number("steps", steps),

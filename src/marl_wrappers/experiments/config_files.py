@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from ruamel import yaml
 
@@ -19,7 +18,7 @@ _MISSED_FLOAT = re.compile(r"[-+]?\.\d+[eE]\d+")
 """YAML 1.2 has `.5e3` as a number, but ruamel.yaml takes it for text."""
 
 
-def read_config(path: Path) -> Any:
+def read_config(path: Path) -> object:
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
@@ -45,7 +44,7 @@ def read_config(path: Path) -> Any:
         raise ValueError(f"Cannot read {path}: {error}") from None
 
 
-def _load_yaml(data: bytes) -> Any:
+def _load_yaml(data: bytes) -> object:
     loader = yaml.YAML(typ="safe", pure=True)  # the optional C parser knows only YAML 1.1
     try:
         root = loader.compose(data)
@@ -94,7 +93,7 @@ def _check_plain(node: yaml.Node, depth: int) -> None:
         node.tag = f"{_TAG}float"
 
 
-def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _json_object(pairs: list[tuple[str, object]]) -> dict[str, object]:
     _check_unique(key for key, _ in pairs)
     return dict(pairs)
 

@@ -1,4 +1,4 @@
-"""Reads `episodes.csv`, and cuts it back to a checkpoint."""
+"""Reads `episodes.csv`, cuts it back to a checkpoint, and mirrors it for TensorBoard."""
 
 import collections
 import contextlib
@@ -6,14 +6,17 @@ import csv
 import itertools
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TextIO
 
 from marl_wrappers.experiments.progress import Progress
-from marl_wrappers.experiments.writing import place_aside, replacing
+from marl_wrappers.experiments.writing import place_aside, replacing, writing
+from marl_wrappers.loops.loggers import without_apostrophe
+from marl_wrappers.loops.tensorboard import EventFile
 
 EPISODES = "episodes.csv"
+TENSORBOARD = "tensorboard"
 _PHASES = ("heatup", "train", "eval")
 _REQUIRED = {"phase", "episodes", "steps"}
 _COUNTS = ("episodes", "steps", "episode_length")
@@ -157,3 +160,30 @@ def _has_more(rows: Iterator[dict[str, str]]) -> bool:
         return next(rows, None) is not None
     except ValueError:  # a line that is no row, such as the user's own sums
         return True
+
+
+class EventLog:
+    """Writes each number of a row as `phase/name`, at the row's `steps`.
+
+    It starts the folder afresh from the rows so far, so no event of a lost episode remains.
+    """
+
+    def __init__(self, folder: Path, rows_so_far: Iterable[Mapping[str, object]]) -> None:
+        self._folder = folder / TENSORBOARD
+        with writing(self._folder):
+            for old in self._folder.glob("events.out.tfevents.*"):
+                old.unlink()
+            self._file = EventFile(self._folder)
+            self._file.start_afresh()
+        for row in rows_so_far:
+            self.write(row)
+
+    def write(self, row: Mapping[str, object]) -> None:
+        # Through text, so that a row gives the same whether it is fresh or read back.
+        values = {f"{row['phase']}/{without_apostrophe(name)}": str(row[name]) for name in row}
+        with writing(self._folder):
+            self._file.write(int(float(str(row["steps"]))), values)
+
+    def close(self) -> None:
+        with writing(self._folder):
+            self._file.close()

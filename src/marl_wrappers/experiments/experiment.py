@@ -1,13 +1,18 @@
-"""`run_experiment`: checks all that can be checked, claims the folder, and plays the runs."""
+"""The two ways into an experiment's folder.
+
+`run_experiment` checks all that can be checked, claims the folder, and plays the runs. `load_run`
+opens what one run has saved.
+"""
 
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Unpack
 
 from marl_wrappers.arrays.errors import suggest
+from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.interrupts import stop_requests
 from marl_wrappers.experiments import checkpoints, folder
 from marl_wrappers.experiments.progress import RunSummary
@@ -15,9 +20,16 @@ from marl_wrappers.experiments.run import Run
 from marl_wrappers.experiments.scheduled_environment import ScheduledArgumentsError, globals_kept
 from marl_wrappers.experiments.settings import GivenSettings, Settings, names_a_run
 from marl_wrappers.experiments.text_arguments import typed_settings
-from marl_wrappers.experiments.trust import Code, Trust, code_in_checkpoint, code_in_settings
+from marl_wrappers.experiments.trust import (
+    Code,
+    Trust,
+    code_in_checkpoint,
+    code_in_settings,
+    code_in_state,
+)
 from marl_wrappers.experiments.videos import require_video
 from marl_wrappers.experiments.workers import play_in_workers
+from marl_wrappers.factory import closed_on_failure
 from marl_wrappers.loops.tensorboard import require_tensorboard
 
 
@@ -97,8 +109,48 @@ def run_experiment(
     return summaries
 
 
+def load_run(path: str | os.PathLike[str], *, trust: bool = False) -> tuple[Environment, Any]:
+    """Makes a run's environment and executor as they were at its newest checkpoint.
+
+    It writes nothing.
+
+    Args:
+        path: The folder of one run, which holds its `episodes.csv`, or one of its checkpoints.
+        trust: Lets the run import, call and unpickle what its files name, such as your own
+            executor. Without it, only our own executors and wrappers and plain ids are loaded.
+
+    Returns:
+        The environment, with its wrappers, running statistics and lesson, and the executor.
+
+    Raises:
+        ValueError: The run names other code and is not trusted, or its checkpoint is damaged.
+    """
+    given = Path(path).resolve()
+    source = checkpoints.locate(given, "load_run()")
+    own = source.parent.parent
+    numbered = re.fullmatch(r"run-(\d+)", own.name)
+    one_of_several = numbered and not (own / folder.SETTINGS).exists()
+    home = own.parent if one_of_several else own
+    if not (home / folder.SETTINGS).exists() or not (record := folder.read_record(home)):
+        raise ValueError(
+            f"{home} has no {folder.SETTINGS}, which says how to make the environment of {source}. "
+            "Put the checkpoint back into its run's folder."
+        )
+    settings = Settings.checked(record["settings"], str(home / folder.SETTINGS))
+    checkpoint = checkpoints.load(source)
+    trusted = Trust(trust)
+    pickled = code_in_state(checkpoint.executor_form, checkpoint.executor)
+    # No opponent is made.
+    named = code_in_settings(settings, Settings.model_fields.keys() - {"eval_opponent"})
+    trusted.check([*named, *pickled], home)
+    with globals_kept():
+        run = Run(settings, int(numbered[1]) if numbered and one_of_several else 0, own, trusted)
+        with closed_on_failure(run):
+            return run.as_saved(checkpoint)
+
+
 @contextlib.contextmanager
-def _naming_config_files(given: dict[str, Any]) -> Iterator[None]:
+def _naming_config_files(given: Mapping[str, object]) -> Iterator[None]:
     """The settings hold only the content of these files, so a run cannot name them itself."""
     try:
         yield

@@ -14,8 +14,7 @@ from typing import Any
 import filelock
 
 from marl_wrappers.experiments.checkpoints import CHECKPOINTS, DAMAGED
-from marl_wrappers.experiments.episodes_file import EPISODES
-from marl_wrappers.experiments.events import TENSORBOARD
+from marl_wrappers.experiments.episodes_file import EPISODES, TENSORBOARD
 from marl_wrappers.experiments.settings import Settings
 from marl_wrappers.experiments.videos import VIDEOS
 from marl_wrappers.experiments.writing import REPLACED, replacing
@@ -68,7 +67,7 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     return record
 
 
-def _check_entry(entries: dict[str, Any], key: str, kind: type, folder: Path) -> None:
+def _check_entry(entries: dict[str, object], key: str, kind: type, folder: Path) -> None:
     if not isinstance(entries.get(key), kind):
         raise ValueError(
             f"In {folder / SETTINGS}, {key!r} is missing or is no {kind.__name__}. Put the file "

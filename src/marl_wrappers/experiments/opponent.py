@@ -14,7 +14,7 @@ from marl_wrappers.experiments import checkpoints
 from marl_wrappers.experiments.building import our_wrapper
 from marl_wrappers.experiments.checkpointed_executor import CheckpointedExecutor
 from marl_wrappers.experiments.checkpoints import Checkpoint
-from marl_wrappers.experiments.origin import check_fit, earlier_settings, wrapper_meanings
+from marl_wrappers.experiments.restoring import check_fit, earlier_settings, wrapper_meanings
 from marl_wrappers.experiments.settings import Settings, names_a_run
 from marl_wrappers.experiments.trust import Trust, code_in_executor, code_in_state
 from marl_wrappers.loops.executor import Executor

@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from marl_wrappers.experiments.curriculum import Lesson
+from marl_wrappers.experiments.schedules import Lesson
 from marl_wrappers.experiments.settings import Settings
 from marl_wrappers.loops.executor import Phase
 

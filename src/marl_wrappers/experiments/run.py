@@ -15,20 +15,26 @@ from marl_wrappers.core.environment import Environment, frozen, stack_of
 from marl_wrappers.core.seeding import DerivedSeed, derive_seed
 from marl_wrappers.experiments import checkpoints
 from marl_wrappers.experiments.checkpointed_executor import CheckpointedExecutor
-from marl_wrappers.experiments.curriculum import Lesson
-from marl_wrappers.experiments.episodes_file import EPISODES, cut_back, read_rows
-from marl_wrappers.experiments.events import EventLog
+from marl_wrappers.experiments.episodes_file import EPISODES, EventLog, cut_back, read_rows
 from marl_wrappers.experiments.folder import locked
-from marl_wrappers.experiments.no_effect import warn_of_no_effect
+from marl_wrappers.experiments.no_effect import (
+    refuse_declared_constant_sum,
+    warn_of_no_effect,
+    watch_for_zero_sum,
+)
 from marl_wrappers.experiments.opponent import SEAT, Opponent, check_opponent_fits
-from marl_wrappers.experiments.origin import check_fit, origin_of, refuse_overruled_arguments
 from marl_wrappers.experiments.progress import Progress, RunSummary
+from marl_wrappers.experiments.restoring import (
+    check_fit,
+    refuse_overruled_arguments,
+    settings_to_store,
+)
 from marl_wrappers.experiments.scheduled_environment import ScheduledEnvironment, seed_globals
+from marl_wrappers.experiments.schedules import Lesson
 from marl_wrappers.experiments.settings import Settings
 from marl_wrappers.experiments.trust import Trust
-from marl_wrappers.experiments.videos import Recorder, set_later_videos_aside
+from marl_wrappers.experiments.videos import VideoRecorder, set_later_videos_aside
 from marl_wrappers.experiments.writing import writing
-from marl_wrappers.experiments.zero_sum import refuse_declared_constant_sum, watch_for_zero_sum
 from marl_wrappers.loops.loggers import CSVLogger, RowFormat
 from marl_wrappers.loops.loop import make_loop, raw_returns_of
 from marl_wrappers.loops.specs import specs_as_text
@@ -92,9 +98,9 @@ class Run:
 
     def play(self, report: Reporter, should_stop: Callable[[], bool]) -> None:
         """Goes on from the folder's newest checkpoint, until the run is over or asked to stop."""
-        with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as contexts:
             if self._settings.num_runs > 1:  # a killed parent's worker may take a moment to go
-                stack.enter_context(locked(self._folder))
+                contexts.enter_context(locked(self._folder))
             self._rewind()
             path = self._folder / EPISODES
             self._row_format = RowFormat()
@@ -102,8 +108,8 @@ class Run:
             self._events = None
             if self._settings.tensorboard:
                 self._events = EventLog(self._folder, read_rows(path) if path.exists() else ())
-                stack.callback(self._events.close)
-            stack.callback(lambda: report(self._progress.summary(self._settings, self._folder)))
+                contexts.callback(self._events.close)
+            contexts.callback(lambda: report(self._progress.summary(self._settings, self._folder)))
             self._play_episodes(report, should_stop)
             self._save()
 
@@ -144,12 +150,14 @@ class Run:
             self._scheduled.env.seed(settings.seed + self._index)
         seed_globals(for_globals)
         executor = self._executor.for_episode(phase, for_heatup)
-        with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as contexts:
             if phase == "eval":
-                stack.enter_context(frozen(self._scheduled.env))
+                contexts.enter_context(frozen(self._scheduled.env))
             recorders = []
             if (settings.dump_gifs or settings.dump_mp4) and progress.is_scored(settings):
-                recorders.append(stack.enter_context(contextlib.closing(Recorder(self._folder))))
+                recorders.append(
+                    contexts.enter_context(contextlib.closing(VideoRecorder(self._folder)))
+                )
             if self._opponent and phase == "eval":
                 result = self._opponent.play(executor, progress.next_seat(), recorders)
             else:
@@ -165,11 +173,11 @@ class Run:
         self._log({"phase": phase, **result})
         if settings.curriculum and phase == "train":
             share = progress.share_done(settings) or 0
-            following = settings.curriculum.after_episode(lesson, episode_return, share)
+            next_lesson = settings.curriculum.after_episode(lesson, episode_return, share)
             if not progress.zero_sum_episodes or settings.curriculum.measure == "progress":
-                progress.lesson = following
+                progress.lesson = next_lesson
 
-    def _log(self, row: dict[str, Any]) -> None:
+    def _log(self, row: dict[str, object]) -> None:
         progress = self._progress
         row.update(episodes=progress.episodes, steps=progress.steps, wall_time=progress.seconds)
         if self._settings.curriculum:
@@ -202,7 +210,7 @@ class Run:
             executor_form=form,
             executor=arrays,
             statistics=env.state_dict(),
-            origin=origin_of(self._settings),
+            settings=settings_to_store(self._settings),
             specs=specs_as_text(env),
         )
         return self._opponent.added_to(checkpoint) if self._opponent else checkpoint

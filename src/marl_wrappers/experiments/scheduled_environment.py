@@ -3,13 +3,12 @@
 import contextlib
 import random
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from marl_wrappers.core.environment import Environment, stack_of
 from marl_wrappers.core.seeding import derive_seed
-from marl_wrappers.experiments.building import make_options
+from marl_wrappers.experiments.building import options_for_make
 from marl_wrappers.experiments.settings import Settings
 from marl_wrappers.experiments.validation import with_underscores
 from marl_wrappers.experiments.videos import picture_of
@@ -86,13 +85,13 @@ class ScheduledEnvironment:
         # The hooks belong to `made`, so both must see one dict. Python 3.13 shares only a new one.
         self.env.__dict__ = made.__dict__ = dict(vars(made))
 
-    def _arguments_at(self, lesson: int, draw: int) -> dict[str, Any]:
+    def _arguments_at(self, lesson: int, draw: int) -> dict[str, object]:
         sampler = self._settings.sampler
         curriculum = self._settings.curriculum
         drawn = sampler.draw(derive_seed(self._seed, _DRAWS, draw)) if sampler else {}
-        return drawn | (curriculum.arguments(lesson) if curriculum else {})
+        return {**drawn, **(curriculum.arguments(lesson) if curriculum else {})}
 
-    def _make_alike(self, arguments: dict[str, Any]) -> Environment:
+    def _make_alike(self, arguments: dict[str, object]) -> Environment:
         made = self._make(arguments)
         if difference := stack_of(self.env).layout.difference(stack_of(made).layout):
             made.close()
@@ -102,7 +101,7 @@ class ScheduledEnvironment:
             )
         return made
 
-    def _make(self, arguments: dict[str, Any]) -> Environment:
+    def _make(self, arguments: dict[str, object]) -> Environment:
         try:
             return self._make_with(arguments)
         except (TypeError, ValueError, AssertionError) as error:
@@ -125,13 +124,13 @@ class ScheduledEnvironment:
             return str(other) == str(error)
         return False
 
-    def _make_with(self, arguments: dict[str, Any]) -> Environment:
+    def _make_with(self, arguments: dict[str, object]) -> Environment:
         settings = self._settings
 
-        def made(**extra: Any) -> Environment:
+        def made(**extra: object) -> Environment:
             given = extra | settings.env_args | arguments
             seed_globals(derive_seed(self._seed, _MAKING))
-            return make(settings.env, **make_options(settings.env, given, settings.wrappers))
+            return make(settings.env, **options_for_make(settings.env, given, settings.wrappers))
 
         if self._filmed:
             with contextlib.suppress(TypeError, ValueError):  # some render without being asked

@@ -12,10 +12,9 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from marl_wrappers.arrays.errors import is_import_name
 from marl_wrappers.arrays.sizes import check_size
 from marl_wrappers.core.seeding import SEED_LIMIT
-from marl_wrappers.experiments.argument_sampler import ArgumentSampler
 from marl_wrappers.experiments.config_files import read_config
-from marl_wrappers.experiments.curriculum import Curriculum
-from marl_wrappers.experiments.validation import Config, Value
+from marl_wrappers.experiments.schedules import ArgumentSampler, Curriculum
+from marl_wrappers.experiments.validation import ArgumentValue, Config
 
 _DEFAULT_EPISODES = 100
 _MAX_RUNS = 1000
@@ -36,10 +35,10 @@ class GivenSettings(TypedDict, total=False):
     dump_gifs: bool | None
     dump_mp4: bool | None
     seed: int | None
-    env_args: Mapping[str, Any] | None
-    wrappers: Iterable[tuple[str, Mapping[str, Any] | None]] | None
+    env_args: Mapping[str, object] | None
+    wrappers: Iterable[tuple[str, Mapping[str, object] | None]] | None
     executor: str | None
-    executor_args: Mapping[str, Any] | None
+    executor_args: Mapping[str, object] | None
     num_runs: int | None
     heatup_steps: int | None
     evaluate: bool | None
@@ -47,12 +46,12 @@ class GivenSettings(TypedDict, total=False):
     eval_episodes: int | None
     eval_opponent: str | os.PathLike[str] | None
     restore: str | os.PathLike[str] | None
-    sampler: str | os.PathLike[str] | Mapping[str, Any] | None
-    curriculum: str | os.PathLike[str] | Mapping[str, Any] | None
+    sampler: str | os.PathLike[str] | Mapping[str, object] | None
+    curriculum: str | os.PathLike[str] | Mapping[str, object] | None
     lesson: int | None
 
 
-class Schedule(Config):
+class ChangeableSettings(Config):
     """The settings that a resumed run may change."""
 
     episodes: PositiveInt | None = None
@@ -67,15 +66,15 @@ class Schedule(Config):
     dump_mp4: bool = False
 
 
-class Settings(Schedule):
+class Settings(ChangeableSettings):
     """All settings. Those declared here decide the rows, so they are fixed for the run's life."""
 
     env: str
     seed: NonNegativeInt
-    env_args: dict[str, Value] = {}  # noqa: RUF012 (pydantic copies defaults)
-    wrappers: tuple[tuple[str, dict[str, Value] | None], ...] = ()
+    env_args: dict[str, ArgumentValue] = {}  # noqa: RUF012 (pydantic copies defaults)
+    wrappers: tuple[tuple[str, dict[str, ArgumentValue] | None], ...] = ()
     executor: str = "random"
-    executor_args: dict[str, Value] = {}  # noqa: RUF012
+    executor_args: dict[str, ArgumentValue] = {}  # noqa: RUF012
     num_runs: Annotated[PositiveInt, Field(le=_MAX_RUNS)] = 1
     heatup_steps: NonNegativeInt = 0
     evaluate: bool = False
@@ -110,7 +109,7 @@ class Settings(Schedule):
         return self
 
     @classmethod
-    def new(cls, given: Mapping[str, Any]) -> Self:
+    def new(cls, given: Mapping[str, object]) -> Self:
         defaults = {"seed": secrets.randbelow(SEED_LIMIT)}
         if not given.keys() & {"episodes", "steps", "stop_at"}:
             defaults["episodes"] = _DEFAULT_EPISODES
@@ -119,7 +118,7 @@ class Settings(Schedule):
         check_size(f"The returns of eval_episodes={count}", 8 * count, "Play fewer.")
         return settings
 
-    def resumed(self, given: Mapping[str, Any]) -> Self:
+    def resumed(self, given: Mapping[str, object]) -> Self:
         """These settings with the given ones in their place. See `check_resumes`."""
         kept = self.model_dump()
         if given.keys() & {"episodes", "steps"}:
@@ -132,10 +131,10 @@ class Settings(Schedule):
         return self.checked(kept | asked, _SOURCE)
 
     def check_resumes(self, stored: Self) -> None:
-        """Only the schedule may differ from the stored settings."""
+        """Only the `ChangeableSettings` may differ from the stored settings."""
         kept = stored.model_dump()
         now = self.model_dump()
-        for name in sorted(now.keys() - Schedule.model_fields.keys()):
+        for name in sorted(now.keys() - ChangeableSettings.model_fields.keys()):
             if now[name] != kept[name]:
                 raise ValueError(
                     f"This run has {name}={reprlib.repr(kept[name])}, so it cannot resume with "

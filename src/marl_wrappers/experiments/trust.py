@@ -12,8 +12,8 @@ from marl_wrappers.adapters.registry import is_plain_id
 from marl_wrappers.arrays.errors import is_import_name
 from marl_wrappers.experiments.building import is_our_executor, our_wrapper
 from marl_wrappers.experiments.checkpoints import PICKLED_FORMS, Checkpoint
-from marl_wrappers.experiments.pickled_states import names_in_pickle
 from marl_wrappers.experiments.settings import Settings, names_a_run
+from marl_wrappers.experiments.states import names_in_pickle
 
 # An argument such as `module:function`, `module.Class` or a path: its receiver may run that.
 _REFERENCE = re.compile(r"\w[:.][^\W\d]|[/\\]")

@@ -8,13 +8,14 @@ from typing import Annotated, Any, Self
 
 import numpy as np
 import pydantic
+from pydantic_core import ErrorDetails
 
 from marl_wrappers.arrays.errors import suggest
 
 _TAG = "$literal"
 
 
-def _stored(value: Any) -> Any:
+def _stored(value: object) -> object:
     """JSON would turn a tuple into a list and a number key into text, so those are spelled out."""
     try:
         if repr(json.loads(json.dumps(value))) == repr(value):
@@ -24,7 +25,7 @@ def _stored(value: Any) -> Any:
     return {_TAG: repr(value)}
 
 
-def _literal(value: Any) -> Any:
+def _literal(value: object) -> object:
     stored = _stored(value.item() if isinstance(value, np.generic) else value)
     if not (isinstance(stored, dict) and stored.keys() == {_TAG}):
         return stored
@@ -34,24 +35,22 @@ def _literal(value: Any) -> Any:
         raise ValueError("must be a number, text, a boolean, or a container of those") from None
 
 
-Value = Annotated[Any, pydantic.AfterValidator(_literal), pydantic.PlainSerializer(_stored)]
+ArgumentValue = Annotated[Any, pydantic.AfterValidator(_literal), pydantic.PlainSerializer(_stored)]
 """An argument's value, which a resumed run gets back with the same type."""
 
 
-def with_underscores(given: Any) -> Any:
-    """Spells the keys of a mapping as Python's names are spelled."""
-    if not isinstance(given, Mapping):
-        return given
+def with_underscores(given: Mapping[str, object]) -> dict[str, object]:
+    """Spells the keys as Python's names are spelled."""
     spelled = {}
     for key, value in given.items():
-        name = _underscored(key)
+        name = key.replace("-", "_")
         if name in spelled:
             raise ValueError(f"the key {name!r} is given twice")
         spelled[name] = value
     return spelled
 
 
-def _underscored(key: Any) -> Any:
+def _underscored(key: object) -> object:
     return key.replace("-", "_") if isinstance(key, str) else key
 
 
@@ -62,19 +61,19 @@ class Config(pydantic.BaseModel):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, given: Any) -> Any:
+    def _known_keys(cls, given: object) -> object:
         if not isinstance(given, Mapping):
             raise ValueError(f"expected keys with values, not {reprlib.repr(given)}")
         known = list(cls.model_fields)
         for key in given:
-            name = _underscored(str(key))
+            name = str(key).replace("-", "_")
             if name not in known:
                 hint = suggest(name.lower(), known) or f" The keys are {known}."
                 raise ValueError(f"unknown key {key!r}.{hint}")
         return with_underscores(given)
 
     @classmethod
-    def checked(cls, given: Any, source: str) -> Self:
+    def checked(cls, given: object, source: str) -> Self:
         """Validates `given`, or raises a `ValueError` that names the source, place and cause."""
         try:
             return cls.model_validate(given)
@@ -83,7 +82,7 @@ class Config(pydantic.BaseModel):
             raise ValueError(f"In {source}, {' Also '.join(faults)}") from None
 
 
-def _place(fault: Any, given: Any) -> str:
+def _place(fault: ErrorDetails, given: object) -> str:
     """The path to a fault in the user's own keys, without the levels that we have added."""
     path = []
     for part in fault["loc"]:
@@ -99,9 +98,9 @@ def _place(fault: Any, given: Any) -> str:
     return ".".join(map(str, path))
 
 
-def _described(fault: Any, given: Any) -> str:
+def _described(fault: ErrorDetails, given: object) -> str:
     place = _place(fault, given)
-    text: str = fault["msg"].removeprefix("Value error, ")
+    text = fault["msg"].removeprefix("Value error, ")
     if fault["type"] not in ("value_error", "missing"):
         text += f", not {reprlib.repr(fault['input'])}"
     return (f"{place}: " if place else "") + text + ("" if text[-1] in ".?" else ".")

@@ -6,13 +6,17 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from marl_wrappers.arrays.errors import require
 from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.types import TimeStep
 from marl_wrappers.experiments.writing import place_aside, replacing, writing
+
+if TYPE_CHECKING:
+    from PIL.Image import Image as Picture
 
 VIDEOS = "videos"
 _FRAMES_PER_SECOND = 10
@@ -27,7 +31,7 @@ def require_video(mp4: bool) -> None:
         require("imageio_ffmpeg", "imageio-ffmpeg", "video").get_ffmpeg_exe()
 
 
-def picture_of(env: Environment) -> Any:
+def picture_of(env: Environment) -> "Picture":
     """What the environment renders, as an RGB image. Text is drawn."""
     from PIL import Image, ImageDraw, ImageFont
 
@@ -65,7 +69,7 @@ def set_later_videos_aside(folder: Path, rows: int) -> None:
             path.rename(aside / path.name)
 
 
-class Recorder:
+class VideoRecorder:
     """A loop's observer that films one episode."""
 
     def __init__(self, folder: Path) -> None:
@@ -74,17 +78,17 @@ class Recorder:
         self._spool = gzip.GzipFile("", "wb", compresslevel=1, fileobj=self._file)
         self._sizes: list[tuple[int, int]] = []
 
-    def observe_first(self, env: Environment, timestep: Any) -> None:
+    def observe_first(self, env: Environment, timestep: TimeStep) -> None:
         picture = picture_of(env)
         self._sizes.append(picture.size)
         with writing(self._folder / VIDEOS):
             self._spool.write(picture.tobytes())
 
-    def observe(self, env: Environment, timestep: Any, action: Any) -> None:
+    def observe(self, env: Environment, timestep: TimeStep, action: object) -> None:
         if action is not None:  # a closing turn shows nothing new
             self.observe_first(env, timestep)
 
-    def get_metrics(self) -> dict[str, Any]:
+    def get_metrics(self) -> dict[str, object]:
         return {}
 
     def save(self, row: int, gif: bool, mp4: bool) -> None:
@@ -98,7 +102,7 @@ class Recorder:
             with replacing(stem.with_suffix(".mp4"), self._folder) as draft:
                 _write_mp4(draft, self._frames(even), even)
 
-    def _frames(self, size: tuple[int, int]) -> Iterator[Any]:
+    def _frames(self, size: tuple[int, int]) -> Iterator["Picture"]:
         from PIL import Image
 
         self._spool.close()
@@ -114,7 +118,7 @@ class Recorder:
                 file.close()
 
 
-def _write_gif(path: Path, frames: Iterator[Any]) -> None:
+def _write_gif(path: Path, frames: Iterator["Picture"]) -> None:
     """Frame by frame, since Pillow's `save_all` keeps every frame until the end."""
     from PIL import GifImagePlugin, Image
 
@@ -131,7 +135,7 @@ def _write_gif(path: Path, frames: Iterator[Any]) -> None:
         file.write(b";")
 
 
-def _write_mp4(path: Path, frames: Iterator[Any], size: tuple[int, int]) -> None:
+def _write_mp4(path: Path, frames: Iterator["Picture"], size: tuple[int, int]) -> None:
     """Not through `imageio_ffmpeg.write_frames`, which ignores the encoder's exit status."""
     command = [
         require("imageio_ffmpeg", "imageio-ffmpeg", "video").get_ffmpeg_exe(),

@@ -55,7 +55,7 @@ class Executor:
         """Learns. A loop calls it once for each step, after `observe` has got the outcomes."""
 
 
-def is_executor(given: Any) -> bool:
+def is_executor(given: object) -> bool:
     return hasattr(given, "select_action") or hasattr(given, "select_actions")
 
 
@@ -71,7 +71,7 @@ def actions_from(executor: Executor, acting: Mapping[Agent, OLT]) -> dict[Agent,
     return {agent: chosen[agent] for agent in acting}
 
 
-def for_evaluation(executor: Any) -> Executor:
+def for_evaluation(executor: object) -> Executor:
     """A view of an executor that acts and sees agents enter, but learns nothing."""
     completed = complete(executor)
     view = Executor()
@@ -80,7 +80,7 @@ def for_evaluation(executor: Any) -> Executor:
     return view
 
 
-def complete(executor: Any) -> Executor:
+def complete(executor: object) -> Executor:
     """Gives an object the executor methods that it lacks."""
     if isinstance(executor, Executor):
         return executor

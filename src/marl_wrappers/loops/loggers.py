@@ -4,7 +4,7 @@ import csv
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
@@ -41,9 +41,9 @@ def writers_of(loggers: Loggers) -> list[Writer]:
     return [_writer(each) for each in given]
 
 
-def _writer(logger: Any) -> Writer:
+def _writer(logger: Logger | Writer) -> Writer:
     if hasattr(logger, "write"):
-        return logger.write  # type: ignore[no-any-return]
+        return logger.write
     return lambda row: logger(dict(row))  # a copy, since some add entries of their own
 
 
@@ -84,7 +84,7 @@ class TerminalLogger:
             tqdm.write(encodable(self._prefix + " | ".join(cells)), file=sys.stdout)
 
 
-def _short(value: Any) -> str:
+def _short(value: object) -> object:
     return f"{value:.5g}" if isinstance(value, Real) and not isinstance(value, Integral) else value
 
 
@@ -139,15 +139,15 @@ class RowFormat:
     """Turns rows into cells. Names that read alike, such as 1 and "1", get a column each."""
 
     def __init__(self) -> None:
-        self._columns: dict[Any, str] = {}
+        self._columns: dict[Hashable, str] = {}
         self._taken: set[str] = set()
 
-    def cells(self, row: Mapping[Any, Any]) -> dict[str, Any]:
+    def cells(self, row: Mapping[Any, object]) -> dict[str, object]:
         return {self._column(name): _cell(scalar(value)) for name, value in row.items()}
 
-    def _column(self, name: Any) -> str:
+    def _column(self, name: Hashable) -> str:
         if name not in self._columns:
-            text = _cell(str(name))
+            text = _text_cell(str(name))
             if text.startswith("\ufeff"):  # which would be read as the file's byte order mark
                 text = rf"\ufeff{text[1:]}"
             column = unused_label(text, self._taken)
@@ -162,10 +162,12 @@ def without_apostrophe(column: str) -> str:
     return name if _is_formula(name) else column
 
 
-def _cell(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    return encodable(f"'{value}" if _is_formula(value) else value)
+def _cell(value: object) -> object:
+    return _text_cell(value) if isinstance(value, str) else value
+
+
+def _text_cell(text: str) -> str:
+    return encodable(f"'{text}" if _is_formula(text) else text)
 
 
 def _is_formula(text: str) -> bool:

@@ -10,15 +10,36 @@ from tqdm import tqdm
 from marl_wrappers.arrays.errors import whole_number
 from marl_wrappers.core.environment import Environment, frozen, stack_of
 from marl_wrappers.core.labels import labels_of
+from marl_wrappers.core.layout import Layout
+from marl_wrappers.core.step import ArrayStep
 from marl_wrappers.core.types import Agent, EnvType, TimeStep
-from marl_wrappers.loops.counter import Counter
 from marl_wrappers.loops.executor import AnyExecutor, complete, is_executor
 from marl_wrappers.loops.loggers import Loggers, writers_of
-from marl_wrappers.loops.raw_returns import RawReturns
 from marl_wrappers.loops.seating import SeatedExecutors, by_agent
 from marl_wrappers.loops.transitions import RUNNING, Transitions
 
 _PROGRESS_AFTER_SECONDS = 2
+
+
+class Counter:
+    """Counts things by name, such as episodes and steps. Several loops may share one.
+
+    Args:
+        **counts: Totals to start from, as when a run resumes.
+    """
+
+    def __init__(self, **counts: int) -> None:
+        self._counts = counts
+
+    def increment(self, **counts: int) -> dict[str, int]:
+        """Adds to the named totals and returns all totals."""
+        for name, count in counts.items():
+            self._counts[name] = self._counts.get(name, 0) + count
+        return self.get_counts()
+
+    def get_counts(self) -> dict[str, int]:
+        """Returns a copy of the totals."""
+        return dict(self._counts)
 
 
 class Observer(Protocol):
@@ -37,6 +58,29 @@ class Observer(Protocol):
 
     def get_metrics(self) -> Mapping[str, Any]:
         """Returns the metrics of the episode that has just ended."""
+
+
+class RawReturns:
+    """Adds up the rewards of one episode as they were before any reward wrapper."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self.by_agent = dict.fromkeys(layout.agents, 0.0)
+        self.total = 0.0
+
+    def add(self, step: ArrayStep) -> None:
+        layout = self._layout
+        paid = 0.0
+        for block in step.blocks:
+            rewards = block.raw_reward.ravel().tolist()
+            if any(rewards):
+                paid += sum(rewards)
+                own = [layout.agents[step.agent]] if layout.sequential else None
+                for agent, reward in zip(
+                    own or layout.groups[block.group].agents, rewards, strict=True
+                ):
+                    self.by_agent[agent] += reward
+        self.total += paid
 
 
 class EnvironmentLoop:
@@ -201,7 +245,7 @@ def raw_returns_of(loop: EnvironmentLoop) -> dict[Agent, float]:
     return loop._raw_returns.by_agent
 
 
-def _check_single(env: Any) -> None:
+def _check_single(env: object) -> None:
     if not isinstance(env, Environment):
         raise TypeError(f"A loop takes an environment from make() or wrap(), not {env!r:.100}.")
     if env.num_envs is not None:

@@ -89,12 +89,12 @@ class QLearningExecutor(SeededExecutor):
             self._rows[agent] = _row_key(observations[agent].observation)
 
     def update(self) -> None:
-        for agent, (row, action, reward, discount, following) in self._outcomes.items():
+        for agent, (row, action, reward, discount, next_seen) in self._outcomes.items():
             table = self._tables[agent]
             target = reward
             if discount > 0:
-                known = table.get(_row_key(following.observation), {})
-                values = (known.get(each, 0.0) for each in self._legal(agent, following))
+                known = table.get(_row_key(next_seen.observation), {})
+                values = (known.get(each, 0.0) for each in self._legal(agent, next_seen))
                 target += self.gamma * discount * max(values, default=0.0)
             known = table.setdefault(row, {})
             value = known.get(action, 0.0)
@@ -142,7 +142,8 @@ class QLearningExecutor(SeededExecutor):
                 table.setdefault(row, {})[action] = value
 
     def _legal(self, agent: Agent, observation: OLT) -> list[int]:
-        return (observation.legal_actions.nonzero()[0] + self._starts[agent]).tolist()  # type: ignore[no-any-return]
+        legal: list[int] = (observation.legal_actions.nonzero()[0] + self._starts[agent]).tolist()
+        return legal
 
 
 def _row_key(observation: Nest) -> bytes:

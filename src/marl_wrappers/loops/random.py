@@ -26,7 +26,7 @@ def random_actions(space: Space, legal_actions: Nest, rng: np.random.Generator) 
     return map_leaves(lambda part, mask: _draw(part, mask, rng), space_parts(space), legal_actions)
 
 
-def _draw(space: Any, mask: Any, rng: np.random.Generator) -> Any:
+def _draw(space: Space, mask: Array, rng: np.random.Generator) -> Array:
     if isinstance(space, spaces.Discrete):
         return _choose(mask, rng) + space.start
     if isinstance(space, spaces.MultiDiscrete):
@@ -51,7 +51,7 @@ def _draw(space: Any, mask: Any, rng: np.random.Generator) -> Any:
     return np.clip(drawn.astype(low.dtype), low, high)
 
 
-def _choose(mask: np.ndarray, rng: np.random.Generator) -> Any:
+def _choose(mask: np.ndarray, rng: np.random.Generator) -> Array:
     """A uniform choice among the True places of the last axis, or 0 where there is none."""
     if mask.ndim == 1:
         (allowed,) = mask.nonzero()
@@ -100,7 +100,7 @@ class SeededExecutor(Executor):
 
 
 @contextlib.contextmanager
-def in_evaluation_phase(executor: Any) -> Iterator[None]:
+def in_evaluation_phase(executor: object) -> Iterator[None]:
     """Afterwards the executor trains, unless it is one of ours that was evaluating already."""
     stays = isinstance(executor, SeededExecutor) and executor._evaluating
     set_phase = getattr(executor, "set_phase", lambda _: None)

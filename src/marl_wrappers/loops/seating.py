@@ -1,6 +1,6 @@
 """Gives each agent its own executor."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from dm_env import StepType
@@ -8,7 +8,7 @@ from dm_env import StepType
 from marl_wrappers.arrays.errors import suggest
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.types import OLT, Agent, TimeStep
-from marl_wrappers.loops.executor import Executor, actions_from, complete
+from marl_wrappers.loops.executor import AnyExecutor, Executor, actions_from, complete
 
 Value = TypeVar("Value")
 
@@ -33,7 +33,7 @@ def by_agent(layout: Layout, given: Mapping[Any, Value], subject: str) -> dict[A
 class SeatedExecutors(Executor):
     """Shows each executor only its own agents. One that has several is called once for all."""
 
-    def __init__(self, executors: Mapping[Agent, Any]) -> None:
+    def __init__(self, executors: Mapping[Agent, AnyExecutor]) -> None:
         distinct = {id(executor): executor for executor in executors.values()}
         self._executors = {key: complete(executor) for key, executor in distinct.items()}
         self._keys = {agent: id(executor) for agent, executor in executors.items()}
@@ -62,7 +62,7 @@ class SeatedExecutors(Executor):
         for executor in self._executors.values():
             executor.update()
 
-    def _divide(self, agents: Mapping[Agent, Any]) -> list[tuple[Executor, list[Agent]]]:
+    def _divide(self, agents: Iterable[Agent]) -> list[tuple[Executor, list[Agent]]]:
         members: dict[int, list[Agent]] = {}
         for agent in agents:
             members.setdefault(self._keys[agent], []).append(agent)

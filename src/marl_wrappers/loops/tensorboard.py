@@ -6,13 +6,14 @@ import time
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Self
 
 from marl_wrappers.arrays.errors import require
 from marl_wrappers.loops.loggers import encodable, scalar
 
 
-def require_tensorboard() -> Any:
+def require_tensorboard() -> ModuleType:
     return require("tensorboardX", "tensorboardX", "tensorboard")
 
 

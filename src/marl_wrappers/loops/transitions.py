@@ -18,6 +18,8 @@ RUNNING: contextvars.ContextVar["Transitions"] = contextvars.ContextVar("RUNNING
 
 
 class Transitions:
+    """One episode as an executor sees it. Call `deliver` and `select` in turn."""
+
     def __init__(self, env: Environment, executor: Executor) -> None:
         self.env = env
         self._executor = executor

@@ -1,25 +1,35 @@
-"""Stores a nest of arrays and plain values without pickle.
+"""Turns an executor's state into arrays and back.
 
-The entry `nest` is JSON. A number, text, a boolean or None stands for itself, and any other value
-is `[kind, content]`. The values of all arrays of one dtype lie in a row in the entry `0`, `1`, ...
+A nest of arrays and plain values needs no pickle. Any other state is pickled into the entry
+`pickle`, and loading it runs code.
+
+A nest has JSON in the entry `nest`. A number, text, a boolean or None stands for itself, and any
+other value is `[kind, content]`. The values of all arrays of one dtype follow each other in the
+entry `0`, `1`, ...
 """
 
 import collections
+import contextlib
+import io
 import json
 import math
+import pickletools
 import random
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
+import cloudpickle
 import numpy as np
 
 from marl_wrappers.arrays.archives import json_bytes
 from marl_wrappers.arrays.errors import require
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.types import OLT
+from marl_wrappers.experiments.upgrade import UpgradingUnpickler
 
 _NEST = "nest"
+_PICKLE = "pickle"
 _PLAIN = (type(None), bool, int, float, str)
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _DEFAULTS = {kind.__name__: kind for kind in (int, float, list, dict)}
@@ -42,7 +52,7 @@ def is_plain_array(value: object) -> bool:
 
 def nest_to_arrays(state: object, env: Environment) -> dict[str, np.ndarray]:
     """`env` is stored as a reference, since executors often hold it."""
-    writer = _Writer(env)
+    writer = _NestWriter(env)
     try:
         text = json_bytes(writer.node(state))
     except (RecursionError, TypeError, ValueError) as error:  # a cycle, or a dtype NumPy lacks
@@ -54,20 +64,20 @@ def nest_to_arrays(state: object, env: Environment) -> dict[str, np.ndarray]:
     return arrays | {_NEST: np.frombuffer(text, np.uint8)}
 
 
-def nest_from_arrays(arrays: Mapping[str, np.ndarray], env: Environment) -> Any:
+def nest_from_arrays(arrays: Mapping[str, np.ndarray], env: Environment) -> object:
     try:
-        return _Reader(arrays, env).value(json.loads(arrays[_NEST].tobytes()))
+        return _NestReader(arrays, env).value(json.loads(arrays[_NEST].tobytes()))
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise ValueError(f"The state in the checkpoint cannot be read: {error!r}.") from error
 
 
-class _Writer:
+class _NestWriter:
     def __init__(self, env: Environment) -> None:
         self.by_dtype: dict[np.dtype, tuple[int, list[np.ndarray]]] = {}
         # What the nest holds twice must load as one object. Each is kept, so its id stays its own.
         self._seen: dict[int, tuple[int, object]] = {id(env): (0, env)}
 
-    def node(self, value: object) -> Any:
+    def node(self, value: object) -> object:
         if type(value) in _PLAIN:
             return value
         if id(value) in self._seen:
@@ -76,10 +86,10 @@ class _Writer:
         self._seen[id(value)] = len(self._seen), value
         return node
 
-    def _kind_and_content(self, value: Any) -> tuple[str, Any]:
+    def _kind_and_content(self, value: Any) -> tuple[str, object]:
         kind = type(value)
         if is_plain_array(value):
-            order: Any = "F" if np.isfortran(value) else "C"
+            order: Literal["C", "F"] = "F" if np.isfortran(value) else "C"
             number, parts = self.by_dtype.setdefault(value.dtype, (len(self.by_dtype), []))
             parts.append(value.ravel(order))
             return "array", [number, value.shape, order]
@@ -124,7 +134,7 @@ def _taken_apart(value: Any) -> tuple[Any, ...]:
     raise NotANestError
 
 
-class _Reader:
+class _NestReader:
     def __init__(self, arrays: Mapping[str, np.ndarray], env: Environment) -> None:
         self._unread = dict(arrays)
         self._seen: list[object] = [env]
@@ -135,6 +145,7 @@ class _Reader:
         kind, content = node
         if kind == "same":
             return self._seen[content]
+        value: object
         if kind == "array":
             value = self._array(*content)
         else:
@@ -146,7 +157,7 @@ class _Reader:
         self._seen.append(value)
         return value
 
-    def _array(self, number: int, shape: list[int], order: Any) -> Any:
+    def _array(self, number: int, shape: list[int], order: Literal["C", "F"]) -> np.ndarray:
         size = math.prod(shape)
         unread = self._unread[str(number)]
         self._unread[str(number)] = unread[size:]
@@ -160,7 +171,7 @@ def _imported_named_tuple(module: str, name: str) -> Any:
     return kind if is_tuple and module != "__main__" else None
 
 
-def _named_tuple(module: str, name: str, items: tuple[Any, ...]) -> Any:
+def _named_tuple(module: str, name: str, items: tuple[object, ...]) -> object:
     kind = _imported_named_tuple(module, name)
     if kind is None or len(kind._fields) != len(items):
         raise ValueError(
@@ -170,7 +181,9 @@ def _named_tuple(module: str, name: str, items: tuple[Any, ...]) -> Any:
     return tuple.__new__(kind, items)
 
 
-def _ordered_dict(items: dict[Any, Any], attributes: dict[str, Any]) -> Mapping[Any, Any]:
+def _ordered_dict(
+    items: dict[object, object], attributes: dict[str, object]
+) -> Mapping[object, object]:
     ordered = collections.OrderedDict(items)
     vars(ordered).update(attributes)
     return ordered
@@ -195,7 +208,7 @@ def _numpy_generator(state: dict[str, Any], seeds: dict[str, Any]) -> np.random.
     return np.random.Generator(bits)
 
 
-def _jax_array(array: np.ndarray, weak_type: bool) -> Any:
+def _jax_array(array: np.ndarray, weak_type: bool) -> object:
     jnp = require("jax.numpy", "jax")
     if weak_type:  # which only an array that is filled with a Python number has
         return jnp.full(array.shape, array.dtype.type().item()).at[...].set(array)
@@ -218,3 +231,51 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "jax": _jax_array,
     "jax key": lambda data, impl: require("jax.random", "jax").wrap_key_data(data, impl=impl),
 }
+
+
+def pickle_to_arrays(state: object, env: Environment) -> dict[str, np.ndarray]:
+    pickler = _Pickler(buffer := io.BytesIO())
+    pickler.env = env
+    pickler.dump(state)
+    return {_PICKLE: np.frombuffer(buffer.getvalue(), np.uint8)}
+
+
+def unpickle_from_arrays(arrays: Mapping[str, np.ndarray], env: Environment) -> object:
+    unpickler = _Unpickler(io.BytesIO(arrays[_PICKLE].tobytes()))
+    unpickler.env = env
+    return unpickler.load()
+
+
+def names_in_pickle(arrays: Mapping[str, np.ndarray]) -> list[str]:
+    """What it imports, read without running it. This is for a message: a pickle can hide names."""
+    names = []
+    pushed: list[object] = [None, None]
+    memo: list[object] = []
+    with contextlib.suppress(ValueError, LookupError):
+        for operation, argument, _ in pickletools.genops(arrays[_PICKLE].tobytes()):
+            if operation.name == "GLOBAL":
+                names.append(str(argument).replace(" ", ":"))
+            elif operation.name == "STACK_GLOBAL":
+                names.append("{}:{}".format(*pushed))
+            if operation.name == "MEMOIZE":
+                memo.append(pushed[-1])
+            elif operation.name != "FRAME":
+                recalled = operation.name.endswith("GET")
+                pushed = [pushed[-1], memo[int(str(argument))] if recalled else argument]
+    return list(dict.fromkeys(names))
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Stores a reference in place of the environment, which executors often hold."""
+
+    env: Environment
+
+    def persistent_id(self, value: object) -> str | None:
+        return "env" if value is self.env else None
+
+
+class _Unpickler(UpgradingUnpickler):
+    env: Environment
+
+    def persistent_load(self, reference: object) -> Environment:
+        return self.env

@@ -1,6 +1,6 @@
 import pytest
 
-from marl_wrappers.cli import values
+from marl_wrappers.cli.arguments import read_keywords, read_wrappers
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ from marl_wrappers.cli import values
 )
 @pytest.mark.filterwarnings("error")
 def test_values_are_literals_or_text(text, expected):
-    assert repr(values.keywords("--set", [f"key={text}"])) == repr({"key": expected})
+    assert repr(read_keywords("--set", [f"key={text}"])) == repr({"key": expected})
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_values_are_literals_or_text(text, expected):
     ],
 )
 def test_wrappers_split_into_name_and_arguments(text, expected):
-    assert values.wrappers([text]) == [expected]
+    assert read_wrappers([text]) == [expected]
 
 
 @pytest.mark.parametrize(
@@ -55,8 +55,8 @@ def test_wrappers_split_into_name_and_arguments(text, expected):
 )
 def test_a_value_that_may_be_meant_otherwise_is_refused(pairs, message):
     with pytest.raises(ValueError, match=message):
-        values.keywords("--set", pairs)
+        read_keywords("--set", pairs)
 
 
 def test_commas_are_taken_in_brackets_and_in_quotes():
-    assert values.keywords("--set", ["a=(0,5)", "b='0,5'"]) == {"a": (0, 5), "b": "0,5"}
+    assert read_keywords("--set", ["a=(0,5)", "b='0,5'"]) == {"a": (0, 5), "b": "0,5"}

@@ -7,7 +7,7 @@ from typing import Any
 
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.experiments import folder
-from marl_wrappers.experiments.building import make_options, plain_name
+from marl_wrappers.experiments.building import options_for_make, plain_name
 from marl_wrappers.experiments.checkpoints import WHOLE_FORMS, Checkpoint
 from marl_wrappers.experiments.settings import Settings
 from marl_wrappers.experiments.trust import Trust, code_in_settings
@@ -17,8 +17,8 @@ from marl_wrappers.loops.specs import misfit, specs_as_text
 _FLAGS = {"env": "ENV", "env_args": "--env-args", "wrappers": "--wrapper"}
 
 
-def origin_of(settings: Settings) -> dict[str, Any]:
-    """The settings that a checkpoint stores."""
+def settings_to_store(settings: Settings) -> dict[str, object]:
+    """The part of the settings that a checkpoint stores."""
     return settings.model_dump(include={*_FLAGS, "executor_args"})
 
 
@@ -35,7 +35,7 @@ def check_fit(
     learned = checkpoint.specs
     if learned is None and earlier and differences:  # before version 3, none were stored
         trust.check(code_in_settings(earlier, _FLAGS), path)
-        options = make_options(earlier.env, earlier.env_args, earlier.wrappers)
+        options = options_for_make(earlier.env, earlier.env_args, earlier.wrappers)
         with make(earlier.env, **options) as made:
             learned = specs_as_text(made)
     if learned and (cause := misfit(learned, specs_as_text(env))):
@@ -66,9 +66,9 @@ def refuse_overruled_arguments(settings: Settings, checkpoint: Checkpoint, path:
 
 
 def earlier_settings(settings: Settings, checkpoint: Checkpoint, path: Path) -> Settings | None:
-    """Not every checkpoint has an origin. The `settings.json` of its run says the same."""
-    if checkpoint.origin:
-        return Settings.checked({**checkpoint.origin, "seed": settings.seed}, str(path))
+    """Not every checkpoint has settings. The `settings.json` of its run says the same."""
+    if checkpoint.settings:
+        return Settings.checked({**checkpoint.settings, "seed": settings.seed}, str(path))
     run = path.parent.parent
     for home in (run, run.parent):  # one of several runs lies a level deeper
         with contextlib.suppress(OSError, ValueError):
@@ -82,5 +82,5 @@ def wrapper_meanings(settings: Settings) -> list[tuple[str, dict[str, Any]]]:
     return [(plain_name(wrapper), given or {}) for wrapper, given in settings.wrappers]
 
 
-def _meaning(settings: Settings, name: str) -> Any:
+def _meaning(settings: Settings, name: str) -> object:
     return wrapper_meanings(settings) if name == "wrappers" else getattr(settings, name)

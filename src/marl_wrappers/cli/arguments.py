@@ -1,12 +1,49 @@
-"""Reads `KEY=VALUE` text. Values are literals, and nothing is evaluated."""
+"""The arguments that several commands share, and how their `KEY=VALUE` text is read.
+
+Values are literals, and nothing is evaluated.
+"""
 
 import ast
 import contextlib
 import json
+import os
 import re
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+ENV_ARGS = "--env-args"
+
+
+def option(help: str, metavar: str | None = None, *names: str, **more: Any) -> Any:
+    return Option(*names, help=help, metavar=metavar, show_default=False, **more)
+
+
+def _drop_color(given: bool) -> None:
+    if given:
+        os.environ["NO_COLOR"] = "1"
+
+
+Env = Annotated[
+    str, Argument(metavar="ENV", help="An id, such as openspiel:kuhn_poker, or module:factory.")
+]
+EnvArgs = Annotated[
+    list[str] | None,
+    option("Arguments of the environment. Takes all that follows.", "KEY=VALUE ...", ENV_ARGS),
+]
+Wrappers = Annotated[
+    list[str] | None,
+    option("A wrapper, such as FrameStack:n=4. Repeatable.", "NAME[:KEY=VALUE,...]", "--wrapper"),
+]
+Seed = Annotated[int | None, option("Fixes the result.", "N", min=0)]
+NoColor = Annotated[
+    bool, option("Plain text, as with NO_COLOR.", None, "--no-color", callback=_drop_color)
+]
+Debug = Annotated[bool, option("Show tracebacks.", None, "--debug")]
+Quiet = Annotated[bool, option("Print only warnings and errors.", None, "--quiet", "-q")]
+
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _NUMBER_WITH_COMMA = re.compile(r"[-+]?\d+(,\d+)+(\.\d+)?")
@@ -16,7 +53,7 @@ _WRAPPER = re.compile(r"([^=]*?)(?::\s*(\w+\s*=.*)?)?", re.DOTALL)
 _ARGUMENT = re.compile(r"""((?:'[^']*'|"[^"]*"|.)+?)(?:,(?=\s*\w+\s*=)|$)""", re.DOTALL)
 
 
-def literal(text: str) -> Any:
+def _literal(text: str) -> object:
     """A Python or JSON literal, or else the text itself."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
@@ -31,13 +68,13 @@ def literal(text: str) -> Any:
     return text
 
 
-def keywords(flag: str, pairs: Iterable[str]) -> dict[str, Any]:
+def read_keywords(flag: str, pairs: Iterable[str]) -> dict[str, object]:
     from marl_wrappers.experiments.text_arguments import Quoted  # too slow for --help
 
     read = {}
     for pair in pairs:
         key, equals, text = (part.strip() for part in pair.partition("="))
-        if key.startswith("-") and flag == "--env-args":
+        if key.startswith("-") and flag == ENV_ARGS:
             raise ValueError(f"--env-args takes all that follows it, so put {key} before it.")
         if not (equals and key.replace("-", "_").isidentifier()):
             raise ValueError(f"{flag} takes KEY=VALUE, not {pair!r}.")
@@ -49,16 +86,16 @@ def keywords(flag: str, pairs: Iterable[str]) -> dict[str, Any]:
                 f"{flag} {pair} could be one number or several. Write a number without commas, "
                 "several in brackets, or text in quotes."
             )
-        value = literal(text)
+        value = _literal(text)
         read[name] = Quoted(value) if isinstance(value, str) and value != text else value
     return read
 
 
-def wrappers(texts: Iterable[str]) -> list[tuple[str, dict[str, Any]]]:
+def read_wrappers(texts: Iterable[str]) -> list[tuple[str, dict[str, object]]]:
     """Splits each `NAME[:KEY=VALUE,...]`, where a name may be `module:function`."""
     read = []
     for text in texts:
         if not (match := _WRAPPER.fullmatch(text.strip())):
             raise ValueError(f"--wrapper takes NAME or NAME:KEY=VALUE,..., not {text!r}.")
-        read.append((match[1], keywords("--wrapper", _ARGUMENT.findall(match[2] or ""))))
+        read.append((match[1], read_keywords("--wrapper", _ARGUMENT.findall(match[2] or ""))))
     return read
