@@ -14,7 +14,7 @@ from benchmarks.isolated_ray import ROOT, local_cluster, namespace_command
 from tests.rollouts import exploring
 from tests.rollouts.counting import Counting
 from tests.rollouts.games import SPREAD, Clock, Simulator, always, play_clock
-from tests.support.interrupts import interrupted_at
+from tests.support.interrupts import first_ctrl_c, interrupted_at
 from tests.test_docs import BLOCK
 
 STANDARDIZED = [(mw.StandardizeObservation, None)]
@@ -224,7 +224,7 @@ def test_failures_are_clear(cluster):
 
 
 @pytest.mark.parametrize("call", ["sample", "as_ready"])
-def test_an_interrupt_at_any_line_loses_and_doubles_nothing(cluster, call, monkeypatch):
+def test_ctrl_c_at_any_line_loses_and_doubles_nothing(cluster, call, monkeypatch):
     # What the pool calls changes no state, so only its own lines are counted.
     monkeypatch.setattr("tests.support.interrupts.SOURCE", inspect.getfile(mw.RayRolloutPool))
     batches = []
@@ -239,12 +239,12 @@ def test_an_interrupt_at_any_line_loses_and_doubles_nothing(cluster, call, monke
     options = {"rollout_fragment_length": 1, "vector_wrappers": STANDARDIZED}
     with mw.RayRolloutPool(lambda: Clock(agents=1, length=1), **options) as pool:
         for line in itertools.count():
-            interrupted = interrupted_at(line, collect)
+            interrupted = interrupted_at(line, collect, first_ctrl_c)
             batches.append(pool.sample())
             if not interrupted:
                 break
         batches.append(pool.sample())
-        assert line > 100
+        assert line > 60
         episodes = mw.SampleBatch.concatenate(batches)["default"]["episode_id"]
         for actor in range(2):
             own = episodes[episodes >> 40 == actor] - (actor << 40)

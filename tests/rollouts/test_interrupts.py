@@ -1,14 +1,18 @@
-"""Ctrl-C at each line of `sample` in turn. No row is wrong, doubled or lost once it is complete."""
+"""Ctrl-C at each line of `sample` in turn. The first loses nothing, and none gives a wrong row."""
 
+import bisect
 import itertools
-import warnings
+import os
+import signal
+import threading
+import time
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 import marl_wrappers as mw
-from tests.support.interrupts import interrupted_at
+from tests.support.interrupts import first_ctrl_c, interrupted_at
 
 AGENTS = ["a", "b"]
 SEEN = dict.fromkeys(AGENTS, spaces.Box(0, 1e6, (2,)))
@@ -24,20 +28,14 @@ def policy(seen):
 
 
 class Counting:
-    """Agents see the episode's number and the time, and earn their action. It notes each one."""
+    """Agents see the episode's number and the time, and earn their action."""
 
-    numbers = itertools.count()
-
-    def __init__(self, played):
+    def __init__(self, numbers):
         super().__init__(SEEN, ACTS)
-        self.played = played
+        self.numbers = numbers
 
     def begin(self):
         self.number, self.time = next(self.numbers), 0
-
-    def act(self, actions):
-        self.played += [(self.number, self.time, agent) for agent in actions]
-        self.time += 1
 
     def observe(self, agent):
         return [self.number, self.time], None
@@ -49,7 +47,7 @@ class Together(Counting, mw.ParallelAdapter):
         return mw.JointStep(dict.fromkeys(AGENTS, self.observe("a")[0]))
 
     def step(self, actions):
-        self.act(actions)
+        self.time += 1
         seen = dict.fromkeys(AGENTS, self.observe("a")[0])
         return mw.JointStep(seen, actions, dict.fromkeys(AGENTS, self.time == 2))
 
@@ -61,12 +59,12 @@ class InTurns(Counting, mw.SequentialAdapter):
 
     def step(self, action):
         mover = AGENTS[self.time % 2]
-        self.act([mover])
+        self.time += 1
         return mw.Turn(None if self.time == 3 else AGENTS[self.time % 2], {mover: action})
 
 
-def checked_rows(batches):
-    """Each row as the game notes it, once it is known to hold together."""
+def check_rows(batches):
+    """Each row holds together, and none comes twice."""
     found, numbers = [], {}
     for agent, rows in mw.SampleBatch.concatenate(batches).items():
         seen = rows["observation"]
@@ -75,52 +73,10 @@ def checked_rows(batches):
         assert not len(seen) or (rows["seen"] == seen).all()
         assert (seen[:, 1] == rows["t"]).all()
         assert (rows["next_observation"] == np.stack([seen[:, 0], rows["next_t"]], 1)).all()
-        for episode, (number, time) in zip(rows["episode_id"], seen.tolist(), strict=True):
+        for episode, (number, t) in zip(rows["episode_id"], seen.tolist(), strict=True):
             assert numbers.setdefault(episode, number) == number
-            found.append((number, time, agent))
+            found.append((number, t, agent))
     assert len(set(found)) == len(found)
-    return set(found)
-
-
-@pytest.mark.filterwarnings("ignore:The last sample")
-@pytest.mark.parametrize("game", [Together, InTurns])
-@pytest.mark.parametrize("mode", ["truncate_episodes", "complete_episodes"])
-def test_a_worker_keeps_its_complete_rows_and_starts_new_episodes(game, mode):
-    played, batches, warned = [], [], 0
-    worker = mw.RolloutWorker(
-        lambda: game(played), dict.fromkeys(AGENTS, policy), None, 4, mode, num_envs=2
-    )
-    excused = set()
-    # Batches differ in their lines, so each line is tried until several in a row have fewer.
-    misses = 0
-    for line in itertools.count(0, 3):
-        done = len(played)
-        interrupted = interrupted_at(line, lambda: batches.append(worker.sample()))
-        misses = 0 if interrupted else misses + 1
-        if misses == 5:
-            break
-        recent, resumed_at = played[max(done - 8, 0) :], len(played)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            batches.append(worker.sample())
-            if len(played) == resumed_at:  # held rows filled it, and only a step brings the warning
-                batches.append(worker.sample())
-        assert mode == "complete_episodes" or batches[-1].env_steps == 4
-        if caught:
-            assert ["interrupted" in str(each.message) for each in caught] == [True]
-            warned += 1
-            # Only an agent's latest action in the two open episodes can lack its outcome.
-            latest = {(number, agent): (number, time, agent) for number, time, agent in recent}
-            open_episodes = sorted({number for number, _ in latest})[-2:]
-            excused.update(row for row in latest.values() if row[0] in open_episodes)
-            if game is InTurns:  # and the one before it, if its outcome was the dropped step
-                excused.update(row for row in recent[-4:])
-    due = set(played)
-    batches += [worker.sample() for _ in range(5)]
-    rows = checked_rows(batches)
-    assert rows <= set(played)
-    assert due - excused <= rows
-    assert warned > 50
 
 
 class Remembering(mw.Policy):
@@ -133,21 +89,37 @@ class Remembering(mw.Policy):
         return mw.Decision(choice(seen.observation), seen.observation, {"seen": seen.observation})
 
 
-def league(game, mode, **options):
+class Simulator(mw.ExternalMultiAgentEnv):
+    def __init__(self, numbers):
+        super().__init__(SEEN, ACTS, AGENTS)
+        self.numbers = numbers
+
+    def run(self):
+        for number in self.numbers:
+            episode = self.start_episode()
+            for t in range(2):
+                actions = self.get_action(episode, dict.fromkeys(AGENTS, (number, t)))
+                self.log_returns(episode, actions)
+            self.end_episode(episode, dict.fromkeys(AGENTS, (number, 2)))
+
+
+def league(game, mode):
     """Agent b's rows are recorded in every other episode."""
+    numbers = itertools.count()
     return mw.RolloutWorker(
-        game,
+        lambda: game(numbers),
         {name: Remembering() for name in ("a", "b", "unrecorded")},
         rollout_fragment_length=4,
         batch_mode=mode,
+        num_envs=1 if game is Simulator else 2,
+        timeout=20,
         matchmaker=lambda episode, *_: {"a": "a", "b": ["b", "unrecorded"][episode % 2]},
         record=AGENTS,
-        **options,
     )
 
 
 def check_league(batches):
-    checked_rows(batches)
+    check_rows(batches)
     whole = mw.SampleBatch.concatenate(batches)
     assert not (whole["b"]["episode_id"] % 2).any()
     paid = {}
@@ -156,54 +128,134 @@ def check_league(batches):
             assert life["memory"].tolist() == [[-1, -1], *life["observation"][:-1].tolist()]
             paid[life["episode_id"][0], agent] = life["reward"].sum()
     finished = {each.episode_id: each for each in whole.finished_episodes}
-    assert len(finished) == len(whole.finished_episodes)
-    assert set(sorted({episode for episode, _ in paid})[:-4]) <= finished.keys()
+    assert len(finished) == len(whole.finished_episodes) > 0
     for (episode, agent), total in paid.items():
         if episode in finished:
             assert finished[episode].returns[agent] == total
             assert finished[episode].policies[agent] == agent
 
 
-@pytest.mark.filterwarnings("ignore:The last sample")
-@pytest.mark.parametrize("game", [Together, InTurns, None])
-@pytest.mark.parametrize("mode", ["truncate_episodes", "complete_episodes"])
-def test_memory_line_ups_and_summaries_stay_right(game, mode):
+modes = pytest.mark.parametrize("mode", ["truncate_episodes", "complete_episodes"])
+
+
+@modes
+@pytest.mark.parametrize("game", [Together, InTurns, Simulator])
+def test_the_first_ctrl_c_changes_no_batch(game, mode):
     batches = []
-    with league(lambda: game([]), mode, num_envs=2) if game else league(Simulator, mode) as worker:
-        for line in itertools.count(0, 23 if game else 47):
-            interrupted = interrupted_at(line, lambda: batches.append(worker.sample()))
-            # Again, early on, where the worker recovers from the first.
-            interrupted_at(line % 397, lambda: batches.append(worker.sample()))
-            batches.append(worker.sample())
-            if not interrupted:
+    with league(game, mode) as worker:
+        for line in itertools.chain(range(30), itertools.count(30, 17)):
+            if not interrupted_at(line, lambda: batches.append(worker.sample()), first_ctrl_c):
                 break
-    assert line > 1000
+            batches.append(worker.sample())
+    assert line > 500
+    with league(game, mode) as undisturbed:
+        for batch in batches:
+            expected = undisturbed.sample()
+            assert (batch, batch.finished_episodes) == (expected, expected.finished_episodes)
     check_league(batches)
 
 
-class Simulator(mw.ExternalMultiAgentEnv):
-    def __init__(self):
-        super().__init__(SEEN, ACTS, AGENTS)
+def test_ctrl_c_on_the_last_lines_keeps_the_batch():
+    def interrupted(line):
+        with league(Together, "truncate_episodes") as worker:
+            return interrupted_at(line, worker.sample, first_ctrl_c) and worker.sample()
 
-    def run(self):
-        for number in itertools.count():
-            episode = self.start_episode()
-            for time in range(2):
-                actions = self.get_action(episode, dict.fromkeys(AGENTS, (number, time)))
-                self.log_returns(episode, actions)
-            self.end_episode(episode, dict.fromkeys(AGENTS, (number, 2)))
+    lines = bisect.bisect(range(10_000), False, key=lambda line: not interrupted(line))
+    with league(Together, "truncate_episodes") as undisturbed:
+        expected = undisturbed.sample()
+    assert lines > 500
+    assert all(interrupted(line) == expected for line in range(lines - 20, lines))
 
 
-@pytest.mark.parametrize("mode", ["truncate_episodes", "complete_episodes"])
-def test_a_simulator_loses_nothing(mode):
+@modes
+@pytest.mark.parametrize("game", [Together, InTurns])
+def test_a_second_ctrl_c_leaves_no_wrong_row(game, mode):
     batches = []
-    with mw.RolloutWorker(
-        Simulator, dict.fromkeys(AGENTS, policy), None, 2, mode, timeout=20
-    ) as worker:
-        for line in itertools.count(0, 5):
+    with league(game, mode) as worker:
+        for line in itertools.count(0, 7):
             interrupted = interrupted_at(line, lambda: batches.append(worker.sample()))
+            # Again, early on, where the worker recovers from the first.
+            interrupted_at(line % 97, lambda: batches.append(worker.sample()))
             batches.append(worker.sample())
+            assert mode == "complete_episodes" or batches[-1].env_steps == 4
             if not interrupted:
                 break
-    assert line > 300
-    assert checked_rows(batches) == set(itertools.product(range(len(batches)), range(2), AGENTS))
+    assert line > 500
+    check_league(batches)
+
+
+def test_after_a_second_ctrl_c_a_simulator_goes_on_unchanged_or_is_refused():
+    with league(Simulator, "truncate_episodes") as undisturbed:
+        expected = undisturbed.sample()
+    outcomes = []
+    for line in itertools.count(0, 29):
+        with league(Simulator, "truncate_episodes") as worker:
+            if not interrupted_at(line, worker.sample):
+                break
+            try:
+                outcomes.append(worker.sample() == expected)
+            except RuntimeError as error:
+                outcomes.append("Make a new worker" in str(error) and "refused")
+    assert set(outcomes) == {True, "refused"}
+
+
+@pytest.fixture
+def default_handler():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+
+
+def test_a_second_ctrl_c_gets_out_of_a_stuck_policy_and_loses_nothing(default_handler):
+    calls = itertools.count()
+    outlived = []
+
+    def stuck_once(seen):
+        if next(calls) == 1:
+            first_ctrl_c()
+            first_ctrl_c()  # an echo, as from a launcher
+            outlived.append("first")
+            time.sleep(0.35)
+            first_ctrl_c()
+            outlived.append("second")
+        return policy(seen)
+
+    def worker_of(player):
+        return mw.RolloutWorker(lambda: Together(itertools.count()), player, None, 6)
+
+    with worker_of(stuck_once) as worker, worker_of(policy) as undisturbed:
+        with pytest.raises(KeyboardInterrupt):
+            worker.sample()
+        assert outlived == ["first"]
+        assert worker.sample() == undisturbed.sample()
+
+
+def test_ctrl_c_ends_the_wait_for_a_silent_simulator(default_handler):
+    may_begin = threading.Event()
+
+    class Late(Simulator):
+        def run(self):
+            os.kill(os.getpid(), signal.SIGINT)
+            may_begin.wait()
+            super().run()
+
+    with mw.RolloutWorker(lambda: Late(range(2)), policy, None, 4, timeout=None) as worker:
+        with pytest.raises(KeyboardInterrupt):
+            worker.sample()
+        may_begin.set()
+        assert worker.sample().agent_steps == 8
+
+
+def test_a_program_keeps_its_own_handler():
+    handled = []
+
+    def signalling(seen):
+        first_ctrl_c()
+        return policy(seen)
+
+    before = signal.signal(signal.SIGINT, lambda *_: handled.append(True))
+    try:
+        with mw.RolloutWorker(lambda: Together(itertools.count()), signalling, None, 2) as worker:
+            assert worker.sample().env_steps == len(handled) == 2
+    finally:
+        signal.signal(signal.SIGINT, before)

@@ -199,7 +199,7 @@ class Answering(mw.Policy):
     [
         (Answering([0]), "gave none"),
         (Answering(mw.Decision([0], np.zeros(3))), r"the shape \(3,\) for the shape \(1, 3\)"),
-        (Answering(mw.Decision([0], [[0.5]]), [0], int), "do not fit int64"),
+        (Answering(mw.Decision([0], [[0.5]]), [0], int), "int64 cannot hold 0.5"),
         (Answering(mw.Decision([0], [[1]]), None), "initial_memory"),
         (lambda seen: mw.Decision([0], [[1]]), "initial_memory"),
         (Answering(mw.Decision([0], [[1, 2, 3]], {"memory": [1]})), "another name"),

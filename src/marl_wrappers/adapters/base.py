@@ -7,7 +7,7 @@ from marl_wrappers.adapters.refusals import refuse_options
 from marl_wrappers.arrays.errors import BackendError, WarnOnce
 from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.core.copying import AttributeCopy
-from marl_wrappers.core.types import Options
+from marl_wrappers.core.types import ResetOptions
 from marl_wrappers.stepping.adapter import Adapter
 
 _SEED_TAKES_NOTHING = re.compile(r"\bseed\(\) takes (0|1) positional arguments? but")
@@ -49,7 +49,7 @@ class Resetter:
         self._refused: set[str] = set()
         self._warn_once = WarnOnce()
 
-    def __call__(self, seed: int | None, options: Options) -> Raw:
+    def __call__(self, seed: int | None, options: ResetOptions) -> Raw:
         # Python names the first keyword that it refuses, so options fail before any seeding.
         keywords = {"options": options, "seed": seed}
         while True:

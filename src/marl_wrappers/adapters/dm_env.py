@@ -15,7 +15,7 @@ from marl_wrappers.adapters.refusals import NO_OPTION_SPLITS, refuse_stacked_age
 from marl_wrappers.arrays.errors import BackendError
 from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.arrays.spaces import AnyText, Space, box, unbounded_box
-from marl_wrappers.core.types import Agent, Options
+from marl_wrappers.core.types import Agent, ResetOptions
 from marl_wrappers.stepping.adapter import JointStep, ParallelAdapter
 
 _METHODS = ("observation_spec", "action_spec", "reset", "step")
@@ -39,7 +39,7 @@ class DmEnvAdapter(PythonAdapter, ParallelAdapter):
         super().__init__(self._masks.spaces, action_spaces, env)
         self._reset = Resetter(env)
 
-    def reset(self, seed: int | None, options: Options) -> JointStep:
+    def reset(self, seed: int | None, options: ResetOptions) -> JointStep:
         return self._observe(self._reset(seed, options))
 
     def step(self, actions: dict[Agent, Any]) -> JointStep:

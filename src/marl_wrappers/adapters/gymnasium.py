@@ -32,7 +32,7 @@ from marl_wrappers.arrays.errors import CONVERSION_ERRORS, BackendError, require
 from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.arrays.reading import reader_for
 from marl_wrappers.arrays.spaces import Space, spec_of, supported_space
-from marl_wrappers.core.types import Agent, EnvType, Options
+from marl_wrappers.core.types import Agent, EnvType, ResetOptions
 from marl_wrappers.stepping.adapter import JointStep, ParallelAdapter
 
 _FINAL_OBSERVATIONS = ("final_observation", "final_obs", "terminal_observation")
@@ -126,7 +126,7 @@ class GymAdapter(PythonAdapter, ParallelAdapter):
         parts = getattr(space, "spaces", space) if self._lists.listed else space
         return self._lists.by_agent(parts)
 
-    def reset(self, seed: int | None, options: Options) -> JointStep:
+    def reset(self, seed: int | None, options: ResetOptions) -> JointStep:
         self._has_reset_itself = False
         result = self._reset(seed, options)
         observation, info = _observation_and_info(result, self._lists.listed)

@@ -21,7 +21,7 @@ from marl_wrappers.arrays.errors import suggest
 from marl_wrappers.arrays.nests import Nest, Raw, map_leaves
 from marl_wrappers.arrays.spaces import Space, blank, class_names, spec_of, unbounded_box
 from marl_wrappers.core.attributes import mark_compiled
-from marl_wrappers.core.types import Agent, EnvType, Options
+from marl_wrappers.core.types import Agent, EnvType, ResetOptions
 from marl_wrappers.stepping.batched.adapter import BatchedParallelAdapter, BatchedStep
 
 
@@ -159,7 +159,7 @@ class JaxMarlAdapter(BatchedParallelAdapter):
         idle = {agent: _idle_action(space, num_envs) for agent, space in self.action_spaces.items()}
         self._rows = JaxRows(jax.vmap(self._start), self._move, self._show, idle, rare_starts=True)
 
-    def reset(self, rows: np.ndarray, seeds: np.ndarray, options: Options) -> None:
+    def reset(self, rows: np.ndarray, seeds: np.ndarray, options: ResetOptions) -> None:
         refuse_options(options, "JaxMARL takes none.")
         self._rows.reset(rows, seeds)
 

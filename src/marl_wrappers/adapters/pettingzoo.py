@@ -27,7 +27,7 @@ from marl_wrappers.arrays.errors import BackendError, require, suggest
 from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.arrays.reading import reward_amount
 from marl_wrappers.arrays.spaces import Space
-from marl_wrappers.core.types import Agent, EnvType, Options
+from marl_wrappers.core.types import Agent, EnvType, ResetOptions
 from marl_wrappers.stepping.adapter import (
     Adapter,
     Exit,
@@ -100,7 +100,7 @@ def _spaces(space_of: object, agents: Sequence[Agent]) -> dict[Agent, Space]:
 class PettingZooParallelAdapter(_PettingZooAdapter, ParallelAdapter):
     _infos: Mapping[Agent, Any] = {}
 
-    def reset(self, seed: int | None, options: Options) -> JointStep:
+    def reset(self, seed: int | None, options: ResetOptions) -> JointStep:
         result = self._reset(seed, options)
         if not isinstance(result, tuple) or len(result) != 2:
             raise BackendError(f"reset() must return (observations, infos), not {result!r:.200}.")
@@ -149,7 +149,7 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
         self._unpaid: dict[Agent, Any] = {}
         self._paid_before_entry: dict[Agent, Any] = {}
 
-    def reset(self, seed: int | None, options: Options) -> Turn:
+    def reset(self, seed: int | None, options: ResetOptions) -> Turn:
         self._reset(seed, options)
         self._agents = []
         self._final_infos = {}

@@ -17,7 +17,7 @@ from marl_wrappers.adapters.refusals import refuse_options
 from marl_wrappers.arrays.errors import suggest
 from marl_wrappers.arrays.spaces import unbounded_box
 from marl_wrappers.core.attributes import mark_compiled
-from marl_wrappers.core.types import EnvType, Options
+from marl_wrappers.core.types import EnvType, ResetOptions
 from marl_wrappers.stepping.batched.adapter import BatchedSequentialAdapter, BatchedTurn
 
 _ROWS_PER_EXTRA_VIEW = 8
@@ -96,7 +96,7 @@ class PgxAdapter(BatchedSequentialAdapter):
         chosen = jax.tree.map(lambda leaf: leaf[rows], states)
         return jax.vmap(self.environment._observe)(chosen, players)
 
-    def reset(self, rows: np.ndarray, seeds: np.ndarray, options: Options) -> None:
+    def reset(self, rows: np.ndarray, seeds: np.ndarray, options: ResetOptions) -> None:
         refuse_options(options, "Pgx takes none.")
         self._rows.reset(rows, seeds)
 

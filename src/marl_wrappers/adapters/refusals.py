@@ -7,7 +7,7 @@ from numbers import Integral
 from marl_wrappers.adapters.inspection import has, instance_of
 from marl_wrappers.arrays.errors import BackendError, UnknownOptionsError
 from marl_wrappers.arrays.nests import Raw
-from marl_wrappers.core.types import Options
+from marl_wrappers.core.types import ResetOptions
 
 _OWN_ADAPTER = "subclass ParallelAdapter or SequentialAdapter, and pass that to wrap()"
 _OWN_BATCH = "subclass BatchedParallelAdapter"
@@ -113,7 +113,7 @@ def _cannot_wrap(env: object, reason: str) -> TypeError:
     return TypeError(f"Cannot wrap {env!r:.100}: {reason}")
 
 
-def refuse_options(options: Options, reason: str) -> None:
+def refuse_options(options: ResetOptions, reason: str) -> None:
     """For a backend that takes no reset options."""
     if options:
         raise UnknownOptionsError(options, reason)

@@ -11,7 +11,7 @@ from marl_wrappers.adapters.base import PythonAdapter, Resetter, five_values
 from marl_wrappers.adapters.conventions import AgentLists, truncate_marked
 from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.arrays.spaces import Space, unbounded_box
-from marl_wrappers.core.types import Agent, Options
+from marl_wrappers.core.types import Agent, ResetOptions
 from marl_wrappers.stepping.adapter import JointStep, ParallelAdapter
 
 _METHODS = ("get_env_info", "get_obs", "get_avail_actions", "reset", "step")
@@ -42,7 +42,7 @@ class SMACAdapter(PythonAdapter, ParallelAdapter):
     def has_lost_seed(self) -> bool:
         return self._reset.has_lost_seed
 
-    def reset(self, seed: int | None, options: Options) -> JointStep:
+    def reset(self, seed: int | None, options: ResetOptions) -> JointStep:
         self._reset(seed, options)
         self._steps = 0
         self._info = {}

@@ -13,7 +13,7 @@ from marl_wrappers.arrays.errors import BackendError, WarnOnce, suggest, whole_n
 from marl_wrappers.arrays.nests import Nest
 from marl_wrappers.arrays.sizes import check_size
 from marl_wrappers.arrays.spaces import Space
-from marl_wrappers.core.types import Agent, Options
+from marl_wrappers.core.types import Agent, ResetOptions
 from marl_wrappers.stepping.adapter import Exit, SequentialAdapter, Turn
 
 _PATIENCE = 1000
@@ -130,7 +130,7 @@ class UnityAdapter(SequentialAdapter):
         self._seen: dict[Agent, tuple[Nest, Nest]] = {}
         self._infos: dict[Agent, dict[str, float]] = {}
 
-    def reset(self, seed: int | None, options: Options) -> Turn:
+    def reset(self, seed: int | None, options: ResetOptions) -> Turn:
         refuse_options(options, "Unity takes none: a side channel changes its scene.")
         if seed is not None:
             self._warn_once("seed", "Unity takes no seed at a reset. Give it to UnityEnvironment.")

@@ -15,7 +15,7 @@ import vmas
 from marl_wrappers.adapters.refusals import refuse_options, refuse_seed
 from marl_wrappers.arrays.errors import suggest
 from marl_wrappers.arrays.nests import Nest, Raw, map_leaves, select
-from marl_wrappers.core.types import Agent, EnvType, Options
+from marl_wrappers.core.types import Agent, EnvType, ResetOptions
 from marl_wrappers.stepping.batched.adapter import BatchedParallelAdapter, BatchedStep
 
 
@@ -82,7 +82,7 @@ class VmasAdapter(BatchedParallelAdapter):
         self._infos: dict[Agent, Any] = {}
         self._stepped = np.zeros(num_envs, bool)
 
-    def reset(self, rows: np.ndarray, seeds: np.ndarray, options: Options) -> None:
+    def reset(self, rows: np.ndarray, seeds: np.ndarray, options: ResetOptions) -> None:
         refuse_options(options, "VMAS takes none.")
         env = self.environment
         if rows.all():

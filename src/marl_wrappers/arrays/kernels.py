@@ -64,7 +64,7 @@ def tuple_getter(keys: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
     return lambda values: (values[key],)
 
 
-def joined(lists: Iterable[Sequence[T]]) -> list[T]:
+def chained(lists: Iterable[Sequence[T]]) -> list[T]:
     """The lists end to end. Extending one list copies whole runs, which chaining does not."""
     return functools.reduce(operator.iadd, lists, [])
 

@@ -11,7 +11,7 @@ from marl_wrappers.core.attributes import Visit, visit_rows
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.statistics import Statistic, StatisticsTree
 from marl_wrappers.core.step import Actions, ArrayStep
-from marl_wrappers.core.types import Agent, Infos, Options, Origin, Rows, Saved
+from marl_wrappers.core.types import Agent, Infos, Origin, ResetOptions, Rows, Saved
 
 
 class ArrayEnv(abc.ABC):
@@ -42,7 +42,7 @@ class ArrayEnv(abc.ABC):
         """Lets the streams of `get_seed_streams` go on, from each environment's next episode."""
 
     @abc.abstractmethod
-    def reset(self, reset_options: Options, rows: Rows = None) -> ArrayStep:
+    def reset(self, reset_options: ResetOptions, rows: Rows = None) -> ArrayStep:
         """Starts episodes. The first call must start all environments."""
 
     @abc.abstractmethod
@@ -153,7 +153,7 @@ class Layer(ArrayEnv):
     def set_seed_streams(self, saved: Saved) -> None:
         self.inner.set_seed_streams(saved)
 
-    def reset(self, reset_options: Options, rows: Rows = None) -> ArrayStep:
+    def reset(self, reset_options: ResetOptions, rows: Rows = None) -> ArrayStep:
         return self.on_step(self.inner.reset(reset_options, rows))
 
     def send(self, actions: Actions | None, rows: Rows = None) -> None:

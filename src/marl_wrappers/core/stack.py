@@ -15,7 +15,7 @@ from marl_wrappers.core.rows import merge_rows
 from marl_wrappers.core.seeding import wrapper_generator
 from marl_wrappers.core.snapshots import WrapperSettings
 from marl_wrappers.core.step import Actions, ArrayStep
-from marl_wrappers.core.types import Options, Origin, Rows, Saved
+from marl_wrappers.core.types import Origin, ResetOptions, Rows, Saved
 
 
 @dataclasses.dataclass(slots=True)
@@ -40,7 +40,7 @@ class Status:
         driver: The outermost layer through which the episodes are played. Only it and the layers
             beneath have seen every step.
         sender: The outermost layer whose step waits for the caller's `recv`.
-        options: The reset options of the latest reset of all environments.
+        reset_options: Those of the latest reset of all environments.
         listener: Gets every step.
         seeds: The latest seeds that were given, one for each environment.
         generators: The `rng` of each wrapper that has asked for one, by the wrapper's depth.
@@ -51,7 +51,7 @@ class Status:
     latest: ArrayStep | None = None
     driver: ArrayEnv | None = None
     sender: ArrayEnv | None = None
-    options: Options = None
+    reset_options: ResetOptions = None
     listener: Callable[[ArrayStep], None] | None = None
     closed: bool = False
     seeds: Sequence[int] | None = None
@@ -73,7 +73,7 @@ class SavedStack(NamedTuple):
     latest: ArrayStep | None
     playable: bool
     """Whether the episodes could go on from `latest`."""
-    reset_options: Options
+    reset_options: ResetOptions
     seeds: Sequence[int] | None
 
 
@@ -144,14 +144,14 @@ class Stack(Layer):
             wrappers=memory,
             latest=status.latest and status.latest.detached(),
             playable=status.driver is self.inner,
-            reset_options=status.options,
+            reset_options=status.reset_options,
             seeds=status.seeds,
         )
 
     def restore(self, saved: SavedStack, seeds: Sequence[int] | None) -> None:
         status = self.status
         status.driver = None
-        status.options = saved.reset_options
+        status.reset_options = saved.reset_options
         status.seeds = saved.seeds
         self.inner.restore(saved.inner, seeds)
         if saved.wrappers is not None:
@@ -164,16 +164,16 @@ class Stack(Layer):
     def reset_for_step(self) -> ArrayStep:
         """The reset that a step stands for when there is no episode to continue."""
         self.check_unbroken()
-        return self.reset(self.status.options)
+        return self.reset(self.status.reset_options)
 
-    def reset(self, reset_options: Options, rows: Rows = None) -> ArrayStep:
+    def reset(self, reset_options: ResetOptions, rows: Rows = None) -> ArrayStep:
         status = self.status
         if status.driver is None:
             self.finish_sent_step()
         status.driver = None
         reset_options = reset_options and copy.copy(reset_options)
         if rows is None:
-            status.options = reset_options
+            status.reset_options = reset_options
         return self.on_step(self.inner.reset(reset_options, rows))
 
     def send(self, actions: Actions | None, rows: Rows = None) -> None:

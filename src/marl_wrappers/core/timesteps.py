@@ -10,7 +10,7 @@ import numpy as np
 from dm_env import specs
 
 from marl_wrappers.arrays.errors import CONVERSION_ERRORS, IllegalActionError, suggest
-from marl_wrappers.arrays.kernels import all_equal, joined, new_tuple, tuple_getter
+from marl_wrappers.arrays.kernels import all_equal, chained, new_tuple, tuple_getter
 from marl_wrappers.arrays.nests import Raw, map_leaves, unstack
 from marl_wrappers.core.layout import Group, Layout
 from marl_wrappers.core.step import LAST, Actions, ArrayStep, Block, check_actions, whose
@@ -140,7 +140,7 @@ class _ByAgent(TimestepFormat):
         self._groups = [_GroupByAgent(layout, *each) for each in enumerate(layout.groups.values())]
 
     def actions(self, action: Raw, answered: ArrayStep) -> Actions | None:
-        return joined(group.actions(action, answered) or () for group in self._groups) or None
+        return chained(group.actions(action, answered) or () for group in self._groups) or None
 
     def timestep(self, step: ArrayStep) -> TimeStep:
         fields = [dict.fromkeys(self._layout.agents) for _ in range(3)]

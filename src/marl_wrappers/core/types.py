@@ -14,7 +14,7 @@ MaybeNone: TypeAlias = Any
 """Stands for None where the caller knows whether it can come, so a checker asks for no test."""
 Rows: TypeAlias = np.ndarray | None
 """Some of a vector's environments, as ascending indices. None means all of them."""
-Options: TypeAlias = dict[str, Any] | None
+ResetOptions: TypeAlias = dict[str, Any] | None
 """What `reset` passes to a backend."""
 Infos: TypeAlias = dict[Agent, dict[str, Any]]
 Seeds: TypeAlias = int | np.integer | Sequence[int] | np.ndarray

@@ -14,7 +14,7 @@ from marl_wrappers.arrays.spaces import space_parts
 from marl_wrappers.core.attributes import Read
 from marl_wrappers.core.environment import Environment, refuse_overrides, stack_of, visit_backends
 from marl_wrappers.core.step import LAST, Actions, ArrayStep, whose
-from marl_wrappers.core.types import Options, Seeds
+from marl_wrappers.core.types import ResetOptions, Seeds
 from marl_wrappers.exports.farama import AgentFormat, InfoKeys, flat_masks, frame_rate
 from marl_wrappers.exports.masked_actions import MaskedActions
 
@@ -44,7 +44,7 @@ class AgentRows:
         self._order = np.argsort(np.concatenate(list(layout.numbers.values())))
         self._one_block = next(iter(layout.groups.values())).agents == layout.agents
 
-    def reset(self, seed: Seeds | None, options: Options) -> ArrayStep:
+    def reset(self, seed: Seeds | None, options: ResetOptions) -> ArrayStep:
         self._env.reset(seed, options)
         if seed is not None:
             self._masked.seed_rows(self._stack.status.seeds)
@@ -66,7 +66,7 @@ class AgentRows:
         if self._layout.holds_rows_still:  # a step, so that `restart=True` covers it
             self._stack.step(None, rows)
         else:
-            self._stack.reset(self._stack.status.options, rows)
+            self._stack.reset(self._stack.status.reset_options, rows)
         return self._checked(self.latest())
 
     def flat(self, step: ArrayStep, field: str) -> Nest:

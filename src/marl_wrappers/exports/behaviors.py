@@ -209,7 +209,7 @@ class Behaviors:
         """
         latest = self._stack.awaiting()
         if latest is None or not self._asking:
-            self.reset(options=self._stack.status.options)
+            self.reset(options=self._stack.status.reset_options)
             return
 
         def checked(_: Nest, block: Block) -> Nest:

@@ -81,12 +81,14 @@ class Memories:
             self._episodes = episodes
 
     def slots(self, timesteps: AgentTimesteps) -> np.ndarray:
-        return np.add(timesteps.env_index * self._num_agents, timesteps.agent_index)
+        slots: np.ndarray = timesteps.env_index * self._num_agents + timesteps.agent_index
+        return slots
 
     def fresh(self, timesteps: AgentTimesteps) -> np.ndarray:
         """For each timestep, whether its agent starts from the initial memory."""
         written_in = self._episodes.take(self.slots(timesteps))
-        return np.logical_or(timesteps.first, written_in != timesteps.episode_id)
+        fresh: np.ndarray = timesteps.first | (written_in != timesteps.episode_id)
+        return fresh
 
     def recall(self, caller: PolicyCaller, slots: np.ndarray, fresh: np.ndarray) -> Nest:
         """A copy of the memory with which a policy acts in these slots."""

@@ -176,7 +176,7 @@ def _play_in_vector(
 ) -> Iterator[tuple[int, dict[Agent, float]]]:
     refuse_overrides(env, ["step", "reset"], "evaluate()")
     stack = stack_of(env)
-    env.reset(options=stack.status.options)
+    env.reset(options=stack.status.reset_options)
     line_ups = 1 if roster.fixed is not None else len(roster.callers)
     most_cut = _MOST_RESTARTS_PER_ROW * env.num_envs
     return _first_whole(_outcomes(stack, roster), episodes, line_ups, most_cut)

@@ -40,7 +40,7 @@ class Receipt(NamedTuple):
     """What `observe` gives, and `act` needs to find the same timesteps.
 
     Attributes:
-        stored: The places of those that may become part of a row, or None if all may.
+        stored: True for those that may become part of a row. None if all may.
     """
 
     numbers: np.ndarray
@@ -70,11 +70,11 @@ class Recorder:
 
     - A timestep's `previous` is the number of the one whose action it answers. So the pair is one
       row. Once a batch has that row, or if there is none, `previous` is `_NONE`.
-    - For each agent in each environment, `_awaited` is the number of its latest timestep, or `_NONE`
-      if the agent is not in play.
+    - For each agent in each environment, `_awaited` is the number of its latest timestep, or
+      `_NONE` if the agent is not in play.
     - `_available` is at least the length of the batch that could be cut now.
 
-    The timesteps of a policy that gives no rows still count as steps, but only their facts are kept.
+    The timesteps of a policy that gives no rows still count as steps. Only their facts are kept.
 
     Args:
         workers: Tells the worker apart from others, when batches are joined.
@@ -138,8 +138,7 @@ class Recorder:
         real = None
         if any_true(idle):
             self._awaited.put(slots[idle], _NONE)
-            if any_true(in_no_row := idle & (previous == _NONE)):
-                real = np.flatnonzero(~in_no_row)
+            real = ~idle | (previous != _NONE)  # padding is neither answered nor an outcome
         facts = _Facts(
             previous=previous,
             terminal=timesteps.terminal,
@@ -157,7 +156,7 @@ class Recorder:
         stored = real
         if self._roster.record is not None:
             recorded = self._roster.recorded[timesteps.policy]
-            stored = np.flatnonzero(recorded) if real is None else real[recorded[real]]
+            stored = recorded if real is None else recorded & real
         seen = timesteps.observation, timesteps.legal_actions
         self._seen[timesteps.kind].add(numbers, seen, stored)
         self.episodes.latest.returns.ravel()[slots] += outcomes.raw_reward
@@ -188,19 +187,20 @@ class Recorder:
 
     def act(self, receipt: Receipt, answer: Answer) -> None:
         """Records the actions that answer some timesteps. Call `admit` first."""
-        self._actions[answer.timesteps.kind].add(receipt.numbers, answer.actions, receipt.stored)
+        numbers, stored = receipt
+        self._actions[answer.timesteps.kind].add(numbers, answer.actions, stored)
         for policy, places, columns, _ in answer.replies:
             if columns is not None and policy in self._attached:
-                self._attached[policy].add(receipt.numbers[places], columns)
+                only = None if stored is None else stored[places]
+                self._attached[policy].add(numbers[places], columns, only)
 
     def end(self, envs: np.ndarray) -> None:
         """Notes that the episodes in these environments have had their last timestep."""
         ended = self.episodes.end(envs)
         self._awaited[envs] = _NONE
         if self._size.whole_episodes:
-            self._available += int(
-                (ended.rows if self._size.by_agent_steps else ended.lengths).sum()
-            )
+            lengths = ended.rows if self._size.by_agent_steps else ended.lengths
+            self._available += int(lengths.sum())
 
     def truncate(self) -> None:
         """Ends every episode that is under way, and every life at its latest timestep."""

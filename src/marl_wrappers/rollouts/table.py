@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from marl_wrappers.arrays.kernels import all_equal, any_true
 from marl_wrappers.arrays.nests import Nest, map_leaves, take, take_rows
 
 
@@ -22,9 +23,11 @@ class Table:
         """The same arrays, with space for more entries at their end."""
 
     def add(self, numbers: np.ndarray, values: Nest, only: np.ndarray | None = None) -> None:
-        """Takes entries, or just those at the places `only`."""
-        entries = numbers, values
-        self._added.append(entries if only is None else take_rows(entries, only))
+        """Takes entries, or just those where `only` is True."""
+        if only is None or all_equal(only, True):
+            self._added.append((numbers, values))
+        elif any_true(only):
+            self._added.append(take_rows((numbers, values), only.nonzero()[0]))
 
     def read(self) -> tuple[np.ndarray, Nest]:
         """All numbers and values. These arrays are the table's own, so changes to them stay."""
@@ -59,7 +62,8 @@ class Table:
         held = self.read()[0]
         if not len(held):
             return np.zeros(len(numbers), bool)
-        return np.equal(held.take(self.places(numbers), mode="clip"), numbers)
+        found: np.ndarray = held.take(self.places(numbers), mode="clip") == numbers
+        return found
 
     def keep(self, numbers: np.ndarray) -> None:
         """Forgets all entries but those under these ascending numbers."""

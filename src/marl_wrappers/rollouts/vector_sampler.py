@@ -69,7 +69,7 @@ class VectorSampler(Sampler):
         status = self._env.status
         if step is None or not all_equal(step.step_type, FIRST):
             if step is None or step is status.sampled:  # left by a failure or an evaluation
-                step = self._env.reset(status.options)
+                step = self._env.reset(status.reset_options)
             else:
                 self._takeover = _Takeover(self._env.layout, step)
         self._recording = True
@@ -179,7 +179,7 @@ class _KindBlocks(NamedTuple):
     """Where a step has the agents of one kind. Their blocks are flattened and laid end to end.
 
     Attributes:
-        blocks: For each block: its position in `ArrayStep.blocks`, and the shape of its leading axes.
+        blocks: By its position in `ArrayStep.blocks`, the shape of each block's leading axes.
         envs: The environment of each entry.
         agents: The agent of each entry, or None if agents take turns.
     """

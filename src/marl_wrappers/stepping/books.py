@@ -22,7 +22,7 @@ from marl_wrappers.core.global_generators import GlobalGenerators
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.seeding import SeedStream, note_derived_seed
 from marl_wrappers.core.step import FIRST
-from marl_wrappers.core.types import Agent, Infos, Options, Saved
+from marl_wrappers.core.types import Agent, Infos, ResetOptions, Saved
 from marl_wrappers.stepping.adapter import Adapter, Backend
 from marl_wrappers.stepping.options import ObservedState, WrapOptions
 from marl_wrappers.stepping.time_limit import Round, TimeLimitTest, Trial
@@ -100,7 +100,7 @@ class Books(abc.ABC, Generic[AdapterType]):
         self.options = options
         self.seeds = SeedStream(backend.continues_random_stream, options.reseed)
         self.generators = GlobalGenerators(adapter.environment)
-        self.reset_options: Options = None
+        self.reset_options: ResetOptions = None
         self.env_index: int | None = None
         self.step_type = FIRST
         self.moves = 0
@@ -138,7 +138,7 @@ class Books(abc.ABC, Generic[AdapterType]):
         """The agents that are still in the backend's own game."""
 
     @abc.abstractmethod
-    def start(self, seed: int | None, reset_options: Options) -> None:
+    def start(self, seed: int | None, reset_options: ResetOptions) -> None:
         """Resets the backend and clears the books."""
 
     @abc.abstractmethod

@@ -7,7 +7,7 @@ from itertools import cycle, repeat
 import numpy as np
 
 from marl_wrappers.arrays.errors import CONVERSION_ERRORS
-from marl_wrappers.arrays.kernels import any_true, byte_array, float32_array, joined
+from marl_wrappers.arrays.kernels import any_true, byte_array, chained, float32_array
 from marl_wrappers.arrays.nests import Nest, constant, map_leaves, select, take
 from marl_wrappers.arrays.reading import read_all, reward_amount
 from marl_wrappers.core.layout import Layout
@@ -91,10 +91,10 @@ class _GroupGatherer:
         If all members play on, the first two are the constants that were given.
         """
         present = first = None
-        entered = joined(books.entered[self._members] for books in all_books)
+        entered = chained(books.entered[self._members] for books in all_books)
         if any(entered):
             first = byte_array(entered, bool).reshape(terminal.shape)
-        fates = joined(books.fates[self._members] for books in all_books)
+        fates = chained(books.fates[self._members] for books in all_books)
         if any(fates):
             fate = byte_array(fates, np.uint8).reshape(terminal.shape)
             terminal = TERMINAL.take(fate)
@@ -149,7 +149,7 @@ class ParallelVectorStepper(ParallelStepper):
         if self._actions is not None:
             pairs = zip(self._gatherers, self._actions)
             by_group = [gatherer.checker.for_backends(actions, 2) for gatherer, actions in pairs]
-            joints = by_group[0] if len(by_group) == 1 else map(joined, zip(*by_group))
+            joints = by_group[0] if len(by_group) == 1 else map(chained, zip(*by_group))
         all_books = self._books_of(self._rows)
         self._advance_all(all_books, joints)
         blocks = [

@@ -12,7 +12,7 @@ from marl_wrappers.arrays.spaces import spec_of
 from marl_wrappers.core.array_env import ArrayEnv
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.step import Actions, ArrayStep, Block
-from marl_wrappers.core.types import Agent, Infos, Options, Origin, Rows, Saved
+from marl_wrappers.core.types import Agent, Infos, Origin, ResetOptions, Rows, Saved
 from marl_wrappers.stepping.books import Books
 
 BooksType = TypeVar("BooksType", bound=Books[Any])
@@ -51,7 +51,7 @@ class Stepper(ArrayEnv, Generic[BooksType]):
         for books, streams in zip(self.all_books, saved, strict=True):
             books.set_seed_streams(streams)
 
-    def reset(self, reset_options: Options, rows: Rows = None) -> ArrayStep:
+    def reset(self, reset_options: ResetOptions, rows: Rows = None) -> ArrayStep:
         for books in self._books_of(rows):
             books.reset_options = reset_options
             books.over = True

@@ -13,7 +13,7 @@ import cloudpickle
 import numpy as np
 
 from marl_wrappers.arrays.errors import WorkerError
-from marl_wrappers.arrays.kernels import joined
+from marl_wrappers.arrays.kernels import chained
 from marl_wrappers.arrays.nests import Nest, Raw, leaves
 from marl_wrappers.core.array_env import ArrayEnv
 from marl_wrappers.core.attributes import Assign, Visit
@@ -22,10 +22,10 @@ from marl_wrappers.core.rows import row_numbers
 from marl_wrappers.core.seeding import DerivedSeed, derive_seed
 from marl_wrappers.core.statistics import StatisticsTree
 from marl_wrappers.core.step import Actions, ArrayStep
-from marl_wrappers.core.types import Agent, Infos, Options, Origin, Rows, Saved
+from marl_wrappers.core.types import Agent, Infos, Origin, ResetOptions, Rows, Saved
 from marl_wrappers.vector.assignments import Assignments, differing, of_rows, with_later
 from marl_wrappers.vector.buffer import StepBuffer, bytes_per_step
-from marl_wrappers.vector.joined import RowRecipe
+from marl_wrappers.vector.in_process import RowRecipe
 from marl_wrappers.vector.processes import Request, Worker, WorkerLostError, stop, wait
 from marl_wrappers.vector.shared_memory import SharedMemory
 from marl_wrappers.vector.worker import Handover, Share
@@ -114,8 +114,8 @@ class WorkerPool(ArrayEnv):
         self._seeds, self._seeds_unused, shares = saved
         self._request(Share.set_seed_streams, {n: (share,) for n, share in shares.items()})
 
-    def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
-        return self._reset(cloudpickle.dumps(options), rows)
+    def reset(self, reset_options: ResetOptions, rows: Rows = None) -> ArrayStep:
+        return self._reset(cloudpickle.dumps(reset_options), rows)
 
     def reset_as_before(self, rows: Rows) -> ArrayStep:
         assert self._pickled_options is not None
@@ -165,13 +165,13 @@ class WorkerPool(ArrayEnv):
         self._last_moves.update(rows)
 
     def agents(self) -> list[list[Agent]]:
-        return joined(self._call_all(methodcaller("agents")))
+        return chained(self._call_all(methodcaller("agents")))
 
     def infos(self) -> list[Infos]:
-        return joined(self._call_all(methodcaller("infos")))
+        return chained(self._call_all(methodcaller("infos")))
 
     def render(self) -> list[Raw]:
-        return joined(self._call_all(methodcaller("render")))
+        return chained(self._call_all(methodcaller("render")))
 
     def backends(self) -> list[Raw]:
         raise AttributeError("The backends live in worker processes. Use num_workers=0.")

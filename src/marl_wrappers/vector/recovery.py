@@ -18,7 +18,7 @@ from marl_wrappers.arrays.spaces import spec_of
 from marl_wrappers.core.array_env import Layer
 from marl_wrappers.core.rows import block_index, merge_rows, row_numbers
 from marl_wrappers.core.step import FIRST, LAST, MID, Actions, ArrayStep, Block
-from marl_wrappers.core.types import Agent, Infos, Options, Rows
+from marl_wrappers.core.types import Agent, Infos, ResetOptions, Rows
 from marl_wrappers.vector.pool import WorkerPool
 
 
@@ -52,8 +52,8 @@ class Recovery(Layer):
         """For each row, whether its latest episode was ended here, and not by its game."""
         return self.memory["cut_short"]  # type: ignore[no-any-return]
 
-    def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
-        step = self.inner.reset(options, rows)
+    def reset(self, reset_options: ResetOptions, rows: Rows = None) -> ArrayStep:
+        step = self.inner.reset(reset_options, rows)
         self._lost[row_numbers(self.layout, rows)] = False
         return self.on_step(step)
 

@@ -25,7 +25,7 @@ from marl_wrappers.stepping.stepper import Stepper
 from marl_wrappers.vector.assignments import Assignments, Place, assign, one_by_one, read_back
 from marl_wrappers.vector.buffer import StepBuffer
 from marl_wrappers.vector.channel import Channel
-from marl_wrappers.vector.joined import make_rows
+from marl_wrappers.vector.in_process import make_rows
 
 _yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))
 

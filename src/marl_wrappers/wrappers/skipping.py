@@ -23,7 +23,7 @@ from marl_wrappers.core.step import (
     present_flags,
     whose,
 )
-from marl_wrappers.core.types import Agent, Infos, Options, Rows
+from marl_wrappers.core.types import Agent, Infos, ResetOptions, Rows
 from marl_wrappers.stepping.books import detached
 from marl_wrappers.stepping.tally import EpisodeTally
 from marl_wrappers.wrappers.base import Wrapper, top_layer
@@ -115,7 +115,7 @@ class _SkipLayer(Layer):
     def __init__(self, inner: ArrayEnv, n: int) -> None:
         super().__init__(inner)
         self._n = n
-        self._options: Options = None
+        self._options: ResetOptions = None
         self._final_infos: dict[int, Infos] = {}
         """By row, those of the agents that left before the last frame of its latest step."""
         count = self.layout.num_envs or 1
@@ -123,10 +123,10 @@ class _SkipLayer(Layer):
         self.memory["last_move"] = np.zeros(count, bool)
         self.memory["cut"] = np.zeros(count, bool)
 
-    def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
-        self._options = options
+    def reset(self, reset_options: ResetOptions, rows: Rows = None) -> ArrayStep:
+        self._options = reset_options
         self._forget_final_infos(row_numbers(self.layout, rows))
-        return super().reset(options, rows)
+        return super().reset(reset_options, rows)
 
     def truncate_after_move(self, rows: Sequence[int]) -> None:
         self.memory["last_move"][list(rows)] = True

@@ -19,7 +19,7 @@ from marl_wrappers.arrays.errors import BackendError, IllegalActionError, Unknow
 from marl_wrappers.arrays.kernels import any_true, mask_filler, mask_of
 from marl_wrappers.arrays.nests import Nest
 from marl_wrappers.arrays.spaces import AnyText, Space
-from marl_wrappers.core.types import Agent, Options
+from marl_wrappers.core.types import Agent, ResetOptions
 from marl_wrappers.stepping.adapter import (
     Adapter,
     JointStep,
@@ -166,7 +166,7 @@ class OpenSpielAdapter(Adapter):
             "deterministic": kind.chance_mode.name == "DETERMINISTIC",
         }
 
-    def begin(self, seed: int | None, options: Options) -> int:
+    def begin(self, seed: int | None, options: ResetOptions) -> int:
         """Starts a game, and returns its first player."""
         if options and (unknown := [name for name in options if name != "history"]):
             raise UnknownOptionsError(unknown, "OpenSpiel's one reset option is 'history'.")
@@ -278,7 +278,7 @@ class _TurnAdapter(OpenSpielAdapter, SequentialAdapter):
         self._unpaid_turns = [_turn(player, *self._no_rewards) for player in self._players.values()]
         self._mover = _TERMINAL
 
-    def reset(self, seed: int | None, options: Options) -> Turn:
+    def reset(self, seed: int | None, options: ResetOptions) -> Turn:
         self._mover = self.begin(seed, options)
         return _turn(self._mover, *self._no_rewards)
 
@@ -306,7 +306,7 @@ class _TurnAdapter(OpenSpielAdapter, SequentialAdapter):
 
 
 class _SimultaneousAdapter(OpenSpielAdapter, ParallelAdapter):
-    def reset(self, seed: int | None, options: Options) -> JointStep:
+    def reset(self, seed: int | None, options: ResetOptions) -> JointStep:
         return self._report(self.begin(seed, options), {})
 
     def _resume(self, player: int) -> None:

@@ -92,14 +92,17 @@ class Call(NamedTuple):
     replies: Replies
 
 
+Message = Call | BaseException | None
+"""The last message is what `run` raised, or None if it returned."""
+
+
 class Mailbox:
     """Safe to use from many threads. A caller waits, so calls cannot pile up between batches."""
 
     def __init__(self, layout: Layout, max_open: int) -> None:
         self.layout = layout
         self._max_open = max_open
-        self.calls: queue.SimpleQueue[Call | BaseException | None] = queue.SimpleQueue()
-        """Ends with what `run` raised, or with None if it returned."""
+        self.calls: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self.thread: threading.Thread | None = None
         self.closed = False
         self._lock = threading.Lock()
@@ -198,13 +201,13 @@ class Mailbox:
             if step.number is None:
                 step.number = next(self._step_numbers)
                 new_steps += 1
-            ended = agent in terminated
+            legal = view.legal_actions
+            if agent in terminated:
+                legal = map_leaves(np.zeros_like, legal)
             sightings[agent] = Sighting(
-                view=View(view.observation, map_leaves(np.zeros_like, view.legal_actions))
-                if ended
-                else view,
+                view=View(view.observation, legal),
                 reward=episode.rewards.pop(agent, 0.0),
-                terminated=ended,
+                terminated=agent in terminated,
                 step=step.number,
             )
         call = Call(episode, episode.steps, sightings, actions, new_steps, ending, Replies())

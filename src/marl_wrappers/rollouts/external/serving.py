@@ -15,7 +15,7 @@ from marl_wrappers.core.layout import Group
 from marl_wrappers.core.types import Agent
 from marl_wrappers.rollouts.asking import AgentTimesteps, Answer
 from marl_wrappers.rollouts.batch_size import BatchSize
-from marl_wrappers.rollouts.external.mailbox import Call
+from marl_wrappers.rollouts.external.mailbox import Call, Message
 from marl_wrappers.rollouts.external.simulator import ExternalMultiAgentEnv, mailbox_of
 from marl_wrappers.rollouts.recorder import Outcomes, Receipt
 from marl_wrappers.rollouts.roster import Roster
@@ -47,14 +47,11 @@ class SimulatorSampler(Sampler):
         self._mailbox = mailbox_of(simulator)
         self._timeout = timeout
         self._silent_seconds = 0.0
-        self._action_readers = {
-            kind: reader_for(kind.action_spec) for kind in roster.kinds.values()
-        }
+        kinds = set(roster.kinds.values())
+        self._action_readers = {kind: reader_for(kind.action_spec) for kind in kinds}
         self._thread = threading.Thread(target=self._run, name="simulator", daemon=True)
-        self._inbox: collections.deque[Call] = collections.deque()
+        self._inbox: collections.deque[Message] = collections.deque()
         self._unanswered: list[tuple[_Entries, AgentTimesteps, Receipt]] = []
-        self._returned = False
-        self._failure: BaseException | None = None
 
     def advance(self) -> SampleBatch | None:
         if self._recording:
@@ -65,11 +62,10 @@ class SimulatorSampler(Sampler):
         if self._recorder.may_be_full:
             return self._cut()
         self._start()
-        if not self._inbox:
-            if self._failure is not None:
-                raise self._failure
-            if self._returned:
-                return self._last_batch()
+        if self._inbox and not isinstance(ending := self._inbox[0], Call):  # which stays there
+            if ending is not None:
+                raise ending
+            return self._last_batch()
         self._answer()
         self._receive()
         self._read_inbox()
@@ -104,25 +100,15 @@ class SimulatorSampler(Sampler):
     def _receive(self) -> None:
         """Waits a little for one message, and takes all others that have come."""
         calls = self._mailbox.calls
-        messages = []
         started = time.monotonic()
-        if not self._inbox:
-            try:
-                messages.append(calls.get(timeout=_LOOK_SECONDS))
-            except queue.Empty:
-                self._note_silence(time.monotonic() - started)
-                return
-        self._recording = True
-        self._silent_seconds = 0
-        messages += [calls.get() for _ in range(calls.qsize())]
-        for message in messages:
-            if message is None:
-                self._returned = True
-            elif isinstance(message, BaseException):
-                self._failure = self._failure or message
-            else:
-                self._inbox.append(message)
-        self._recording = False
+        try:
+            if not self._inbox:
+                self._inbox.append(calls.get(timeout=_LOOK_SECONDS))
+        except queue.Empty:
+            self._note_silence(time.monotonic() - started)
+        else:
+            self._silent_seconds = 0
+            self._inbox.extend(calls.get() for _ in range(calls.qsize()))
 
     def _note_silence(self, seconds: float) -> None:
         self._silent_seconds += seconds
@@ -136,17 +122,16 @@ class SimulatorSampler(Sampler):
 
     def _read_inbox(self) -> None:
         episodes = self._recorder.episodes
-        episodes.draw_line_ups(self._id_of(call) for call in self._inbox if call.t == 0)
+        starting = (call for call in self._inbox if isinstance(call, Call) and call.t == 0)
+        episodes.draw_line_ups(map(self._id_of, starting))
         self._recording = True
         asking: list[Call] = []
         asked_for: dict[int, set[Agent]] = {}
-        while self._inbox:
-            call = self._inbox[0]
+        while self._inbox and isinstance(call := self._inbox[0], Call):
             env = call.episode.env_index
             # Threads may share an episode. What follows a question must wait for its answer.
-            if env in asked_for and (
-                call.actions is not None or call.sightings.keys() & asked_for[env]
-            ):
+            waiting = asked_for.get(env, set())
+            if waiting and (call.actions is not None or not waiting.isdisjoint(call.sightings)):
                 break
             self._inbox.popleft()
             if call.t == 0:
@@ -189,9 +174,8 @@ class SimulatorSampler(Sampler):
         for kind, entries in by_kind.items():
             timesteps, outcomes = self._stacked(kind, entries)
             training = np.array([call.episode.training for call, _ in entries])
-            observed.append(
-                (entries, timesteps, self._recorder.observe(timesteps, outcomes, training))
-            )
+            receipt = self._recorder.observe(timesteps, outcomes, wanted=training)
+            observed.append((entries, timesteps, receipt))
         return observed
 
     def _stacked(self, kind: Group, entries: _Entries) -> tuple[AgentTimesteps, Outcomes]:

@@ -10,7 +10,7 @@ import numpy as np
 from dm_env import StepType
 
 from marl_wrappers.arrays.errors import IllegalActionError
-from marl_wrappers.arrays.kernels import byte_array, joined
+from marl_wrappers.arrays.kernels import byte_array, chained
 from marl_wrappers.arrays.nests import Array, Nest, Raw, take
 from marl_wrappers.core.array_env import ArrayEnv
 from marl_wrappers.core.environment import Environment, refuse_overrides, stack_of
@@ -19,7 +19,7 @@ from marl_wrappers.core.rows import map_steps, row_numbers
 from marl_wrappers.core.stack import Stack
 from marl_wrappers.core.statistics import StatisticsTree
 from marl_wrappers.core.step import LAST, Actions, ArrayStep
-from marl_wrappers.core.types import Agent, Infos, Options, Origin, Rows, Saved
+from marl_wrappers.core.types import Agent, Infos, Origin, ResetOptions, Rows, Saved
 from marl_wrappers.stepping.building import books_of, vector_stepper
 from marl_wrappers.stepping.stepper import Stepper
 from marl_wrappers.wrappers.base import Wrapper, wrappers_of
@@ -99,8 +99,8 @@ class JoinedRows(ArrayEnv):
         for single, part in zip(self._singles, saved, strict=True):
             single.set_seed_streams(part)
 
-    def reset(self, options: Options, rows: Rows = None) -> ArrayStep:
-        steps = self._each(lambda single: single.reset(options), rows)
+    def reset(self, reset_options: ResetOptions, rows: Rows = None) -> ArrayStep:
+        steps = self._each(lambda single: single.reset(reset_options), rows)
         return map_steps(_stacked, self.layout, rows, *steps)
 
     def send(self, actions: Actions | None, rows: Rows = None) -> None:
@@ -147,16 +147,16 @@ class JoinedRows(ArrayEnv):
             self._singles[row].truncate_after_move([0])
 
     def agents(self) -> list[list[Agent]]:
-        return joined(single.agents() for single in self._singles)
+        return chained(single.agents() for single in self._singles)
 
     def infos(self) -> list[Infos]:
-        return joined(single.infos() for single in self._singles)
+        return chained(single.infos() for single in self._singles)
 
     def render(self) -> list[Raw]:
-        return joined(single.render() for single in self._singles)
+        return chained(single.render() for single in self._singles)
 
     def backends(self) -> list[Raw]:
-        return joined(single.backends() for single in self._singles)
+        return chained(single.backends() for single in self._singles)
 
     def origin(self) -> Origin:
         return tuple(single.origin() for single in self._singles)
