@@ -55,6 +55,48 @@ def vector_step(envs: int) -> Work:
     return lambda: work() // envs
 
 
+def rotating(agents: int) -> Work:
+    env = mw.wrap(NullEnv(agents), env_preprocess_wrappers=[(mw.TimeLimit, {"max_steps": 1})])
+    players = {f"player{number}": stand_still for number in range(agents)}
+    return lambda: len(mw.evaluate(env, players, 10, rotate_seats=True)) // agents
+
+
+class Staggered(NullEnv):
+    """Its episodes differ in length, so those of a vector end at different times."""
+
+    def reset(self, seed=None, options=None):
+        first = super().reset(seed, options)
+        self._steps = -(seed % 200)
+        return first
+
+
+def whole_episodes() -> Iterator[Row]:
+    def sampling(envs: int) -> Work:
+        mode = "complete_episodes"
+        worker = mw.RolloutWorker(Staggered, stand_still, batch_mode=mode, num_envs=envs, seed=0)
+        for _ in range(2 * envs):  # until the starts of the episodes are spread out
+            worker.sample()
+        return lambda: worker.sample().agent_steps
+
+    times = race({"320": sampling(320), "16": sampling(16)}, 11, seconds=0.2)
+    work = "a row of complete_episodes: 320 environments against 16, time"
+    yield Row(work, times.ratio("320", "16"), 1.5, None, times.microseconds(2), True)
+
+
+def global_state() -> Iterator[Row]:
+    factory = functools.partial(NullEnv, 400)
+    sizes = []
+
+    def sample() -> int:
+        with mw.RolloutWorker(factory, stand_still, None, 8, with_state="observations") as worker:
+            sizes.append(sum(column.nbytes for column in worker.sample()["default"].values()))
+        return 1
+
+    peak = peak_bytes(lambda: sample)
+    work = "the peak of a worker with a global state and 400 agents, against its batch"
+    yield Row(work, peak / sizes[0], 1.2, None, f"{peak // 1024:,} KiB", True)
+
+
 def tenfold(name: str, build: Callable[[int], Work], size: int) -> Iterator[Row]:
     large = str(10 * size)
     times = race({large: build(10 * size), str(size): build(size)}, 11)
@@ -71,4 +113,7 @@ PARTS = [
     functools.partial(tenfold, "null agents in a group each, joined by padding", regrouped, 100),
     functools.partial(tenfold, "null environments in a vector", vector_step, 16),
     functools.partial(tenfold, "a round of turns, with a group and a policy each", one_round, 100),
+    functools.partial(tenfold, "players that rotate through the seats", rotating, 30),
+    whole_episodes,
+    global_state,
 ]

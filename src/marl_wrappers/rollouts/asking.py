@@ -22,6 +22,7 @@ class AgentTimesteps(NamedTuple):
     """The latest timesteps of agents of one kind. Each array has an entry for each timestep.
 
     Attributes:
+        slots: Its place in a flat table with an entry for each agent in each environment.
         policy: The number of the agent's policy.
         state: The global state, or None. It has an entry for each environment instead.
     """
@@ -33,6 +34,7 @@ class AgentTimesteps(NamedTuple):
     first: np.ndarray
     env_index: np.ndarray
     agent_index: np.ndarray
+    slots: np.ndarray
     episode_id: np.ndarray
     t: np.ndarray
     policy: np.ndarray
@@ -80,13 +82,9 @@ class Memories:
             self._tables = map_leaves(lambda leaf: lengthened(leaf, len(episodes)), self._tables)
             self._episodes = episodes
 
-    def slots(self, timesteps: AgentTimesteps) -> np.ndarray:
-        slots: np.ndarray = timesteps.env_index * self._num_agents + timesteps.agent_index
-        return slots
-
     def fresh(self, timesteps: AgentTimesteps) -> np.ndarray:
         """For each timestep, whether its agent starts from the initial memory."""
-        written_in = self._episodes.take(self.slots(timesteps))
+        written_in = self._episodes.take(timesteps.slots)
         fresh: np.ndarray = timesteps.first | (written_in != timesteps.episode_id)
         return fresh
 
@@ -103,7 +101,7 @@ class Memories:
         """Stores the next memories, once the actions are certain to be played."""
         replies = [reply for reply in answer.replies if reply.memory is not None]
         if replies:
-            slots = self.slots(answer.timesteps)
+            slots = answer.timesteps.slots
             for reply in replies:
                 table = self._tables[callers[reply.policy].memory_form]
                 put(table, slots[reply.places], reply.memory)
@@ -121,7 +119,7 @@ def ask(
     """Calls each policy once, with all its agents that must act. It gives an answer for each kind.
 
     It changes nothing of ours, so after a policy's error the same timesteps can be asked again.
-    `memories` may be None if no policy takes a context.
+    `memories` is None if no policy takes a context.
     """
     questions = [_Question(each, callers, memories) for each in timesteps]
     turns = [(policy, question) for question in questions for policy in question.parts]
@@ -153,9 +151,9 @@ class _Question:
         self._terminal = np.zeros(len(places), bool)
         self._actions: Nest = None
         self._replies: list[Reply] = []
-        if memories is not None and any(callers[policy].takes_context for policy in self.parts):
+        if memories is not None:
             self._memories = memories
-            self._slots = memories.slots(timesteps)[places]
+            self._slots = timesteps.slots[places]
             self._fresh = memories.fresh(timesteps)[places]
             self._context = _context(timesteps, places)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from marl_wrappers.arrays.nests import map_leaves, put
+from marl_wrappers.arrays.nests import map_leaves, put, take_rows
 from marl_wrappers.batches.columns import COLUMNS, Columns, form_of
 from marl_wrappers.rollouts.table import Table
 
@@ -28,9 +28,9 @@ class AttachedColumns(Table):
         """The columns of these actions. A random or logged one gets NaN, or else zero."""
         if not self.form:
             return {}
-        known = self.has(numbers)
-        columns: Columns = self.get(numbers[known])
-        if known.all():
+        known, places = self.find(numbers)
+        columns = {name: take_rows(column, places) for name, column in self.read()[1].items()}
+        if len(places) == len(numbers):
             return columns
 
         def unknown(leaf: np.ndarray) -> np.ndarray:

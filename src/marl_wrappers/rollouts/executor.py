@@ -97,7 +97,7 @@ class LineUpExecutor(Executor):
         self._callers = {caller.name: caller for caller in roster.callers}
         names = [roster.callers[policy].name for policy in line_up.tolist()]
         self._names = dict(zip(roster.layout.agents, names, strict=True))
-        if any(caller.takes_context for caller in roster.callers):
+        if roster.takes_context:
             self._policy_contexts = contexts
 
     def select_action(self, agent: Agent, observation: OLT) -> Any:
@@ -140,6 +140,7 @@ class LineUpExecutor(Executor):
         count = len(agents)
         seen = [observations[agent] for agent in agents]
         zeros = np.zeros(count, np.int64)
+        numbers = np.array([self._seats[agent].number for agent in agents], np.int64)
         timesteps = AgentTimesteps(
             kind=kind,
             observation=kind.observation_reader.many([each[0] for each in seen], (count,)),
@@ -147,7 +148,8 @@ class LineUpExecutor(Executor):
             terminal=np.zeros(count, bool),
             first=np.zeros(count, bool),
             env_index=zeros,
-            agent_index=np.array([self._seats[agent].number for agent in agents], np.int64),
+            agent_index=numbers,
+            slots=numbers,
             episode_id=zeros,
             t=zeros,
             policy=np.full(count, policy),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from marl_wrappers.arrays.kernels import any_true
-from marl_wrappers.arrays.nests import Nest, zeros
+from marl_wrappers.arrays.nests import Nest, take, zeros
 from marl_wrappers.arrays.spaces import spec_of
 from marl_wrappers.batches.columns import Columns, form_of
 from marl_wrappers.batches.episode_ids import Workers
@@ -129,7 +129,7 @@ class Recorder:
         Args:
             wanted: False where a timestep belongs to an episode that no batch may show.
         """
-        slots = timesteps.env_index * self._awaited.shape[1] + timesteps.agent_index
+        slots = timesteps.slots
         numbers = np.arange(self._next_number, self._next_number + len(slots))
         self._next_number += len(slots)
         previous = self._awaited.take(slots)
@@ -159,8 +159,9 @@ class Recorder:
             stored = recorded if real is None else recorded & real
         seen = timesteps.observation, timesteps.legal_actions
         self._seen[timesteps.kind].add(numbers, seen, stored)
-        self.episodes.latest.returns.ravel()[slots] += outcomes.raw_reward
-        self.episodes.latest.lengths[timesteps.env_index] = timesteps.t
+        episodes = self.episodes.latest
+        episodes.returns.put(slots, episodes.returns.take(slots) + outcomes.raw_reward)
+        episodes.lengths[timesteps.env_index] = timesteps.t
         if self._size.by_agent_steps:
             self._count_rows(facts)
         return Receipt(numbers, stored)
@@ -175,14 +176,12 @@ class Recorder:
                 continue
             name = self._roster.callers[policy].name
             new = AttachedColumns(name, columns)
-            if held is not None:
-                self._forget_delivered()
-                if len(held.read()[0]):
-                    raise ValueError(
-                        f"Policy {name!r} attached columns with the shapes {new.form}, but actions "
-                        f"that still await their batch have {held.form}. Attach the same columns "
-                        "every time."
-                    )
+            if held is not None and self._awaits_a_batch(held):
+                raise ValueError(
+                    f"Policy {name!r} attached columns with the shapes {new.form}, but actions "
+                    f"that still await their batch have {held.form}. Attach the same columns "
+                    "every time."
+                )
             self._attached[policy] = new
 
     def act(self, receipt: Receipt, answer: Answer) -> None:
@@ -220,11 +219,7 @@ class Recorder:
         chosen, left, env_steps = self._choose(np.flatnonzero(due), facts, short)
         if not len(chosen):
             return None
-        by_policy = self._by_policy(chosen, facts)
-        columns = {
-            roster.callers[policy].name: self._rows(policy, by_policy.get(policy, _NO_PLACES))
-            for policy in np.flatnonzero(roster.recorded).tolist()
-        }
+        columns = self._columns_by_policy(chosen, facts)
         finished = self.episodes.report(held_back=facts.episode_id[left])
         facts.previous[chosen] = _NONE
         # Not every time, or a small batch would pay for moving all the episodes that are open.
@@ -274,14 +269,35 @@ class Recorder:
         order, parts = slices_by_policy(facts.policy[places], len(self._roster.callers))
         return {policy: places[order[part]] for policy, part in parts.items()}
 
-    def _rows(self, policy: int, after: np.ndarray) -> Columns:
-        """A policy's rows, from the places of their outcomes among the facts."""
-        kind = self._roster.callers[policy].group
+    def _columns_by_policy(self, outcomes: np.ndarray, facts: _Facts) -> dict[str, Columns]:
+        """Makes the rows of a kind at once, since a league may have many small policies."""
+        callers = self._roster.callers
+        by_policy = self._by_policy(outcomes, facts)
+        recorded = np.flatnonzero(self._roster.recorded).tolist()
+        by_kind: dict[Group, dict[int, np.ndarray]] = {}
+        for policy in recorded:
+            places = by_policy.get(policy, _NO_PLACES)
+            by_kind.setdefault(callers[policy].group, {})[policy] = places
+        columns = {}
+        for kind, shares in by_kind.items():
+            rows = self._rows(kind, np.concatenate(list(shares.values())))
+            start = 0
+            for policy, places in shares.items():
+                own = slice(start, start + len(places))
+                start = own.stop
+                columns[policy] = {name: take(column, own) for name, column in rows.items()}
+                if policy in self._attached:
+                    columns[policy] |= self._attached[policy].for_rows(facts.previous[places])
+        return {callers[policy].name: columns[policy] for policy in recorded}
+
+    def _rows(self, kind: Group, after: np.ndarray) -> Columns:
+        """The rows whose outcomes have these places among the facts."""
         numbers, facts = self._facts.read()
         acted = facts.previous[after]
         before = self._facts.places(acted)
-        observation, legal_actions = self._seen[kind].get(acted)
-        next_observation, next_legal_actions = self._seen[kind].get(numbers[after])
+        seen = self._seen[kind].get(np.concatenate([acted, numbers[after]]))
+        observation, legal_actions = take(seen, slice(len(acted)))
+        next_observation, next_legal_actions = take(seen, slice(len(acted), None))
         reward_before_acting = np.where(facts.first[before], facts.reward[before], 0)
         rows = {
             "observation": observation,
@@ -300,21 +316,28 @@ class Recorder:
         if self._states is not None:
             rows["state"] = self._states.get(facts.step[before])
             rows["next_state"] = self._states.get(facts.step[after])
-        if policy in self._attached:
-            rows |= self._attached[policy].for_rows(acted)
         return rows
 
-    def _forget_delivered(self) -> None:
-        """Keeps only the timesteps that a row to come will need."""
-        numbers, facts = self._facts.read()
+    def _needed(self) -> np.ndarray:
+        """The places of the timesteps that a row to come will need."""
+        facts: _Facts = self._facts.read()[1]
         needed = facts.previous != _NONE
         awaited = self._awaited[self._awaited != _NONE]
         needed[self._facts.places(np.append(facts.previous[needed], awaited))] = True
-        places = np.flatnonzero(needed)
+        return np.flatnonzero(needed)
+
+    def _awaits_a_batch(self, table: Table) -> bool:
+        found, _ = table.find(self._facts.read()[0][self._needed()])
+        return bool(found.any())
+
+    def _forget_delivered(self) -> None:
+        numbers, facts = self._facts.read()
+        places = self._needed()
         by_policy = self._by_policy(places, facts)
         for policy, table in self._attached.items():
             table.keep(numbers[by_policy.get(policy, _NO_PLACES)])
         if self._states is not None:
             self._states.keep(np.unique(facts.step[places]))
+        needed = numbers[places]
         for each in (*self._seen.values(), *self._actions.values(), self._facts):
-            each.keep(numbers[places])
+            each.keep(needed)

@@ -45,6 +45,7 @@ class Roster:
     Attributes:
         callers: By a policy's number, what calls it.
         recorded: By a policy's number, whether it gives rows.
+        takes_context: Whether any policy does, or has done.
         fixed: The line-up of every episode, or None if it changes.
         kinds: By the name of a group, its kind.
     """
@@ -65,6 +66,7 @@ class Roster:
         self.kinds = _kinds(layout)
         self.callers: list[PolicyCaller] = []
         self.recorded = np.zeros(0, bool)
+        self.takes_context = False
         self.record = None if record is None else set(record)
         self.fixed: np.ndarray | None = None
         self._seed = None if seed is None else whole_number("seed", seed, 0)
@@ -127,7 +129,9 @@ class Roster:
         self._add({name: policy for name, policy in named.items() if name not in self._numbers})
         had_memory = [number for number in replaced if self.callers[number].memory_form]
         for number in replaced:
-            self.callers[number].set_policy(named[self.callers[number].name])
+            caller = self.callers[number]
+            caller.set_policy(named[caller.name])
+            self.takes_context |= caller.takes_context
         return [number for number in had_memory if not self.callers[number].memory_form]
 
     def description(self) -> Description:
@@ -198,6 +202,7 @@ class Roster:
         for caller in callers:
             self._numbers[caller.name] = len(self.callers)
             self.callers.append(caller)
+        self.takes_context |= any(caller.takes_context for caller in callers)
         record = self._numbers if self.record is None else self.record
         self.recorded = np.array([name in record for name in self._numbers], bool)
 

@@ -46,7 +46,8 @@ class Sampler(abc.ABC):
         self._memories.reserve(len(self._recorder.episodes.under_way))
 
     def _ask(self, timesteps: Sequence[AgentTimesteps]) -> list[Answer]:
-        answers = ask(timesteps, self.roster.callers, self._memories)
+        memories = self._memories if self.roster.takes_context else None
+        answers = ask(timesteps, self.roster.callers, memories)
         for answer in answers:
             self._recorder.admit(answer)
         return answers

@@ -1,12 +1,11 @@
 """Plays a vector environment with policies, and records it."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
 from marl_wrappers.arrays.kernels import all_equal
-from marl_wrappers.arrays.nests import Nest, Shape, map_leaves, take
+from marl_wrappers.arrays.nests import map_leaves, take_rows
 from marl_wrappers.batches.sample_batch import SampleBatch
 from marl_wrappers.core.layout import Group, Layout
 from marl_wrappers.core.rows import map_blocks
@@ -99,15 +98,10 @@ class VectorSampler(Sampler):
 
     def _by_block(self, answers: list[Answer]) -> Actions:
         """Puts the actions where the blocks have their agents."""
-        if self._env.layout.sequential:
-            return [answers[0].actions]
         actions: Actions = [None] * len(self._env.layout.block_groups)
         for kind, answer in zip(self._kinds, answers, strict=True):
-            start = 0
-            for position, shape in kind.blocks.items():
-                stop = start + math.prod(shape)
-                actions[position] = _unflattened(take(answer.actions, slice(start, stop)), shape)
-                start = stop
+            for position, places in kind.blocks.items():
+                actions[position] = take_rows(answer.actions, places)
         return actions
 
     def _record(self, played: ArrayStep) -> None:
@@ -152,6 +146,7 @@ class VectorSampler(Sampler):
             legal_actions = map_leaves(_flat, legal_actions)
             agents = kind.agents
         envs = kind.envs
+        slots = kind.first_slots + agents
         episodes = self._recorder.episodes.latest
         timesteps = AgentTimesteps(
             kind=kind.group,
@@ -161,9 +156,10 @@ class VectorSampler(Sampler):
             first=first_flags(block).ravel(),
             env_index=envs,
             agent_index=agents,
+            slots=slots,
             episode_id=episodes.ids[envs],
             t=step.moves[envs],
-            policy=episodes.line_ups[envs, agents],
+            policy=episodes.line_ups.take(slots),
             state=step.state,
         )
         outcomes = Outcomes(
@@ -179,42 +175,44 @@ class _KindBlocks(NamedTuple):
     """Where a step has the agents of one kind. Their blocks are flattened and laid end to end.
 
     Attributes:
-        blocks: By its position in `ArrayStep.blocks`, the shape of each block's leading axes.
+        blocks: By its position in `ArrayStep.blocks`, the entries of each block, in its shape.
         envs: The environment of each entry.
+        first_slots: The slot of that environment's first agent.
         agents: The agent of each entry, or None if agents take turns.
     """
 
     group: Group
-    blocks: dict[int, Shape]
+    blocks: dict[int, np.ndarray]
     envs: np.ndarray
+    first_slots: np.ndarray
     agents: np.ndarray | None
 
 
 def _blocks_by_kind(roster: Roster) -> list[_KindBlocks]:
     layout = roster.layout
     envs = np.arange(layout.num_envs or 0)
+    num_agents = len(layout.agents)
     if layout.sequential:  # its agents are all of one kind, and share a block
-        return [_KindBlocks(next(iter(roster.kinds.values())), {0: envs.shape}, envs, None)]
-    positions: dict[Group, dict[int, str]] = {}
+        kind = next(iter(roster.kinds.values()))
+        return [_KindBlocks(kind, {0: envs}, envs, envs * num_agents, agents=None)]
+    positions: dict[Group, dict[int, np.ndarray]] = {}
     for position, name in enumerate(layout.groups):
-        positions.setdefault(roster.kinds[name], {})[position] = name
-    return [
-        _KindBlocks(
-            group=kind,
-            blocks={position: layout.leading_shape(name) for position, name in own.items()},
-            envs=np.concatenate([envs.repeat(len(layout.numbers[name])) for name in own.values()]),
-            agents=np.concatenate([np.tile(layout.numbers[n], len(envs)) for n in own.values()]),
-        )
-        for kind, own in positions.items()
-    ]
+        positions.setdefault(roster.kinds[name], {})[position] = layout.numbers[name]
+    kinds = []
+    for kind, members in positions.items():
+        blocks = {}
+        start = 0
+        for position, numbers in members.items():
+            blocks[position] = start + np.arange(len(envs) * len(numbers)).reshape(len(envs), -1)
+            start += blocks[position].size
+        entry_envs = np.concatenate([envs.repeat(len(numbers)) for numbers in members.values()])
+        agents = np.concatenate([np.tile(numbers, len(envs)) for numbers in members.values()])
+        kinds.append(_KindBlocks(kind, blocks, entry_envs, entry_envs * num_agents, agents))
+    return kinds
 
 
 def _flat(array: np.ndarray) -> np.ndarray:
     return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
-
-
-def _unflattened(values: Nest, shape: Shape) -> Nest:
-    return map_leaves(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), values)
 
 
 def _end_to_end(*arrays: np.ndarray) -> np.ndarray:

@@ -201,6 +201,7 @@ class SimulatorSampler(Sampler):
             first=outcomes.step < 0,
             env_index=envs,
             agent_index=agents,
+            slots=envs * len(seats) + agents,
             episode_id=episodes.ids[envs],
             t=np.array([call.t for call, _ in entries], np.int64),
             policy=episodes.line_ups[envs, agents],
