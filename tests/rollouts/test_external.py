@@ -306,3 +306,18 @@ def test_agents_may_have_their_own_spaces():
     with worker_for(script, agents="ab", observation_space={"a": BOX, "b": FIVE}) as worker:
         seen = {name: rows["observation"].tolist() for name, rows in worker.sample().items()}
     assert seen == {"a": [[1, 2]], "b": [3]}
+
+
+def test_an_end_from_another_thread_waits_for_the_action_under_way():
+    def script(env):
+        episode = env.start_episode()
+        asking = threading.Thread(target=env.get_action, args=(episode, SEEN))
+        asking.start()
+        while not env._mailbox._open[episode].steps:
+            pass
+        env.end_episode(episode, {"a": [1, 0]})
+        asking.join()
+
+    with worker_for(script, always(3), length=1) as worker:
+        rows = worker.sample()["default"]
+    assert (rows["action"].tolist(), rows["next_observation"].tolist()) == ([3], [[1, 0]])
