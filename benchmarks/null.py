@@ -10,7 +10,8 @@ class NullEnv(ParallelEnv):
 
     render_mode = None
 
-    def __init__(self, agents: int = 8, image: bool = False) -> None:
+    def __init__(self, agents: int = 8, image: bool = False, scores: bool = False) -> None:
+        self._scores = scores
         self.metadata = {"name": "null", "render_modes": []}
         self.possible_agents = [f"agent_{index}" for index in range(agents)]
         self._observation_space = (
@@ -40,5 +41,5 @@ class NullEnv(ParallelEnv):
             dict.fromkeys(agents, 1.0),
             dict.fromkeys(agents, False),
             dict.fromkeys(agents, over),
-            {agent: {} for agent in agents},
+            {a: {"score": 1.0} for a in agents} if self._scores else {a: {} for a in agents},
         )

@@ -80,6 +80,18 @@ def _league() -> Row:
     return Row(work, result.ratio("league", "plain"), 2, None, result.microseconds(), cost=True)
 
 
+def _info_key() -> Row:
+    options = {"rollout_fragment_length": 2048, "num_envs": 64, "seed": 0, "scores": True}
+    with (
+        mw.RolloutWorker(NullEnv, stand_still, **options) as plain,
+        mw.RolloutWorker(NullEnv, stand_still, info_keys=["score"], **options) as keyed,
+    ):
+        sides = {"none": lambda: plain.sample().env_steps, "one": lambda: keyed.sample().env_steps}
+        result = race(sides)
+    work = "One info key over none: 64 null environments in a RolloutWorker"
+    return Row(work, result.ratio("one", "none"), 1.15, None, result.microseconds(), cost=True)
+
+
 def rows() -> Iterator[Row]:
     for work, factory, num_envs, length, limit in (
         ("simple_spread, 1 environment", SPREAD, 1, 200, 1.25),
@@ -92,6 +104,7 @@ def rows() -> Iterator[Row]:
             f"RolloutWorker over bare stepping: {work}", ratio, limit, None, detail, cost=True
         )
     yield _league()
+    yield _info_key()
 
 
 def ray_rows() -> Iterator[Row]:

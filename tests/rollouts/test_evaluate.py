@@ -47,7 +47,7 @@ def test_short_episodes_are_not_favoured(episodes):
 )
 def test_students_quantiles(degrees, t):
     returns = np.arange(degrees + 1.0)
-    low, high = score(["a"], returns[:, None])["a"].interval
+    low, high = score(["a"], returns[:, None], {})["a"].interval
     standard_error = returns.std(ddof=1) / math.sqrt(len(returns))
     assert (high - low) / 2 / standard_error == pytest.approx(t, abs=1e-5)
 

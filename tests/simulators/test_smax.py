@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jaxmarl.environments.smax import map_name_to_scenario
 
+import marl_wrappers as mw
 from tests.simulators.raw_jax import key_of
 from tests.support.targets import PATHS
 
@@ -49,3 +50,26 @@ def test_returns_and_discounts_are_those_of_the_raw_backend(name, path):
         discounts.add(undecided)
     assert discounts == {False, True}
     assert paid_while_dead > 0
+
+
+def test_battle_won_is_the_bonus_that_smax_pays_to_the_winning_team():
+    def attack(seen):  # the last legal action shoots if an enemy is in range. Else it closes in
+        last = seen.legal_actions.shape[1] - 1 - seen.legal_actions[:, ::-1].argmax(1)
+        return np.where(last > 4, last, np.where(seen.legal_actions[:, 1], 1, 4))
+
+    scenario = map_name_to_scenario("3m")
+    with mw.RolloutWorker(
+        "jaxmarl:SMAX",
+        {"ally": attack, "enemy": None},
+        rollout_fragment_length=1500,
+        batch_mode="complete_episodes",
+        num_envs=32,
+        seed=0,
+        info_keys=["battle_won"],
+        scenario=scenario,
+        won_battle_bonus=100.0,
+    ) as worker:
+        batch = worker.sample()
+    for rows in batch.values():
+        np.testing.assert_array_equal(rows["info/battle_won"], rows["reward"] > 50)
+    assert batch["ally"]["info/battle_won"].any()

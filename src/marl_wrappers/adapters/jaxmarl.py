@@ -202,7 +202,14 @@ class JaxMarlAdapter(BatchedParallelAdapter):
         seen, state = self.environment.reset(key)
         nobody = jnp.zeros(len(self._agents), bool)
         infos = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self._info_shapes)
-        return _Frame(state, seen, jnp.zeros(len(self._agents)), nobody, nobody, infos)
+        return _Frame(
+            state,
+            seen,
+            jnp.zeros(len(self._agents)),
+            nobody,
+            nobody,
+            infos | self._battle_won(state),
+        )
 
     def _move(self, keys: jax.Array, frame: _Frame, actions: Nest) -> _Frame:
         seen, state, rewards, dones, infos = jax.vmap(self.environment.step_env)(
@@ -219,7 +226,17 @@ class JaxMarlAdapter(BatchedParallelAdapter):
             )
         elif hasattr(self.environment, "episode_length") and _BRAX_TRUNCATION in infos:
             terminated = finished & ~infos[_BRAX_TRUNCATION].reshape(-1, 1).astype(bool)
+        infos = infos | jax.vmap(self._battle_won)(state)
         return _Frame(state, seen, self._table(rewards), terminated, finished & ~terminated, infos)
+
+    def _battle_won(self, state: Nest) -> dict[str, jax.Array]:
+        """For SMAX, whose info is empty: whether each agent's team alone has a unit alive."""
+        battle: Raw = getattr(state, "state", state)  # against a scripted enemy, it is inside
+        if not (hasattr(battle, "unit_alive") and hasattr(battle, "unit_teams")):
+            return {}
+        on_own_team = battle.unit_teams[: len(self._agents), None] == battle.unit_teams
+        alive = battle.unit_alive.astype(bool)
+        return {"battle_won": (alive & on_own_team).any(1) & ~(alive & ~on_own_team).any(1)}
 
     def _dones_with_time_left(self, keys: jax.Array, state: Nest, actions: Nest) -> Raw:
         env = self.environment

@@ -19,10 +19,10 @@ from marl_wrappers.arrays.nests import Nest
 from marl_wrappers.batches.columns import plain_array
 from marl_wrappers.batches.description import Description
 from marl_wrappers.batches.padded import STATES
-from marl_wrappers.batches.summaries import EpisodeSummary, EpisodeTable
+from marl_wrappers.batches.summaries import EpisodeSummary, EpisodeTable, comparable
 
 FORMAT = "marl_wrappers.SampleBatch"
-VERSION = 2
+VERSION = 3
 
 
 class BatchParts(NamedTuple):
@@ -172,7 +172,8 @@ def _episode_data(batch: BatchParts) -> Any:
     """Arrays by agent if the description names the episodes' agents, and otherwise a list."""
     episodes = list(batch.episodes)
     agents = None if batch.description is None else batch.description.agents
-    if not episodes or any(list(each.returns) != agents for each in episodes):
+    keys = list(episodes[0].infos) if episodes else []
+    if not episodes or any((list(e.returns), list(e.infos)) != (agents, keys) for e in episodes):
         return episodes
     names: dict[str, int] = {}
     line_ups = [[names.setdefault(n, len(names)) for n in e.policies.values()] for e in episodes]
@@ -182,6 +183,8 @@ def _episode_data(batch: BatchParts) -> Any:
         "lengths": np.array([each.length for each in episodes], np.int64),
         "returns": np.array([list(each.returns.values()) for each in episodes], np.float64),
         "line_ups": np.array(line_ups, np.min_scalar_type(len(names))),
+        "info_keys": keys,
+        "infos": np.array([list(each.infos.values()) for each in episodes], np.float64),
     }
 
 
@@ -209,6 +212,11 @@ def read(path: str | os.PathLike[str]) -> BatchParts:
     raise ValueError(f"Cannot load {os.fspath(path)} as a SampleBatch: {problem}.")
 
 
+def _summary(*fields: Any) -> EpisodeSummary:
+    summary = EpisodeSummary(*fields)  # version 2 has no infos
+    return summary._replace(infos=comparable(summary.infos.items()))
+
+
 def _build(header: dict[str, Any], reader: _Reader) -> BatchParts:
     columns = reader.build(header["columns"])
     if header["version"] == 1:
@@ -221,6 +229,6 @@ def _build(header: dict[str, Any], reader: _Reader) -> BatchParts:
         None if data is None else Description.from_data(data),
         EpisodeTable(data["agents"], **episodes)
         if isinstance(episodes, dict)
-        else [EpisodeSummary(*each) for each in episodes],
+        else [_summary(*each) for each in episodes],
         reader.build(header["metadata"]),
     )

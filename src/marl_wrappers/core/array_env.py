@@ -8,6 +8,7 @@ import numpy as np
 
 from marl_wrappers.arrays.nests import Nest, Raw, map_leaves, put
 from marl_wrappers.core.attributes import Visit, visit_rows
+from marl_wrappers.core.infos import read_info_values
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.statistics import Statistic, StatisticsTree
 from marl_wrappers.core.step import Actions, ArrayStep
@@ -72,6 +73,14 @@ class ArrayEnv(abc.ABC):
     @abc.abstractmethod
     def infos(self) -> list[Infos]:
         """Copies of the backends' latest `info` dicts."""
+
+    def info_values(self, keys: Sequence[str]) -> np.ndarray:
+        """The numbers under these keys of `infos`, as `[environments, agents, keys]`."""
+        return read_info_values(self.infos(), self.layout.agents, keys)
+
+    def info_keys(self) -> set[str]:
+        """The keys that some agent has in `infos`."""
+        return {str(key) for infos in self.infos() for info in infos.values() for key in info}
 
     @abc.abstractmethod
     def render(self) -> list[Raw]:
@@ -173,6 +182,12 @@ class Layer(ArrayEnv):
 
     def infos(self) -> list[Infos]:
         return self.inner.infos()
+
+    def info_values(self, keys: Sequence[str]) -> np.ndarray:
+        return self.inner.info_values(keys)
+
+    def info_keys(self) -> set[str]:
+        return self.inner.info_keys()
 
     def render(self) -> list[Raw]:
         return self.inner.render()

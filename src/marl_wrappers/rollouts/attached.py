@@ -3,7 +3,7 @@
 import numpy as np
 
 from marl_wrappers.arrays.nests import map_leaves, put, take_rows
-from marl_wrappers.batches.columns import COLUMNS, Columns, form_of
+from marl_wrappers.batches.columns import Columns, form_of
 from marl_wrappers.rollouts.table import Table
 
 
@@ -13,13 +13,14 @@ class AttachedColumns(Table):
     Args:
         name: The policy's name.
         model: Columns that show the names and the shapes of all.
+        reserved: The names of the columns that the worker fills in.
     """
 
-    def __init__(self, name: str, model: Columns) -> None:
-        if taken := [key for key in model if key in COLUMNS or not isinstance(key, str)]:
+    def __init__(self, name: str, model: Columns, reserved: list[str]) -> None:
+        if taken := [key for key in model if key in reserved or not isinstance(key, str)]:
             raise ValueError(
                 f"Policy {name!r} cannot attach columns named {taken}. A name must be a string "
-                f"other than {list(COLUMNS)}."
+                f"other than {reserved}."
             )
         super().__init__(map_leaves(lambda leaf: leaf[:0].copy(), model))
         self.form = form_of(model)

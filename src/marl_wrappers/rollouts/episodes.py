@@ -1,12 +1,13 @@
 """Follows the episodes that a sampler plays, from their line-up to their summary."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from marl_wrappers.arrays.nests import concatenate, take_rows
+from marl_wrappers.arrays.nests import concatenate, map_leaves, take_rows
 from marl_wrappers.batches.summaries import EpisodeTable
+from marl_wrappers.core.infos import LatestInfos
 from marl_wrappers.rollouts.roster import Roster
 from marl_wrappers.rollouts.table import lengthened
 
@@ -26,6 +27,7 @@ class Tally(NamedTuple):
     rows: np.ndarray
     returns: np.ndarray
     line_ups: np.ndarray
+    infos: LatestInfos
 
 
 class Episodes:
@@ -36,8 +38,9 @@ class Episodes:
         under_way: By environment, whether that episode has yet to end.
     """
 
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, roster: Roster, info_keys: Sequence[str]) -> None:
         self._roster = roster
+        self._info_keys = info_keys
         by_agent = (0, len(roster.layout.agents))
         self.latest = Tally(
             ids=np.zeros(0, np.int64),
@@ -45,6 +48,7 @@ class Episodes:
             rows=np.zeros(0, np.int64),
             returns=np.zeros(by_agent),
             line_ups=np.zeros(by_agent, np.int64),
+            infos=LatestInfos.blank(*by_agent, len(info_keys)),
         )
         self.under_way = np.zeros(0, bool)
         self._ended = [self.latest]
@@ -52,8 +56,9 @@ class Episodes:
 
     def reserve(self, num_envs: int) -> None:
         """Makes room for at least this many environments."""
-        self.latest = Tally(*(lengthened(field, num_envs) for field in self.latest))
-        self.under_way = lengthened(self.under_way, num_envs)
+        if num_envs > len(self.under_way):
+            self.latest = map_leaves(lambda field: lengthened(field, num_envs), self.latest)
+            self.under_way = lengthened(self.under_way, num_envs)
 
     def draw_line_ups(self, ids: Iterable[int]) -> None:
         """Call it before anything moves toward `start`, so a matchmaker's error loses nothing."""
@@ -68,10 +73,14 @@ class Episodes:
         latest.line_ups[envs] = [self._drawn.pop(each) for each in ids] if fixed is None else fixed
         latest.ids[envs] = np.arange(ids.start, ids.stop)
         latest.lengths[envs] = latest.rows[envs] = latest.returns[envs] = 0
+        if self._info_keys:
+            latest.infos.times[envs] = 0
         self.under_way[envs] = True
 
     def end(self, envs: np.ndarray) -> Tally:
-        ended = Tally(*(field.take(envs, 0) for field in self.latest))
+        *fields, infos = self.latest
+        ended_infos = LatestInfos(infos.values.take(envs, 0), infos.times.take(envs, 0))
+        ended = Tally._make([*(field.take(envs, 0) for field in fields), ended_infos])
         self._ended.append(ended)
         self.under_way[envs] = False
         return ended
@@ -90,4 +99,6 @@ class Episodes:
             lengths=shown.lengths,
             returns=shown.returns,
             line_ups=shown.line_ups,
+            info_keys=self._info_keys,
+            infos=shown.infos.means() if self._info_keys else None,
         )

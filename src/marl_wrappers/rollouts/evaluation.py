@@ -1,18 +1,22 @@
 """`evaluate`: plays a set number of episodes without learning, and scores the players."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from marl_wrappers.arrays.errors import WorkerError, whole_number
+from marl_wrappers.arrays.nests import take
 from marl_wrappers.arrays.sizes import check_size
 from marl_wrappers.core.array_env import beneath
 from marl_wrappers.core.environment import Environment, frozen, refuse_overrides, stack_of
+from marl_wrappers.core.infos import LatestInfos, checked_keys
+from marl_wrappers.core.rows import places_by_value
 from marl_wrappers.core.stack import Stack
-from marl_wrappers.core.types import Agent
 from marl_wrappers.loops.executor import AnyExecutor, Executor, for_evaluation, is_executor
+from marl_wrappers.loops.infos import EPISODES_TO_WATCH, InfoObserver
 from marl_wrappers.loops.loop import make_loop, raw_returns_of
 from marl_wrappers.loops.random import RandomExecutor, in_evaluation_phase
 from marl_wrappers.rollouts.batch_size import BatchSize
@@ -23,11 +27,22 @@ from marl_wrappers.rollouts.scores import Evaluation, score
 from marl_wrappers.rollouts.vector_sampler import VectorSampler
 from marl_wrappers.vector.recovery import Recovery
 
-_Outcome: TypeAlias = dict[Agent, float] | None
-"""Each agent's return, or None if a worker's restart has cut the episode short."""
-
 _STEPS_BETWEEN_LOOKS = 8
 _MOST_RESTARTS_PER_ROW = 5
+
+
+class PlayedEpisode(NamedTuple):
+    """One counted episode of an evaluation. Its arrays have an entry for each agent.
+
+    Attributes:
+        number: Its place among the counted ones. They come in the order in which they end.
+        returns: Before any reward wrapper.
+    """
+
+    number: int
+    length: int
+    returns: np.ndarray
+    infos: LatestInfos
 
 
 def evaluate(
@@ -38,6 +53,7 @@ def evaluate(
     policy_mapping_fn: PolicyMapping = None,
     rotate_seats: bool = False,
     seed: int | None = None,
+    info_keys: Sequence[str] | None = None,
 ) -> Evaluation:
     """Plays exactly `episodes` episodes, and returns how well each player did.
 
@@ -60,6 +76,8 @@ def evaluate(
             to the next seat after every episode.
         seed: Seeds the episodes and the random players. Other players keep their own generators.
             Afterwards the environment goes on with the seeds that it had before.
+        info_keys: Entries of the agents' `info` that are numbers or booleans, such as
+            `"battle_won"`. Each result has their values by episode, and the table has their means.
 
     Returns:
         A `PlayerResult` for each name.
@@ -68,23 +86,38 @@ def evaluate(
         raise TypeError(f"evaluate takes an environment or a vector first, not {env!r:.100}.")
     episodes = whole_number("episodes", episodes)
     seed = None if seed is None else whole_number("seed", seed, 0)
+    keys = checked_keys(info_keys)
+    refuse_overrides(env, ["infos"] if keys else [], "info_keys")
     is_dict = isinstance(players, Mapping) and not is_executor(players)
     named: dict[str, Any] = dict(players) if is_dict else {DEFAULT: players}  # type: ignore[arg-type]
     random_names = players is None and not rotate_seats  # which the roster then chooses
     roster = _roster(env, None if random_names else named, policy_mapping_fn, rotate_seats, seed)
     named = dict.fromkeys(roster.names) if random_names else named
-    check_size(f"The returns of episodes={episodes}", 8 * episodes * len(named), "Play fewer.")
-    returns = np.zeros((episodes, len(named)))
+    shape = episodes, len(named), 1 + len(keys)
+    check_size(f"The returns of episodes={episodes}", 8 * math.prod(shape), "Play fewer.")
+    results = np.zeros(shape)
     with frozen(env), _seeded(env, seed):
         if env.num_envs:
-            outcomes = _play_in_vector(env, roster, episodes)
+            played = play_in_vector(env, roster, episodes, keys)
         else:
-            outcomes = _play_one_by_one(env, roster, named, episodes, seed)
-        for episode, by_agent in outcomes:
-            line_up = roster.line_up(episode)
-            returns[episode] = np.bincount(line_up, list(by_agent.values())) / np.bincount(line_up)
+            played = _play_one_by_one(env, roster, named, episodes, seed, keys)
+        for episode in played:
+            results[episode.number] = _by_player(episode, roster.line_up(episode.number))
     numbers = {name: number for number, name in enumerate(roster.names)}
-    return score(list(named), returns[:, [numbers[name] for name in named]])
+    results = results[:, [numbers[name] for name in named]]
+    infos = {key: results[..., column] for column, key in enumerate(keys, 1)}
+    return score(list(named), results[..., 0], infos)
+
+
+def _by_player(episode: PlayedEpisode, line_up: np.ndarray) -> np.ndarray:
+    """For each player, the mean return of its agents and then the means of their info values."""
+    sizes = np.bincount(line_up)
+    table = np.empty((len(sizes), 1 + episode.infos.values.shape[-1]))
+    table[:, 0] = np.bincount(line_up, episode.returns) / sizes
+    if table.shape[1] > 1:
+        for player, agents in places_by_value(line_up):
+            table[player, 1:] = take(episode.infos, agents).means()
+    return table
 
 
 def _roster(
@@ -147,8 +180,14 @@ def _seeded(env: Environment, seed: int | None) -> Iterator[None]:
 
 
 def _play_one_by_one(
-    env: Environment, roster: Roster, players: dict[str, Any], episodes: int, seed: int | None
-) -> Iterator[tuple[int, dict[Agent, float]]]:
+    env: Environment,
+    roster: Roster,
+    players: dict[str, Any],
+    episodes: int,
+    seed: int | None,
+    keys: Sequence[str],
+) -> Iterator[PlayedEpisode]:
+    observer = InfoObserver(keys)
     executors: dict[str, Executor] = {}
     contexts = Contexts(env)
     names = roster.names
@@ -165,50 +204,68 @@ def _play_one_by_one(
                 line_up = roster.line_up(episode)
                 policies = LineUpExecutor(roster, line_up, contexts)
                 seated = (executors.get(names[number], policies) for number in line_up.tolist())
-                loop = make_loop(env, dict(zip(env.possible_agents, seated, strict=True)))
-            loop.run_episode()
-            results.append((episode, raw_returns_of(loop)))
+                loop = make_loop(
+                    env, dict(zip(env.possible_agents, seated, strict=True)), observers=[observer]
+                )
+            length = loop.run_episode()["episode_length"]
+            returns = np.array(list(raw_returns_of(loop).values()))
+            results.append(PlayedEpisode(episode, length, returns, observer.latest))
+    observer.watch.check()
     return iter(results)
 
 
-def _play_in_vector(
-    env: Environment, roster: Roster, episodes: int
-) -> Iterator[tuple[int, dict[Agent, float]]]:
+def play_in_vector(
+    env: Environment, roster: Roster, episodes: int, keys: Sequence[str]
+) -> Iterator[PlayedEpisode]:
+    """Resets the vector, and plays the episodes that begin first to their end."""
     refuse_overrides(env, ["step", "reset"], "evaluate()")
     stack = stack_of(env)
     env.reset(options=stack.status.reset_options)
+    size = BatchSize(env.num_envs * _STEPS_BETWEEN_LOOKS)
+    sampler = VectorSampler(stack, size, roster, 0, keys, EPISODES_TO_WATCH)
     line_ups = 1 if roster.fixed is not None else len(roster.callers)
     most_cut = _MOST_RESTARTS_PER_ROW * env.num_envs
-    return _first_whole(_outcomes(stack, roster), episodes, line_ups, most_cut)
+    yield from _first_whole(_outcomes(stack, sampler), episodes, line_ups, most_cut)
+    sampler.key_watch.check()
 
 
-def _outcomes(stack: Stack, roster: Roster) -> Iterator[tuple[int, _Outcome]]:
-    """Plays for ever. Episodes are numbered as they begin, and come as they end."""
-    size = BatchSize((stack.layout.num_envs or 1) * _STEPS_BETWEEN_LOOKS)
-    sampler = VectorSampler(stack, size, roster)
+def _outcomes(stack: Stack, sampler: VectorSampler) -> Iterator[tuple[int, PlayedEpisode | None]]:
+    """Plays for ever. Episodes are numbered as they begin, and come as they end.
+
+    One that a worker's restart has cut short comes as None.
+    """
     recovery = next((each for each in beneath(stack) if isinstance(each, Recovery)), None)
-    cut_short: set[int] = set()
+    unreported: dict[int, PlayedEpisode] = {}
     while True:
-        newly_cut = []
+        cut_short = []
         while (batch := sampler.advance()) is None:
-            if recovery is not None:
-                newly_cut += [n for n in sampler.ended_in(recovery.cut_short) if n not in cut_short]
-                cut_short.update(newly_cut)
+            for env, episode in sampler.ended_episodes():
+                number = int(episode.ids)
+                if recovery is not None and recovery.cut_short[env]:
+                    cut_short.append(number)
+                else:
+                    length = int(episode.lengths)
+                    unreported[number] = PlayedEpisode(
+                        number, length, episode.returns, episode.infos
+                    )
         for summary in batch.finished_episodes:
-            if summary.episode_id not in cut_short:
-                yield summary.episode_id, summary.returns
-        for episode in newly_cut:
-            yield episode, None
+            if summary.episode_id in unreported:
+                yield summary.episode_id, unreported.pop(summary.episode_id)
+        for number in cut_short:
+            yield number, None
 
 
 def _first_whole(
-    outcomes: Iterator[tuple[int, _Outcome]], episodes: int, line_ups: int, most_cut: int
-) -> Iterator[tuple[int, dict[Agent, float]]]:
+    outcomes: Iterator[tuple[int, PlayedEpisode | None]],
+    episodes: int,
+    line_ups: int,
+    most_cut: int,
+) -> Iterator[PlayedEpisode]:
     """For each line-up, its share of the episodes that began first and were played to their end.
 
     They are numbered as if none had been cut short.
     """
-    ended: dict[int, _Outcome] = {}
+    ended: dict[int, PlayedEpisode | None] = {}
     awaited = list(range(line_ups))
     numbers = list(range(line_ups))
     cut_in_a_row = [0] * line_ups
@@ -218,10 +275,10 @@ def _first_whole(
         ended[episode] = outcome
         own = episode % line_ups
         while numbers[own] < episodes and awaited[own] in ended:
-            returns = ended.pop(awaited[own])
+            played = ended.pop(awaited[own])
             awaited[own] += line_ups
-            if returns is not None:
-                yield numbers[own], returns
+            if played is not None:
+                yield played._replace(number=numbers[own])
                 numbers[own] += line_ups
                 missing -= 1
         cut_in_a_row[own] = cut_in_a_row[own] + 1 if outcome is None else 0

@@ -169,6 +169,7 @@ class RayRolloutPool:
         restart: bool = False,
         matchmaker: Matchmaker | None = None,
         record: Collection[str] | None = None,
+        info_keys: Sequence[str] | None = None,
         **make_options: Any,
     ) -> None:
         num_actors = whole_number("num_actors", num_actors)
@@ -202,6 +203,7 @@ class RayRolloutPool:
             "restart": restart,
             "matchmaker": matchmaker,
             "record": record,
+            "info_keys": info_keys,
         }
         # Pickled here, since Ray would make the arrays that a factory holds read-only.
         self._arguments = self._ray.cloudpickle.dumps(arguments)

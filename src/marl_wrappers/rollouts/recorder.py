@@ -1,5 +1,6 @@
 """Records timesteps and actions, pairs each action with its outcome, and cuts batches."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -7,10 +8,11 @@ import numpy as np
 from marl_wrappers.arrays.kernels import any_true
 from marl_wrappers.arrays.nests import Nest, take, zeros
 from marl_wrappers.arrays.spaces import spec_of
-from marl_wrappers.batches.columns import Columns, form_of
+from marl_wrappers.batches.columns import COLUMNS, Columns, form_of
 from marl_wrappers.batches.episode_ids import Workers
 from marl_wrappers.batches.sample_batch import SampleBatch, batch_from
 from marl_wrappers.batches.storage import BatchParts
+from marl_wrappers.core.infos import PREFIX
 from marl_wrappers.core.layout import Group
 from marl_wrappers.rollouts.asking import AgentTimesteps, Answer, slices_by_policy
 from marl_wrappers.rollouts.attached import AttachedColumns
@@ -28,12 +30,14 @@ class Outcomes(NamedTuple):
 
     Attributes:
         step: Numbers the environment step whose outcome each shows. Later ones have higher numbers.
+        infos: The values under the `info_keys`, as `[timesteps, keys]`. None if there are no keys.
     """
 
     reward: np.ndarray
     raw_reward: np.ndarray
     discount: np.ndarray
     step: np.ndarray
+    infos: np.ndarray | None = None
 
 
 class Receipt(NamedTuple):
@@ -61,6 +65,7 @@ class _Facts(NamedTuple):
     episode_id: np.ndarray
     t: np.ndarray
     policy: np.ndarray
+    infos: Nest
 
 
 class Recorder:
@@ -80,18 +85,23 @@ class Recorder:
         workers: Tells the worker apart from others, when batches are joined.
     """
 
-    def __init__(self, size: BatchSize, roster: Roster, workers: Workers) -> None:
+    def __init__(
+        self, size: BatchSize, roster: Roster, workers: Workers, info_keys: Sequence[str]
+    ) -> None:
         self._size = size
         self._roster = roster
         self._workers = workers
-        self.episodes = Episodes(roster)
+        self.episodes = Episodes(roster, info_keys)
+        self._info_columns = [PREFIX + key for key in info_keys]
         self._next_number = 0
         self._awaited = np.zeros((0, len(roster.layout.agents)), np.int64)
         self._available = 0
         self._counted = _NONE
         """The latest step that a batch has counted. Further rows of it add no environment step."""
         dtypes = {"terminal": bool, "first": bool, "reward": np.float32, "discount": np.float32}
-        self._facts = Table(_Facts(*(np.zeros(0, dtypes.get(f, np.int64)) for f in _Facts._fields)))
+        empty = _Facts(*(np.zeros(0, dtypes.get(field, np.int64)) for field in _Facts._fields))
+        infos = np.zeros((0, len(info_keys)), np.float32) if info_keys else None
+        self._facts = Table(empty._replace(infos=infos))
         self._seen: dict[Group, Table] = {}
         """By kind, the observations and masks."""
         self._actions: dict[Group, Table] = {}
@@ -151,6 +161,7 @@ class Recorder:
             episode_id=timesteps.episode_id,
             t=timesteps.t,
             policy=timesteps.policy,
+            infos=outcomes.infos,
         )
         self._facts.add(numbers, facts, real)
         stored = real
@@ -175,7 +186,7 @@ class Recorder:
             if held is not None and held.form == form_of(columns):
                 continue
             name = self._roster.callers[policy].name
-            new = AttachedColumns(name, columns)
+            new = AttachedColumns(name, columns, [*COLUMNS, *self._info_columns])
             if held is not None and self._awaits_a_batch(held):
                 raise ValueError(
                     f"Policy {name!r} attached columns with the shapes {new.form}, but actions "
@@ -316,6 +327,8 @@ class Recorder:
         if self._states is not None:
             rows["state"] = self._states.get(facts.step[before])
             rows["next_state"] = self._states.get(facts.step[after])
+        for column, name in enumerate(self._info_columns):
+            rows[name] = facts.infos[after, column]
         return rows
 
     def _needed(self) -> np.ndarray:

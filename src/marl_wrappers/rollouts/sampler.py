@@ -23,12 +23,14 @@ class Sampler(abc.ABC):
     True, and nothing in that recorder is trusted again.
     """
 
-    def __init__(self, size: BatchSize, roster: Roster, worker_index: int) -> None:
+    def __init__(
+        self, size: BatchSize, roster: Roster, worker_index: int, info_keys: Sequence[str] = ()
+    ) -> None:
         self.roster = roster
         self._size = size
         self._first_episode = worker_index * EPISODES_PER_WORKER
         self._workers = {uuid.uuid4().hex: worker_index}
-        self._recorder = Recorder(size, roster, self._workers)
+        self._recorder = Recorder(size, roster, self._workers, info_keys)
         self._memories = Memories(len(roster.layout.agents), 0)
         self._recording = False
 

@@ -1,28 +1,48 @@
 """Plays a vector environment with policies, and records it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from marl_wrappers.arrays.kernels import all_equal
-from marl_wrappers.arrays.nests import map_leaves, take_rows
+from marl_wrappers.arrays.nests import map_leaves, take_rows, unstack
 from marl_wrappers.batches.sample_batch import SampleBatch
+from marl_wrappers.core.infos import KeyWatch
 from marl_wrappers.core.layout import Group, Layout
 from marl_wrappers.core.rows import map_blocks
 from marl_wrappers.core.stack import Stack
 from marl_wrappers.core.step import FIRST, LAST, MID, Actions, ArrayStep, first_flags, present_flags
 from marl_wrappers.rollouts.asking import AgentTimesteps, Answer
 from marl_wrappers.rollouts.batch_size import BatchSize
+from marl_wrappers.rollouts.episodes import Tally
 from marl_wrappers.rollouts.recorder import Outcomes, Receipt, Recorder
 from marl_wrappers.rollouts.roster import Roster
 from marl_wrappers.rollouts.sampler import Sampler
 
+_NO_ENVS = np.zeros(0, np.int64)
+
 
 class VectorSampler(Sampler):
-    """If a step fails, or the user moves the vector, the open episodes end as truncated."""
+    """If a step fails, or the user moves the vector, the open episodes end as truncated.
 
-    def __init__(self, env: Stack, size: BatchSize, roster: Roster, worker_index: int = 0) -> None:
-        super().__init__(size, roster, worker_index)
+    Args:
+        episodes_to_watch: An info key that so many episodes lack is an error, in place of a batch.
+    """
+
+    def __init__(
+        self,
+        env: Stack,
+        size: BatchSize,
+        roster: Roster,
+        worker_index: int = 0,
+        info_keys: Sequence[str] = (),
+        episodes_to_watch: int = 1,
+    ) -> None:
+        super().__init__(size, roster, worker_index, info_keys)
+        self._info_keys = info_keys
+        self.key_watch = KeyWatch(info_keys)
+        self._episodes_to_watch = episodes_to_watch
         self._env = env
         self._envs = np.arange(env.layout.num_envs or 0)
         self._reserve(len(self._envs))
@@ -34,11 +54,14 @@ class VectorSampler(Sampler):
         self._timesteps: list[AgentTimesteps] = []
         self._receipts: list[Receipt] = []
         self._takeover: _Takeover | None = None
+        self._ended_envs = _NO_ENVS
 
     def advance(self) -> SampleBatch | None:
+        self._ended_envs = _NO_ENVS
         if self._recording:
             self._start_over()
         if self._recorder.may_be_full:
+            self.key_watch.check(self._episodes_to_watch)
             return self._cut()
         step = self._env.awaiting()
         if step is None or step is not self._latest:
@@ -47,13 +70,15 @@ class VectorSampler(Sampler):
             self._play(step)
         return None
 
-    def ended_in(self, envs: np.ndarray) -> list[int]:
-        """The ids of the episodes that the latest step has ended, where `envs` is True."""
-        episodes = self._recorder.episodes
-        return list(episodes.latest.ids[envs & ~episodes.under_way].tolist())
+    def ended_episodes(self) -> list[tuple[int, Tally]]:
+        """The episodes that the latest call of `advance` has ended, each with its environment."""
+        if not len(self._ended_envs):
+            return []
+        ended = take_rows(self._recorder.episodes.latest, self._ended_envs)
+        return list(zip(self._ended_envs.tolist(), unstack(ended), strict=True))
 
     def _start_over(self) -> None:
-        self._recorder = Recorder(self._size, self.roster, self._workers)
+        self._recorder = Recorder(self._size, self.roster, self._workers, self._info_keys)
         self._reserve(len(self._envs))
         self._latest = None
         self._recording = False
@@ -71,8 +96,9 @@ class VectorSampler(Sampler):
                 step = self._env.reset(status.reset_options)
             else:
                 self._takeover = _Takeover(self._env.layout, step)
+        infos = self._read_infos(step) if self._info_keys else None
         self._recording = True
-        self._record(step)
+        self._record(step, infos)
         self._recording = False
 
     def _play(self, latest: ArrayStep) -> None:
@@ -86,12 +112,20 @@ class VectorSampler(Sampler):
             step = self._env.step(actions)
         finally:
             status.sampled = status.latest
+        infos = self._read_infos(step) if self._info_keys else None
         self._recording = True
         for receipt, answer in zip(self._receipts, answers, strict=True):
             self._recorder.act(receipt, answer)
             self._memories.keep(answer, self.roster.callers)
-        self._record(step)
+        self._record(step, infos)
         self._recording = False
+
+    def _read_infos(self, step: ArrayStep) -> np.ndarray:
+        values = self._env.info_values(self._info_keys)
+        self.key_watch.note(values)
+        if self.key_watch.unsure and (ended := int(np.count_nonzero(step.has_type(LAST)))):
+            self.key_watch.note_ends(ended, self._env.info_keys())
+        return values
 
     def _draw_line_ups(self, count: int) -> None:
         self._recorder.episodes.draw_line_ups(range(self._next_episode, self._next_episode + count))
@@ -104,7 +138,7 @@ class VectorSampler(Sampler):
                 actions[position] = take_rows(answer.actions, places)
         return actions
 
-    def _record(self, played: ArrayStep) -> None:
+    def _record(self, played: ArrayStep, infos: np.ndarray | None) -> None:
         recorder = self._recorder
         step = played
         if self._takeover is not None:
@@ -112,16 +146,18 @@ class VectorSampler(Sampler):
             if self._takeover.over:
                 self._takeover = None
         eventful = not all_equal(step.step_type, MID)
-        started = step.has_type(FIRST).nonzero()[0] if eventful else ()
+        started = step.has_type(FIRST).nonzero()[0] if eventful else _NO_ENVS
         if len(started):
             ids = range(self._next_episode, self._next_episode + len(started))
             self._next_episode = ids.stop
-            recorder.episodes.start(np.asarray(started), ids)
+            recorder.episodes.start(started, ids)
         steps = self._envs + self._next_step
         self._next_step += len(steps)
         if step.state is not None:
             recorder.observe_states(steps, step.state)
-        flat = [self._flattened(kind, step, steps) for kind in self._kinds]
+        if infos is not None:
+            recorder.episodes.latest.infos.note(infos, self._next_step)
+        flat = [self._flattened(kind, step, steps, infos) for kind in self._kinds]
         self._timesteps = [timesteps for timesteps, _ in flat]
         self._receipts = [recorder.observe(timesteps, outcomes) for timesteps, outcomes in flat]
         # An agent's first turn is the outcome of no move, and no more is a reset.
@@ -130,10 +166,11 @@ class VectorSampler(Sampler):
         recorder.count(len(steps) - int(entered))
         if eventful and len(ended := played.has_type(LAST).nonzero()[0]):
             recorder.end(ended)
+            self._ended_envs = ended
         self._latest = played
 
     def _flattened(
-        self, kind: "_KindBlocks", step: ArrayStep, steps: np.ndarray
+        self, kind: "_KindBlocks", step: ArrayStep, steps: np.ndarray, infos: np.ndarray | None
     ) -> tuple[AgentTimesteps, Outcomes]:
         """The blocks of one kind, with an entry for each timestep of an agent."""
         blocks = [step.blocks[position] for position in kind.blocks]
@@ -167,6 +204,7 @@ class VectorSampler(Sampler):
             raw_reward=block.raw_reward.ravel(),
             discount=block.discount.ravel(),
             step=steps[envs],
+            infos=None if infos is None else _flat(infos).take(slots, 0),
         )
         return timesteps, outcomes
 

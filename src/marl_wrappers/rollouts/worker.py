@@ -10,6 +10,7 @@ from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.batches.episode_ids import MAX_WORKER_INDEX
 from marl_wrappers.batches.sample_batch import SampleBatch
 from marl_wrappers.core.environment import Environment, refuse_overrides, stack_of
+from marl_wrappers.core.infos import checked_keys
 from marl_wrappers.core.interrupts import deferring_ctrl_c
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.seeding import derive_seed
@@ -62,6 +63,8 @@ class RolloutWorker:
         matchmaker: Replaces `policy_mapping_fn`. It is called once for each episode, as
             `matchmaker(episode_id, rng, names)`, and returns a policy's name by agent or by group.
         record: The names of the policies whose rows go into the batches. By default these are all.
+        info_keys: Entries of the agents' `info` that are numbers or booleans. Each becomes a column
+            `"info/KEY"`, and an entry of each `EpisodeSummary.infos`.
         **make_options: As for `make`.
 
     Attributes:
@@ -86,6 +89,7 @@ class RolloutWorker:
         restart: bool = False,
         matchmaker: Matchmaker | None = None,
         record: Collection[str] | None = None,
+        info_keys: Sequence[str] | None = None,
         **make_options: Any,
     ) -> None:
         size = BatchSize.of(rollout_fragment_length, batch_mode, count_steps_by)
@@ -98,6 +102,7 @@ class RolloutWorker:
         check_timeout("timeout", timeout)
         recipe = Recipe.of(id_or_factory, make_options)
         recorded = _names(record)
+        keys = checked_keys(info_keys)
 
         def roster_for(layout: Layout) -> Roster:
             roster = Roster(
@@ -111,10 +116,14 @@ class RolloutWorker:
         self._sampler: Sampler
         with contextlib.ExitStack() as on_failure:
             if isinstance(backend, ExternalMultiAgentEnv):
-                layout = mailbox_of(backend).layout
+                mailbox = mailbox_of(backend)
+                layout = dataclasses.replace(mailbox.layout, num_envs=mailbox.max_open)
                 on_failure.callback(backend.close)
                 unfit = {"num_envs": num_envs != 1, "num_workers": num_workers, "restart": restart}
-                _refuse(unfit | {"vector_wrappers": vector_wrappers, **recipe.wrap_options})
+                _refuse(
+                    unfit
+                    | {"vector_wrappers": vector_wrappers, "info_keys": keys, **recipe.wrap_options}
+                )
                 self.env = backend
                 self._sampler = SimulatorSampler(backend, size, roster_for(layout), index, timeout)
             else:
@@ -127,10 +136,11 @@ class RolloutWorker:
                 on_failure.enter_context(vector)
                 self.env = env = wrap(vector, env_preprocess_wrappers=vector_wrappers)
                 refuse_overrides(env, ["step", "reset"], "a RolloutWorker")
+                refuse_overrides(env, ["infos"] if keys else [], "info_keys")
                 stack = stack_of(env)
                 if seed is not None and given_seed is not None:
                     env.seed(seed if stack.layout.reseeds else given_seed + index * num_envs)
-                self._sampler = VectorSampler(stack, size, roster_for(stack.layout), index)
+                self._sampler = VectorSampler(stack, size, roster_for(stack.layout), index, keys)
             on_failure.pop_all()
         self._closed = False
         self._ready: list[SampleBatch] = []

@@ -10,6 +10,7 @@ from marl_wrappers.arrays.nests import Nest, Raw
 from marl_wrappers.arrays.reading import read_all, read_one, reader_for
 from marl_wrappers.arrays.spaces import spec_of
 from marl_wrappers.core.array_env import ArrayEnv
+from marl_wrappers.core.infos import read_info_values
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.step import Actions, ArrayStep, Block
 from marl_wrappers.core.types import Agent, Infos, Origin, ResetOptions, Rows, Saved
@@ -72,6 +73,10 @@ class Stepper(ArrayEnv, Generic[BooksType]):
 
     def infos(self) -> list[Infos]:
         return [books.infos() for books in self.all_books]
+
+    def info_values(self, keys: Sequence[str]) -> np.ndarray:
+        uncopied = [books.adapter.infos() for books in self.all_books]
+        return read_info_values(uncopied, self.layout.agents, keys)
 
     def render(self) -> list[Raw]:
         return [books.render() for books in self.all_books]

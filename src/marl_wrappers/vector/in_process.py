@@ -152,6 +152,9 @@ class JoinedRows(ArrayEnv):
     def infos(self) -> list[Infos]:
         return chained(single.infos() for single in self._singles)
 
+    def info_values(self, keys: Sequence[str]) -> np.ndarray:
+        return np.concatenate([single.info_values(keys) for single in self._singles])
+
     def render(self) -> list[Raw]:
         return chained(single.render() for single in self._singles)
 

@@ -12,7 +12,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from marl_wrappers.arrays.errors import WorkerError
+from marl_wrappers.arrays.errors import BackendError, WorkerError
 from marl_wrappers.arrays.kernels import chained
 from marl_wrappers.arrays.nests import Nest, Raw, leaves
 from marl_wrappers.core.array_env import ArrayEnv
@@ -169,6 +169,19 @@ class WorkerPool(ArrayEnv):
 
     def infos(self) -> list[Infos]:
         return chained(self._call_all(methodcaller("infos")))
+
+    def info_values(self, keys: Sequence[str]) -> np.ndarray:
+        answers = self._request(
+            Share.info_values, dict.fromkeys(range(len(self._workers)), (keys,))
+        )
+        shares = [answers[position] for position in sorted(answers)]
+        for refusal in shares:
+            if isinstance(refusal, BackendError):
+                raise refusal
+        return np.concatenate(shares)
+
+    def info_keys(self) -> set[str]:
+        return set().union(*self._call_all(methodcaller("info_keys")))
 
     def render(self) -> list[Raw]:
         return chained(self._call_all(methodcaller("render")))

@@ -11,6 +11,8 @@ Three things stay true, whichever call meets the failure:
    only when a step or a reset asks for that row.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from marl_wrappers.arrays.nests import Array, Raw, put, select, take, zeros
@@ -104,6 +106,11 @@ class Recovery(Layer):
         for row in np.flatnonzero(self._lost).tolist():
             by_row[row] = {agent: {} for agent in self.layout.agents}
         return by_row
+
+    def info_values(self, keys: Sequence[str]) -> np.ndarray:
+        values = self.inner.info_values(keys)
+        values[self._lost] = np.nan
+        return values
 
     def render(self) -> list[Raw]:
         by_row = self.inner.render()

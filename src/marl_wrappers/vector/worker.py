@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from marl_wrappers.arrays.errors import IllegalActionError
+from marl_wrappers.arrays.errors import BackendError, IllegalActionError
 from marl_wrappers.core.array_env import ArrayEnv, beneath
 from marl_wrappers.core.attributes import visit_rows
 from marl_wrappers.core.statistics import StatisticsTree
@@ -135,6 +135,12 @@ class Share:
     def step(self, last_moves: Sequence[int], rows: Rows) -> list[np.ndarray]:
         self._env.truncate_after_move(last_moves)
         return self._publish(self._env.step(self._buffer.read_actions(rows), rows))
+
+    def info_values(self, keys: Sequence[str]) -> np.ndarray | BackendError:
+        try:
+            return self._env.info_values(keys)
+        except BackendError as refusal:
+            return refusal
 
     def call(self, function: Callable[[ArrayEnv], Any]) -> bytes:
         # Infos may hold classes from the user's script, which plain pickle cannot find here.

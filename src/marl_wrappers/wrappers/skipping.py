@@ -12,6 +12,7 @@ from marl_wrappers.arrays.nests import Array, Nest, leaves, map_leaves, select, 
 from marl_wrappers.arrays.spaces import Space, space_parts
 from marl_wrappers.core.array_env import ArrayEnv, Layer
 from marl_wrappers.core.environment import Environment, add_layer, stack_of
+from marl_wrappers.core.infos import read_info_values
 from marl_wrappers.core.rows import merge_rows, row_numbers, select_rows
 from marl_wrappers.core.step import (
     FIRST,
@@ -137,6 +138,13 @@ class _SkipLayer(Layer):
     def infos(self) -> list[Infos]:
         latest = enumerate(self.inner.infos())
         return [infos | detached(self._final_infos.get(row, {})) for row, infos in latest]
+
+    def info_values(self, keys: Sequence[str]) -> np.ndarray:
+        values = self.inner.info_values(keys)
+        for row, infos in self._final_infos.items():
+            numbers = [self.layout.seats[agent].number for agent in infos]
+            values[row, numbers] = read_info_values([infos], list(infos), keys)[0]
+        return values
 
     def send(self, actions: Actions | None, rows: Rows = None) -> None:
         self._actions = actions

@@ -101,7 +101,7 @@ class Mailbox:
 
     def __init__(self, layout: Layout, max_open: int) -> None:
         self.layout = layout
-        self._max_open = max_open
+        self.max_open = max_open
         self.calls: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self.thread: threading.Thread | None = None
         self.closed = False
@@ -122,9 +122,9 @@ class Mailbox:
                     f"The episode {episode_id!r} {state}. Give each episode a new id, or leave "
                     "the id out and use the one that start_episode() returns."
                 )
-            if len(self._open) >= self._max_open:
+            if len(self._open) >= self.max_open:
                 raise RuntimeError(
-                    f"Too many episodes are open: the limit is {self._max_open}. Call "
+                    f"Too many episodes are open: the limit is {self.max_open}. Call "
                     "end_episode() on those that are over, or raise max_open_episodes."
                 )
             index = heapq.heappop(self._free_indices) if self._free_indices else len(self._open)
