@@ -26,7 +26,7 @@ class _StoredPolicyCaller(PolicyCaller):
         if gate := state.pop("_gate", None):  # version 0.1, which had only plain functions
             state.update(_agents=vars(gate)["_layout"].agents, _check_masks=gate.check_masks)
             del state["checker"]
-        vars(self).update({"takes_context": False, "memory_model": None, "memory_form": None})
+        vars(self).update(takes_context=False, memory_model=None, memory_form=None, fixed_rows=None)
         vars(self).update(state)
         self.__class__ = PolicyCaller  # type: ignore[assignment]
 

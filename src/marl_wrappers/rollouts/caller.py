@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from marl_wrappers.arrays.errors import IllegalActionError
-from marl_wrappers.arrays.nests import Nest, Raw, Shape, map_leaves
+from marl_wrappers.arrays.nests import Nest, Raw, Shape, map_leaves, take_rows
 from marl_wrappers.arrays.reading import cast
 from marl_wrappers.batches.columns import Columns, plain_array
 from marl_wrappers.core.layout import Group, Layout
 from marl_wrappers.core.types import OLT
 from marl_wrappers.loops.random import random_actions
+from marl_wrappers.rollouts.fixed_shape import FixedRows
 from marl_wrappers.rollouts.policy import AnyPolicy, Decision, Policy, PolicyContext
 
 MEMORY = "memory"
@@ -28,6 +29,7 @@ class PolicyCaller:
         takes_context: Whether it is a `Policy`.
         memory_model: An initial memory, which shows the shapes and dtypes of all.
         memory_form: Those as text, or None if the policy has no memory.
+        fixed_rows: The rows of a policy with `fixed_shape`, which the roster sets. Otherwise None.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class PolicyCaller:
         self.memory_model = model = initial_memory_of(policy)
         self.memory_form = None if model is None else _form(model)
         self.takes_context = isinstance(policy, Policy)
+        self.fixed_rows: FixedRows | None = None
         self.policy: Any = policy
 
     def check_successor(self, policy: AnyPolicy) -> None:
@@ -72,6 +75,15 @@ class PolicyCaller:
         """
         if self.policy is None:
             return random_actions(self.group.action_space, seen[1], self._rng), None, None
+        if self.fixed_rows is None or context is None:
+            return self._call(seen, context)
+        seen, context, places = self.fixed_rows.padded(self.group, seen, context)
+        # The policy may change its arrays, so the check gets its own.
+        legal, idle, agents = map_leaves(np.array, (seen[1], seen[2], context.agent_index))
+        actions, columns, memory = self._call(seen, context)
+        return take_rows((self.check(actions, legal, idle, agents), columns, memory), places)  # type: ignore[no-any-return]
+
+    def _call(self, seen: OLT, context: PolicyContext | None) -> tuple[Raw, Columns, Nest]:
         count = len(seen.terminal)
         used = None
         if context is None:

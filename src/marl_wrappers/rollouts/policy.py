@@ -65,7 +65,15 @@ class Policy(abc.ABC):
             def act(self, seen, context):
                 return mw.Decision(seen.legal_actions.argmax(-1), memory=context.memory + 1)
         ```
+
+    Attributes:
+        fixed_shape: With True, every call has the same number of rows, so that a compiled policy
+            compiles once. There is a row for each agent that the policy could play in each
+            environment, or one for each environment if agents take turns. A row that needs no
+            action is padding: it is `terminal`, its mask is all True, and its answer is ignored.
     """
+
+    fixed_shape: bool = False
 
     def initial_memory(self) -> Nest:
         """Returns the memory with which one agent starts, each time that it enters a game.

@@ -1,7 +1,7 @@
 """Seats the policies: which of them plays each agent in each episode, and which give rows."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -14,6 +14,7 @@ from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.core.types import Agent
 from marl_wrappers.loops.seating import by_agent
 from marl_wrappers.rollouts.caller import PolicyCaller
+from marl_wrappers.rollouts.fixed_shape import FixedRows
 from marl_wrappers.rollouts.policy import DEFAULT, AnyPolicy, Policies, PolicyMapping, by_name
 
 Matchmaker: TypeAlias = Callable[[int, np.random.Generator, list[str]], Mapping[Agent, str]]
@@ -132,14 +133,14 @@ class Roster:
             caller = self.callers[number]
             caller.set_policy(named[caller.name])
             self.takes_context |= caller.takes_context
+            self._fix_rows(number)
         return [number for number in had_memory if not self.callers[number].memory_form]
 
     def description(self) -> Description:
         """What a batch knows about the environment and the recorded policies."""
         layout = self.layout
         groups = [layout.group_of(agent) for agent in layout.agents]
-        # A policy has the agents that it plays or, with a matchmaker, all agents of its kind.
-        owners = self._kind_of_seat if self.fixed is None else self.fixed.tolist()
+        owners = self._owners()
         by_owner: dict[Group | int, list[int]] = {}
         for seat, owner in enumerate(owners):
             by_owner.setdefault(owner, []).append(seat)
@@ -174,8 +175,8 @@ class Roster:
                 )
         self._add({name: None if named is None else named[name] for name in names})
         numbers = [self._numbers[name] for name in names]
-        self._fix_kinds(enumerate(numbers))
         self.fixed = np.array(numbers, np.int64)
+        self._fix_kinds(enumerate(numbers))
 
     def _seat_rotating(self, named: dict[str, AnyPolicy], mapping: PolicyMapping) -> None:
         if mapping is not None:
@@ -232,6 +233,20 @@ class Roster:
         for number, seat in new.items():
             self.callers[number].group = kinds[seat]
             self._first_seats[number] = seat
+            self._fix_rows(number)
+
+    def _fix_rows(self, number: int) -> None:
+        """Tells a seated policy with `fixed_shape` which agents it could play."""
+        caller = self.callers[number]
+        if caller.takes_context and caller.policy.fixed_shape and number in self._first_seats:
+            owners = self._owners()
+            own = owners[self._first_seats[number]]
+            seats = [seat for seat, owner in enumerate(owners) if owner == own]
+            caller.fixed_rows = FixedRows(self.layout, caller.group, seats)
+
+    def _owners(self) -> Sequence[Group | int]:
+        """Equal for the agents that one policy could play: its own, or else all of a kind."""
+        return self._kind_of_seat if self.fixed is None else self.fixed.tolist()
 
     def _watch_for_rows(self, numbers: list[int]) -> None:
         if not self.record or self.recorded[numbers].any():

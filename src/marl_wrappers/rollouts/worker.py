@@ -117,6 +117,7 @@ class RolloutWorker:
         with contextlib.ExitStack() as on_failure:
             if isinstance(backend, ExternalMultiAgentEnv):
                 mailbox = mailbox_of(backend)
+                # Each episode that may be open counts as an environment.
                 layout = dataclasses.replace(mailbox.layout, num_envs=mailbox.max_open)
                 on_failure.callback(backend.close)
                 unfit = {"num_envs": num_envs != 1, "num_workers": num_workers, "restart": restart}
