@@ -5,6 +5,7 @@ import functools
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import marl_wrappers as mw
 from marl_wrappers.arrays.nests import leaves, take
@@ -12,10 +13,35 @@ from marl_wrappers.core.array_env import Layer, beneath
 from marl_wrappers.core.environment import add_layer, stack_of
 from marl_wrappers.core.rows import merge_rows
 from marl_wrappers.core.step import LAST
-from tests.release.scenarios import Mirror, StepsLived
 from tests.support.playing import assert_same, history, random_action
 from tests.support.rows import row_of
 from tests.support.scripted import AGENTS, FORMS, Fixed
+
+
+class StepsLived(mw.ObservationWrapper):
+    def __init__(self, env):
+        rows = (env.num_envs,) if env.num_envs else ()
+        self.ages = {name: np.zeros((*rows, len(agents))) for name, agents in env.groups.items()}
+        super().__init__(env)
+
+    def transform_space(self, space, group):
+        assert group in self.groups
+        return spaces.Box(0, np.inf, ())
+
+    def transform(self, observation, block):
+        ages = self.ages[block.group]
+        ages[block.index] += 1
+        if block.first is not None:
+            ages[block.index] *= ~block.first
+        return ages[block.index]
+
+
+class Mirror(mw.ActionWrapper):
+    def transform(self, action, block):
+        return block.legal_actions.shape[-1] - 1 - action
+
+    def transform_legal_actions(self, legal_actions, block):
+        return legal_actions[..., ::-1]
 
 
 def wrapped(env):

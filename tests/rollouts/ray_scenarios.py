@@ -252,6 +252,29 @@ def test_ctrl_c_at_any_line_loses_and_doubles_nothing(cluster, call, monkeypatch
         assert pool.state_dict()[KEY + "count"] == 2 * len(episodes)
 
 
+def test_the_rows_of_a_failed_request_count_once_in_the_statistics(cluster):
+    calls = itertools.count()
+
+    def fails_once(seen):
+        if next(calls) == 4:
+            raise LookupError("once")
+        return always(0)(seen)
+
+    options = {"rollout_fragment_length": 8, "vector_wrappers": STANDARDIZED, "num_actors": 1}
+    with mw.RayRolloutPool(lambda: Clock(agents=1), fails_once, **options) as pool:
+        with pytest.raises(LookupError, match="once"):
+            pool.sample()
+        assert pool.sample().agent_steps == 8
+        assert pool.state_dict()[KEY + "count"] == 9
+
+
+def test_info_values_come_from_the_actors(cluster):
+    with mw.RayRolloutPool("gymnasium:FrozenLake-v1", info_keys=["prob"], seed=0) as pool:
+        batch = pool.sample()
+    np.testing.assert_allclose(batch["default"]["info/prob"], np.full(400, 1 / 3), rtol=1e-6)
+    assert batch.finished_episodes[-1].infos == {"prob": pytest.approx(1 / 3)}
+
+
 def test_an_exception_that_cannot_be_unpickled_is_raised_once(cluster):
     class OddError(Exception):
         def __init__(self, first, second):

@@ -3,13 +3,14 @@
 import tracemalloc
 
 import numpy as np
+from gymnasium import spaces
 
 import marl_wrappers as mw
 from tests.rollouts.games import Clock, always
 
 
-def peak_and_batch(**options):
-    with mw.RolloutWorker(Clock, agents=200, with_state="observations", **options) as worker:
+def peak_and_batch(game, **options):
+    with mw.RolloutWorker(game, **options) as worker:
         tracemalloc.start()
         try:
             batch = worker.sample()
@@ -20,8 +21,33 @@ def peak_and_batch(**options):
 
 
 def test_a_global_state_is_held_once_for_each_step():
-    peak, batch = peak_and_batch(policies=always(0), rollout_fragment_length=30)
+    peak, batch = peak_and_batch(
+        Clock, policies=always(0), rollout_fragment_length=30, agents=200, with_state="observations"
+    )
     assert peak < 1.2 * batch
+
+
+def test_no_state_is_kept_of_an_episode_without_a_recorded_policy():
+    def rarely(episode_id, rng, names):
+        return {"agent": "mine" if episode_id % 20 == 19 else "other"}
+
+    class Mapped(Clock):
+        def state_space(self):
+            return spaces.Box(0, 1, (50_000,))
+
+        def state(self):
+            return np.zeros(50_000, np.float32)
+
+    peak, batch = peak_and_batch(
+        Mapped,
+        policies={"mine": None, "other": None},
+        rollout_fragment_length=40,
+        count_steps_by="agent_steps",
+        matchmaker=rarely,
+        record=["mine"],
+        with_state=True,
+    )
+    assert peak < 1.3 * batch
 
 
 def test_whole_episodes_are_the_same_rows_while_many_others_stay_open():

@@ -199,6 +199,28 @@ def test_after_a_second_ctrl_c_a_simulator_goes_on_unchanged_or_is_refused():
     assert set(outcomes) == {True, "refused"}
 
 
+def test_an_exception_from_a_signal_handler_loses_no_call_of_a_simulator():
+    """Unlike the interrupts between two lines, it can strike as the wait for a call ends."""
+
+    class Signalling(Simulator):
+        def get_action(self, episode_id, observations):
+            if observations["a"] == (0, 1):
+                signal.raise_signal(signal.SIGUSR1)  # its handler runs when the worker wakes
+            return super().get_action(episode_id, observations)
+
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with mw.RolloutWorker(lambda: Signalling(range(2)), policy, None, 4, timeout=5) as worker:
+            with pytest.raises(KeyboardInterrupt):
+                worker.sample()
+            try:
+                assert worker.sample().agent_steps == 8
+            except RuntimeError as error:
+                assert "Make a new worker" in str(error) and "silent" not in str(error)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
 @pytest.fixture
 def default_handler():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -62,7 +62,7 @@ def test_each_episode_has_one_line_up_and_is_in_one_batch(game, mode, unit):
     assert whole.finished_episodes == [each for _, each in finished]
     ids = [each.episode_id for _, each in finished]
     assert len(set(ids)) == len(ids) > 3
-    for number, (episode, length, paid, line_up) in finished:
+    for number, (episode, length, paid, line_up, _) in finished:
         assert number - last_batch[episode] in ((0,) if mode == "complete_episodes" else (0, 1))
         assert (length, line_up) == (lengths[episode], asked[episode][1])
         assert {agent: paid[agent] for agent in returns[episode]} == pytest.approx(returns[episode])
@@ -96,7 +96,7 @@ def test_a_simulator_reports_the_return_of_an_agent_that_never_acts():
 
     (batch,) = samples(1, lambda: Simulator(script, "abc"), None, 9)
     names = dict.fromkeys("abc", "default")
-    assert batch.finished_episodes == [(1, 1, {"a": 5, "b": 10, "c": 0}, names)]
+    assert batch.finished_episodes == [(1, 1, {"a": 5, "b": 10, "c": 0}, names, {})]
     assert batch["default"]["reward"].tolist() == [5]
 
 

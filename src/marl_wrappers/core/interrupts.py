@@ -39,7 +39,7 @@ class _StopRequest:
 def deferring_ctrl_c() -> Iterator[Callable[[], bool]]:
     """Holds the first Ctrl-C back until the block ends. It yields a test of whether one has come.
 
-    A program that handles Ctrl-C itself keeps its handler.
+    If the program has set a handler with `signal.signal`, that decides instead.
     """
     request = _StopRequest()
     if not _in_main_thread() or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:

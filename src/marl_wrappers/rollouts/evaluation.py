@@ -266,23 +266,24 @@ def _first_whole(
     They are numbered as if none had been cut short.
     """
     ended: dict[int, PlayedEpisode | None] = {}
-    awaited = list(range(line_ups))
-    numbers = list(range(line_ups))
+    # For each line-up: the id of the episode that it waits for, and the number which that will get.
+    next_id = list(range(line_ups))
+    next_number = list(range(line_ups))
     cut_in_a_row = [0] * line_ups
     missing = episodes
     while missing:
-        episode, outcome = next(outcomes)
-        ended[episode] = outcome
-        own = episode % line_ups
-        while numbers[own] < episodes and awaited[own] in ended:
-            played = ended.pop(awaited[own])
-            awaited[own] += line_ups
+        episode_id, outcome = next(outcomes)
+        ended[episode_id] = outcome
+        line_up = episode_id % line_ups
+        while next_number[line_up] < episodes and next_id[line_up] in ended:
+            played = ended.pop(next_id[line_up])
+            next_id[line_up] += line_ups
             if played is not None:
-                yield played._replace(number=numbers[own])
-                numbers[own] += line_ups
+                yield played._replace(number=next_number[line_up])
+                next_number[line_up] += line_ups
                 missing -= 1
-        cut_in_a_row[own] = cut_in_a_row[own] + 1 if outcome is None else 0
-        if numbers[own] < episodes and cut_in_a_row[own] >= most_cut:
+        cut_in_a_row[line_up] = cut_in_a_row[line_up] + 1 if outcome is None else 0
+        if next_number[line_up] < episodes and cut_in_a_row[line_up] >= most_cut:
             raise WorkerError(
                 f"Workers failed in {most_cut} episodes in a row, so evaluate() cannot finish. "
                 "The warnings about their restarts name the cause."

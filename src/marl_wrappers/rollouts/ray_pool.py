@@ -47,6 +47,8 @@ class _RolloutActor:
         self._references = policies
         self._forgettings: dict[str, int] = {}
         self._built: RolloutWorker | None = None
+        self._unreported_since: State | None = None
+        """The statistics with which a request began that has failed. Its rows are still here."""
 
     @property
     def _worker(self) -> RolloutWorker:
@@ -85,8 +87,14 @@ class _RolloutActor:
         self._reseed(changed.values())
         self._references = policies
         if statistics:
-            worker.env.load_state_dict(statistics)
-        return worker.sample(), self._statistics()
+            own = statistics
+            if self._unreported_since:
+                own = merge_statistics([statistics, self._statistics()], self._unreported_since)
+            worker.env.load_state_dict(own)
+        self._unreported_since = statistics
+        batch = worker.sample()
+        self._unreported_since = None
+        return batch, self._statistics()
 
     def _forget_memories(self, forgettings: dict[str, int]) -> None:
         """The actor may have missed a policy without memory, since it gets only the latest."""
@@ -95,7 +103,7 @@ class _RolloutActor:
             has_memory = any(each.name == name and each.memory_form for each in roster.callers)
             if has_memory and count != self._forgettings.get(name):
                 self._worker.set_policies({name: None})
-                self._references = {**(self._references or {}), name: None}
+                self._references = {**(self._references or {}), name: None}  # so it is set again
         self._forgettings = forgettings
 
     def close(self) -> None:

@@ -77,7 +77,8 @@ class Recorder:
       row. Once a batch has that row, or if there is none, `previous` is `_NONE`.
     - For each agent in each environment, `_awaited` is the number of its latest timestep, or
       `_NONE` if the agent is not in play.
-    - `_available` is at least the length of the batch that could be cut now.
+    - `_available` is at least the length of the batch that could be cut now. It grows as steps or
+      rows come in, or with whole episodes as those end, and each `cut` makes it exact again.
 
     The timesteps of a policy that gives no rows still count as steps. Only their facts are kept.
 
@@ -128,8 +129,12 @@ class Recorder:
             self._available += env_steps
 
     def observe_states(self, steps: np.ndarray, states: Nest) -> None:
-        if self._states is not None and self._roster.record != set():
-            self._states.add(steps, states)
+        """Takes each environment's state. It is kept if the episode has a recorded policy."""
+        assert self._states is not None
+        wanted = None
+        if self._roster.record is not None:
+            wanted = self._roster.recorded[self.episodes.latest.line_ups].any(1)
+        self._states.add(steps, states, wanted)
 
     def observe(
         self, timesteps: AgentTimesteps, outcomes: Outcomes, wanted: np.ndarray | None = None
@@ -227,16 +232,23 @@ class Recorder:
         if self._size.whole_episodes:
             open_ids = np.where(self.episodes.under_way, self.episodes.latest.ids, _NONE)
             due = undelivered & (facts.episode_id != open_ids.take(facts.env_index))
-        chosen, left, env_steps = self._choose(np.flatnonzero(due), facts, short)
-        if not len(chosen):
+        choice = _choose(self._size, roster.recorded, facts, np.flatnonzero(due), self._counted)
+        self._available = choice.length
+        if not len(choice.taken) or (choice.length < self._size.length and not short):
             return None
+        chosen = choice.taken
         columns = self._columns_by_policy(chosen, facts)
-        finished = self.episodes.report(held_back=facts.episode_id[left])
+        finished = self.episodes.report(held_back=facts.episode_id[choice.left])
         facts.previous[chosen] = _NONE
+        if self._size.whole_episodes:
+            self._available = 0
+        else:
+            self._available = max(choice.length - self._size.length, 0)
+            self._counted = max(self._counted, facts.step[chosen].max())
         # Not every time, or a small batch would pay for moving all the episodes that are open.
         if 2 * (np.count_nonzero(undelivered) - len(chosen)) < len(undelivered):
             self._forget_delivered()
-        parts = BatchParts(columns, env_steps, roster.description(), finished, metadata={})
+        parts = BatchParts(columns, choice.env_steps, roster.description(), finished, metadata={})
         return batch_from(parts, workers=self._workers)
 
     def _count_rows(self, facts: _Facts) -> None:
@@ -246,33 +258,6 @@ class Recorder:
             rows += np.bincount(facts.env_index[is_row], minlength=len(rows))
         else:
             self._available += int(np.count_nonzero(is_row))
-
-    def _choose(
-        self, due: np.ndarray, facts: _Facts, short: bool
-    ) -> tuple[np.ndarray, np.ndarray, int]:
-        """Divides the outcomes at the places `due`: the next batch's, and those that are left.
-
-        The third result is the number of the batch's environment steps.
-        """
-        length, whole_episodes, by_agent_steps = self._size
-        recorded = self._roster.recorded
-        if by_agent_steps:  # which may divide a step. Its recorded rows come first, by policy
-            policy = facts.policy[due]
-            due = due[np.lexsort([policy, ~recorded[policy], facts.step[due]])]
-        else:
-            due = due[facts.step[due].argsort(kind="stable")]
-        steps = np.maximum(facts.step[due], self._counted)
-        step_starts = np.flatnonzero(np.diff(steps, prepend=self._counted))
-        units = np.flatnonzero(recorded[facts.policy[due]]) if by_agent_steps else step_starts
-        if not len(due) or (len(units) < length and not short):
-            self._available = len(units)
-            return _NO_PLACES, due, 0
-        all_fit = whole_episodes or len(units) <= length
-        stop = len(due) if all_fit else units[length]
-        self._available = 0 if all_fit else len(units) - length
-        if not whole_episodes:
-            self._counted = steps[stop - 1]
-        return np.sort(due[:stop], kind="stable"), due[stop:], int(step_starts.searchsorted(stop))
 
     def _by_policy(self, places: np.ndarray, facts: _Facts) -> dict[int, np.ndarray]:
         if len(self._roster.callers) == 1:
@@ -354,3 +339,41 @@ class Recorder:
         needed = numbers[places]
         for each in (*self._seen.values(), *self._actions.values(), self._facts):
             each.keep(needed)
+
+
+class _Choice(NamedTuple):
+    """How the outcomes that are due divide. The arrays hold places among the facts.
+
+    Attributes:
+        taken: Those that make the next batch, in the order in which they were recorded.
+        left: Those that open the batch after it.
+        length: That of both together, in the unit of the batch's size.
+        env_steps: The environment steps of those that are taken.
+    """
+
+    taken: np.ndarray
+    left: np.ndarray
+    length: int
+    env_steps: int
+
+
+def _choose(
+    size: BatchSize, recorded: np.ndarray, facts: _Facts, due: np.ndarray, counted: int
+) -> _Choice:
+    """Takes the outcomes of the earliest steps. Steps up to `counted` were in an earlier batch."""
+    if size.by_agent_steps:  # which may divide a step. Its recorded rows come first, by policy
+        policy = facts.policy[due]
+        due = due[np.lexsort([policy, ~recorded[policy], facts.step[due]])]
+    else:
+        due = due[facts.step[due].argsort(kind="stable")]
+    step_starts = np.flatnonzero(np.diff(np.maximum(facts.step[due], counted), prepend=counted))
+    # Where each unit of the length begins: a recorded row, or a step.
+    units = np.flatnonzero(recorded[facts.policy[due]]) if size.by_agent_steps else step_starts
+    all_fit = size.whole_episodes or len(units) <= size.length
+    stop = len(due) if all_fit else units[size.length]
+    return _Choice(
+        taken=np.sort(due[:stop], kind="stable"),
+        left=due[stop:],
+        length=len(units),
+        env_steps=int(step_starts.searchsorted(stop)),
+    )

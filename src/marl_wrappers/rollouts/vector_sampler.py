@@ -91,11 +91,11 @@ class VectorSampler(Sampler):
         self._recording = False
         self._draw_line_ups(len(self._envs))
         status = self._env.status
-        if step is None or not all_equal(step.step_type, FIRST):
-            if step is None or step is status.sampled:  # left by a failure or an evaluation
-                step = self._env.reset(status.reset_options)
-            else:
-                self._takeover = _Takeover(self._env.layout, step)
+        under_way = step is not None and not all_equal(step.step_type, FIRST)
+        if step is None or (under_way and step is status.sampled):  # an evaluation left it there
+            step = self._env.reset(status.reset_options)
+        elif under_way:  # the user has set this position
+            self._takeover = _Takeover(self._env.layout, step)
         infos = self._read_infos(step) if self._info_keys else None
         self._recording = True
         self._record(step, infos)
@@ -109,9 +109,10 @@ class VectorSampler(Sampler):
         status = self._env.status
         self._latest = None
         try:
-            step = self._env.step(actions)
-        finally:
-            status.sampled = status.latest
+            step = status.sampled = self._env.step(actions)
+        except BaseException:
+            status.sampled = status.latest  # so that it is not taken for a position of the user's
+            raise
         infos = self._read_infos(step) if self._info_keys else None
         self._recording = True
         for receipt, answer in zip(self._receipts, answers, strict=True):

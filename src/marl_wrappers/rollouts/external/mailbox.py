@@ -1,6 +1,7 @@
 """Carries a simulator's calls from its threads to the worker, and keeps its open episodes."""
 
 import collections
+import contextlib
 import dataclasses
 import heapq
 import itertools
@@ -91,6 +92,10 @@ class Call(NamedTuple):
     ending: bool
     replies: Replies
 
+    @property
+    def starts_episode(self) -> bool:
+        return self.t == 0
+
 
 Message = Call | BaseException | None
 """The last message is what `run` raised, or None if it returned."""
@@ -102,7 +107,9 @@ class Mailbox:
     def __init__(self, layout: Layout, max_open: int) -> None:
         self.layout = layout
         self.max_open = max_open
-        self.calls: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self.messages: collections.deque[Message] = collections.deque()
+        """Each stays here until the worker has recorded it, so that no interrupt can lose one."""
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.thread: threading.Thread | None = None
         self.closed = False
         self._lock = threading.Lock()
@@ -112,6 +119,19 @@ class Mailbox:
         self._replies: set[Replies] = set()
         self._episode_numbers = itertools.count()
         self._step_numbers = itertools.count()
+
+    def send(self, message: Message) -> None:
+        self.messages.append(message)
+        self._bell.put(None)
+
+    def wait_for_message(self, seconds: float) -> bool:
+        """For the worker's thread. It tells whether there is one."""
+        while not self._bell.empty():
+            self._bell.get()
+        if not self.messages:
+            with contextlib.suppress(queue.Empty):
+                self._bell.get(timeout=seconds)
+        return bool(self.messages)
 
     def start(self, episode_id: Hashable, training: bool) -> None:
         with self._lock:
@@ -180,7 +200,7 @@ class Mailbox:
     def close(self) -> None:
         with self._lock:
             self.closed = True
-            self.calls.put(_closed())
+            self.send(_closed())
             for reply in self._replies:
                 reply.put(_closed())
 
@@ -212,7 +232,7 @@ class Mailbox:
             )
         call = Call(episode, episode.steps, sightings, actions, new_steps, ending, Replies())
         self._replies.add(call.replies)
-        self.calls.put(call)
+        self.send(call)
         return call.replies
 
     def _wait(self, reply: Replies) -> dict[Agent, Any]:

@@ -1,7 +1,5 @@
 """Answers an outside simulator with policies, and records it."""
 
-import collections
-import queue
 import threading
 import time
 from typing import Any
@@ -15,7 +13,7 @@ from marl_wrappers.core.layout import Group
 from marl_wrappers.core.types import Agent
 from marl_wrappers.rollouts.asking import AgentTimesteps, Answer
 from marl_wrappers.rollouts.batch_size import BatchSize
-from marl_wrappers.rollouts.external.mailbox import Call, Message
+from marl_wrappers.rollouts.external.mailbox import Call
 from marl_wrappers.rollouts.external.simulator import ExternalMultiAgentEnv, mailbox_of
 from marl_wrappers.rollouts.recorder import Outcomes, Receipt
 from marl_wrappers.rollouts.roster import Roster
@@ -50,7 +48,6 @@ class SimulatorSampler(Sampler):
         kinds = set(roster.kinds.values())
         self._action_readers = {kind: reader_for(kind.action_spec) for kind in kinds}
         self._thread = threading.Thread(target=self._run, name="simulator", daemon=True)
-        self._inbox: collections.deque[Message] = collections.deque()
         self._unanswered: list[tuple[_Entries, AgentTimesteps, Receipt]] = []
 
     def advance(self) -> SampleBatch | None:
@@ -62,13 +59,14 @@ class SimulatorSampler(Sampler):
         if self._recorder.may_be_full:
             return self._cut()
         self._start()
-        if self._inbox and not isinstance(ending := self._inbox[0], Call):  # which stays there
+        messages = self._mailbox.messages
+        if messages and not isinstance(ending := messages[0], Call):  # which stays there
             if ending is not None:
                 raise ending
             return self._last_batch()
         self._answer()
-        self._receive()
-        self._read_inbox()
+        self._wait_a_little()
+        self._read_calls()
         return None
 
     def _run(self) -> None:
@@ -77,9 +75,9 @@ class SimulatorSampler(Sampler):
             self._mailbox.truncate_open_episodes()
         except BaseException as error:
             error.add_note(f"Raised in {type(self._simulator).__name__}.run().")
-            self._mailbox.calls.put(error)
+            self._mailbox.send(error)
         else:
-            self._mailbox.calls.put(None)
+            self._mailbox.send(None)
 
     def _start(self) -> None:
         if self._mailbox.thread is None:
@@ -97,53 +95,51 @@ class SimulatorSampler(Sampler):
             )
         return batch
 
-    def _receive(self) -> None:
-        """Waits a little for one message, and takes all others that have come."""
-        calls = self._mailbox.calls
+    def _wait_a_little(self) -> None:
         started = time.monotonic()
-        try:
-            if not self._inbox:
-                self._inbox.append(calls.get(timeout=_LOOK_SECONDS))
-        except queue.Empty:
-            self._note_silence(time.monotonic() - started)
-        else:
+        if self._mailbox.wait_for_message(_LOOK_SECONDS):
             self._silent_seconds = 0
-            self._inbox.extend(calls.get() for _ in range(calls.qsize()))
-
-    def _note_silence(self, seconds: float) -> None:
-        self._silent_seconds += seconds
+            return
+        self._silent_seconds += time.monotonic() - started
         if self._timeout is not None and self._silent_seconds >= self._timeout:
             self._silent_seconds = 0
             raise WorkerError(
                 f"The simulator has been silent for {self._timeout} seconds: it has not called "
                 "get_action(), log_action() or end_episode(). Call sample() again to wait longer, "
                 "or raise the worker's timeout."
-            ) from None
+            )
 
-    def _read_inbox(self) -> None:
-        episodes = self._recorder.episodes
-        starting = (call for call in self._inbox if isinstance(call, Call) and call.t == 0)
-        episodes.draw_line_ups(map(self._id_of, starting))
-        self._recording = True
-        asking: list[Call] = []
+    def _next_round(self) -> list[Call]:
+        """The oldest calls that can be recorded together."""
+        calls = []
         asked_for: dict[int, set[Agent]] = {}
-        while self._inbox and isinstance(call := self._inbox[0], Call):
-            env = call.episode.env_index
+        for call in self._mailbox.messages.copy():
+            if not isinstance(call, Call):
+                break
             # Threads may share an episode. What follows a question must wait for its answer.
-            waiting = asked_for.get(env, set())
+            waiting = asked_for.setdefault(call.episode.env_index, set())
             if waiting and (call.actions is not None or not waiting.isdisjoint(call.sightings)):
                 break
-            self._inbox.popleft()
-            if call.t == 0:
+            if call.actions is None:
+                waiting.update(call.sightings)
+            calls.append(call)
+        return calls
+
+    def _read_calls(self) -> None:
+        calls = self._next_round()
+        episodes = self._recorder.episodes
+        episodes.draw_line_ups(self._id_of(call) for call in calls if call.starts_episode)
+        self._recording = True
+        for call in calls:
+            self._mailbox.messages.popleft()
+            if call.starts_episode:
+                env = call.episode.env_index
                 self._reserve(env + 1)
                 episodes.start(np.array([env]), range(self._id_of(call), self._id_of(call) + 1))
-            if call.actions is None:
-                asking.append(call)
-                asked_for.setdefault(env, set()).update(call.sightings)
-            else:
+            if call.actions is not None:
                 self._record_told(call, call.actions)
                 call.replies.put({})
-        self._unanswered = self._observe(asking)
+        self._unanswered = self._observe([call for call in calls if call.actions is None])
         self._recording = False
 
     def _id_of(self, call: Call) -> int:
