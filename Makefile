@@ -17,7 +17,7 @@ NOT_ON_LOWEST := test_docs.py test_public_api.py test_types.py adapters/test_pet
 	core/test_interrupts.py rollouts/test_interrupts.py
 PICKLED_BY_NUMPY_2 := test_a_policy_executor_that_version
 
-.PHONY: demo test test-all test-lowest lint docs benchmark compare-release
+.PHONY: demo test test-all test-lowest lint docs benchmark
 
 demo: $(VENV)/.games
 	$(BIN)/python examples/demo.py
@@ -46,9 +46,6 @@ docs: $(VENV)/.dev
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks
-
-compare-release: $(VENV)/.dev
-	$(BIN)/python -m tests.release.compare
 
 # A stamp file for each extra, so that it is installed once.
 $(VENV)/.games $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt
