@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import rollouts, scaling, single, snapshots, vector
+from benchmarks import rollouts, scaling, single, snapshots, text, vector
 from benchmarks.timing import Row, print_table
 
 SECTIONS = {
@@ -11,6 +11,7 @@ SECTIONS = {
     "rollouts": [rollouts.rows],
     "snapshots": snapshots.PARTS,
     "scaling": scaling.PARTS,
+    "text": [text.rows],
     "ray": [rollouts.ray_rows],
 }
 

@@ -15,7 +15,13 @@ _SEED_TAKES_NOTHING = re.compile(r"\bseed\(\) takes (0|1) positional arguments? 
 
 
 class PythonAdapter(Adapter):
-    """A snapshot copies it and its backend. Objects that a user may hold stay the same ones."""
+    """A snapshot copies it and its backend. Objects that a user may hold stay the same ones.
+
+    Attributes:
+        has_inferred_spaces: Whether its observation spaces were taken from a first reset.
+    """
+
+    has_inferred_spaces = False
 
     def render(self) -> Raw:
         return call_if_present(self.environment, "render")

@@ -28,6 +28,7 @@ from marl_wrappers.adapters.masks import (
     widened_to_masks,
 )
 from marl_wrappers.adapters.refusals import NO_OPTION_SPLITS, refuse_stacked_agents
+from marl_wrappers.adapters.undeclared import space_from_observation
 from marl_wrappers.arrays.errors import CONVERSION_ERRORS, BackendError, require, suggest
 from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.arrays.reading import reader_for
@@ -77,11 +78,15 @@ class GymAdapter(PythonAdapter, ParallelAdapter):
         self._env = env
         _skip_broken_checker(env)
         self._reset = Resetter(env)
+        self.declared_space: Raw = getattr(env, "observation_space", None)
+        if self.declared_space is None:
+            self.has_inferred_spaces = True
+            self.declared_space = self._space_from_reset(multi_agent)
         self._lists = self._agent_lists(multi_agent)
         self._tuple_action = self._lists.listed and hasattr(env.action_space, "spaces")
         self._undecided = multi_agent is None or self._lists.listed
         action_spaces = self.by_agent(env.action_space)
-        self.masks = MaskSplitter(self.by_agent(env.observation_space), action_spaces)
+        self.masks = MaskSplitter(self.by_agent(self.declared_space), action_spaces)
         self._mask_owner = _mask_owner(env, "get_avail_actions")
         self._flat_mask_owner = _mask_owner(env, "action_masks")
         if self._flat_mask_owner is not None:
@@ -97,17 +102,27 @@ class GymAdapter(PythonAdapter, ParallelAdapter):
             action_spaces = widened_to_masks(action_spaces, masks)
         super().__init__(self.masks.spaces, action_spaces, env)
 
+    def _space_from_reset(self, multi_agent: bool | None) -> Space:
+        """A list of observations has an entry for each agent, if the actions have one too."""
+        observation, _ = _observation_and_info(self._reset(None, None), listed=False)
+        count = count_entries(self._env.action_space)
+        if count and has_entries(observation) and len(observation) == count:
+            observation = tuple(observation)
+        elif multi_agent and has_entries(observation):  # one space is for all
+            observation = observation[0]
+        return space_from_observation(observation, "it")
+
     def _agent_lists(self, multi_agent: bool | None) -> AgentLists:
         env = self._env
         count = count_entries(env.action_space)
-        paired = count > 0 and count == count_entries(env.observation_space)
+        paired = count > 0 and count == count_entries(self.declared_space)
         self._one_space_for_all = bool(multi_agent and not paired)
         if self._one_space_for_all:
             observation, _ = _observation_and_info(self._reset(None, None), listed=True)
-            if not _lists_values_of(env.observation_space, observation):
+            if not _lists_values_of(self.declared_space, observation):
                 raise ValueError(
                     "multi_agent=True needs Tuple spaces with an entry for each agent, or a list "
-                    f"of observations, but the spaces are {env.observation_space} and "
+                    f"of observations, but the spaces are {self.declared_space} and "
                     f"{env.action_space}, and it observes {observation!r:.200}. For dicts by "
                     f"agent, pass {_NAME_THEM}. {NO_OPTION_SPLITS}"
                 )
@@ -141,9 +156,9 @@ class GymAdapter(PythonAdapter, ParallelAdapter):
 
     def _refuse_several_agents(self, observation: object) -> None:
         space = self.observation_spaces["agent_0"]
-        if _fits(self._env.observation_space, observation) or _fits(space, observation):
+        if _fits(self.declared_space, observation) or _fits(space, observation):
             return
-        if _lists_values_of(self._env.observation_space, observation):
+        if _lists_values_of(self.declared_space, observation):
             raise _suspected("a list of observations under one agent's space, as in POGEMA")
         if isinstance(observation, Mapping) and MASK not in observation:
             parts = getattr(self._env.action_space, "spaces", ())
@@ -154,7 +169,7 @@ class GymAdapter(PythonAdapter, ParallelAdapter):
 
     def _refuse_dicts_by_agent(self, observation: object) -> None:
         """The whole space may be each agent's, even if it is a `Tuple` or holds a mask."""
-        space = self._env.observation_space
+        space = self.declared_space
         if not isinstance(observation, Mapping) or _fits(space, observation):
             return
         if _lists_values_of(space, list(observation.values())):

@@ -1,5 +1,6 @@
 """PettingZoo's parallel and AEC environments, and its ids, such as `classic/tictactoe-v3`."""
 
+import abc
 import contextlib
 import copy
 import functools
@@ -23,6 +24,7 @@ from marl_wrappers.adapters.conventions import (
     truncate_marked,
 )
 from marl_wrappers.adapters.masks import NO_MASKS, MaskSplitter
+from marl_wrappers.adapters.undeclared import declares_observations, spaces_from_reset
 from marl_wrappers.arrays.errors import BackendError, require, suggest
 from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.arrays.reading import reward_amount
@@ -66,11 +68,19 @@ class _PettingZooAdapter(PythonAdapter):
         agents = checked_agents(agents)
         self._env = env
         self._reset = Resetter(env)
-        declared = _spaces(env.observation_space, agents)
+        if agents and not declares_observations(env, agents[0]):
+            self.has_inferred_spaces = True
+            self.spaces_with_masks = spaces_from_reset(self._first_observations(), agents)
+        else:
+            self.spaces_with_masks = _spaces(env.observation_space, agents)
         action_spaces = _spaces(env.action_space, agents)
-        self.masks = MaskSplitter(declared, action_spaces)
+        self.masks = MaskSplitter(self.spaces_with_masks, action_spaces)
         self._masks_inside = bool(self.masks.kept_entries)
         super().__init__(self.masks.spaces, action_spaces, env)
+
+    @abc.abstractmethod
+    def _first_observations(self) -> Raw:
+        """Resets the environment, and gives what the agents observe, with any masks."""
 
     def state_space(self) -> Space | None:
         return find_state_space(self._env, self._reset)
@@ -101,13 +111,19 @@ class PettingZooParallelAdapter(_PettingZooAdapter, ParallelAdapter):
     _infos: Mapping[Agent, Any] = {}
 
     def reset(self, seed: int | None, options: ResetOptions) -> JointStep:
-        result = self._reset(seed, options)
-        if not isinstance(result, tuple) or len(result) != 2:
-            raise BackendError(f"reset() must return (observations, infos), not {result!r:.200}.")
-        observations, self._infos = result
+        observations, self._infos = self._start(seed, options)
         self._masks_inside |= any(isinstance(each, dict) for each in observations.values())
         observations, masks = self.masks.split_all(observations, self._infos)
         return JointStep(observations, legal_actions=masks, agents=self._env.agents)
+
+    def _start(self, seed: int | None, options: ResetOptions) -> tuple[Raw, Raw]:
+        result = self._reset(seed, options)
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise BackendError(f"reset() must return (observations, infos), not {result!r:.200}.")
+        return result
+
+    def _first_observations(self) -> Raw:
+        return self._start(None, None)[0]
 
     def step(self, actions: dict[Agent, Any]) -> JointStep:
         env = self._env
@@ -163,6 +179,10 @@ class PettingZooAECAdapter(_PettingZooAdapter, SequentialAdapter):
 
     def observe(self, agent: Agent) -> tuple[Any, Any]:
         return self.masks.split(agent, self._env.observe(agent), self._env.infos.get(agent))
+
+    def _first_observations(self) -> Raw:
+        self._reset(None, None)
+        return {agent: self._env.observe(agent) for agent in self._env.agents}
 
     def unreported_rewards(self) -> Mapping[Agent, Any]:
         """What waiting agents have earned, which their next turns will report."""
@@ -303,7 +323,8 @@ def _with_real_frames(build: Callable[..., Raw], /, **options: object) -> Raw:
         return env
     can_draw = "rgb_array" in getattr(env, "metadata", {}).get("render_modes", ())
     agents = getattr(env, "possible_agents", ())
-    if not (can_draw and any(_holds_image(env.observation_space(agent)) for agent in agents)):
+    declared = (env.observation_space(a) for a in agents if declares_observations(env, a))
+    if not (can_draw and any(map(_holds_image, declared))):
         return env
     # The first is dropped unused. Closing it would quit pygame for every game in this process.
     return build(**options, render_mode="rgb_array")

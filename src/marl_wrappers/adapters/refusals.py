@@ -30,7 +30,7 @@ def unknown_kind(env: object) -> TypeError:
     return _cannot_wrap(
         env,
         "it is no PettingZoo, OpenSpiel, Gym, RLlib, SMAC, dm_env or Unity environment, nor one of "
-        f"JaxMARL, Pgx or VMAS. {way_out}",
+        f"JaxMARL, Pgx, VMAS or TextArena. {way_out}",
     )
 
 

@@ -1,6 +1,5 @@
 """The `Backend` record of each kind of environment. No backend is imported until it is needed."""
 
-import contextlib
 import dataclasses
 import functools
 import importlib.metadata
@@ -38,9 +37,13 @@ def _later(
 
 
 def _has_spaces(env: object, as_methods: bool) -> bool:
-    spaces = (getattr(env, name, None) for name in ("observation_space", "action_space"))
-    declared = all(space is not None and callable(space) == as_methods for space in spaces)
-    return declared and has(env, "reset", "step")
+    """The observation space may be missing. Then a method counts only beside a list of agents."""
+    observed, acted = (getattr(env, f"{kind}_space", None) for kind in ("observation", "action"))
+    if acted is None or callable(acted) != as_methods or not has(env, "reset", "step"):
+        return False
+    if observed is None:
+        return not as_methods or has(env, "possible_agents")
+    return callable(observed) == as_methods
 
 
 _is_pettingzoo = instance_of("pettingzoo", "ParallelEnv", "AECEnv")
@@ -125,7 +128,7 @@ _DM_ENV = Backend(
 
 
 def _simulator(package: str, recognises: Callable[[Raw], bool], **traits: Any) -> Backend:
-    """A batched simulator. Its package, its extra, its scheme and our module have one name."""
+    """One that an extra installs. Its package, extra, scheme and our module have one name."""
     ids = _later(f"adapters.{package}:known_ids")
     return Backend(
         scheme=package,
@@ -145,6 +148,12 @@ _BY_CLASS = (
     _simulator("jaxmarl", is_jaxmarl, stateless=True, keeps_agents=True),
     _simulator("pgx", instance_of("pgx.core", "Env"), stateless=True),
     _simulator("vmas", is_vmas),
+    _simulator(
+        "textarena",
+        instance_of("textarena.core", "Env"),
+        options=["num_players"],
+        tells_time_limits=True,  # a limit on turns is a rule, which gives a result
+    ),
 )
 _BEFORE_GYM = (_LIKE_PETTINGZOO, _RLLIB, _SMAC)  # they often have Gym's base class too
 _FROM_GYM_ON = (_GYMNASIUM, _GYM, _UNITY, _DM_ENV, _LIKE_GYM)
@@ -211,11 +220,19 @@ def resolve(target: Raw, env_type: EnvType | None) -> Resolved:
             "Pass its class or a lambda that makes a new one. To adapt just this one, use wrap()."
         )
     ours = {option for backend in _BUILT_IN for option in backend.options}
-    # Far more factories have a `max_steps` than return a Unity environment, which has one too.
-    with contextlib.suppress(TypeError, ValueError):
-        inspect.signature(target).bind_partial(max_steps=None)
-        ours.remove("max_steps")
-    return Resolved(target, ours)
+    # Far more factories have these keywords than return an environment of Unity or TextArena.
+    theirs = {name for name in ("max_steps", "num_players") if _may_take(target, name)}
+    return Resolved(target, ours - theirs)
+
+
+def _may_take(factory: Callable[..., Raw], keyword: str) -> bool:
+    try:
+        inspect.signature(factory).bind_partial(**{keyword: None})
+    except TypeError:
+        return False
+    except ValueError:  # a function written in C does not say
+        pass
+    return True
 
 
 def is_plain_id(text: str) -> bool:

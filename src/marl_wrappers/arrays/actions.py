@@ -13,7 +13,8 @@ from marl_wrappers.arrays.errors import CONVERSION_ERRORS, IllegalActionError
 from marl_wrappers.arrays.kernels import all_equal, any_true, places_in_masks
 from marl_wrappers.arrays.nests import Array, Nest, Raw, Shape, leaves, map_leaves, take
 from marl_wrappers.arrays.reading import reader_for
-from marl_wrappers.arrays.spaces import Space, blank, bounds, space_parts, spec_of
+from marl_wrappers.arrays.sizes import MAX_ACTION_CHARACTERS
+from marl_wrappers.arrays.spaces import AnyText, Space, blank, bounds, space_parts, spec_of
 
 _MOST_LISTED = 30
 Whose = Callable[[tuple[int, ...]], str]
@@ -105,6 +106,8 @@ def checker_for(space: Space, padded_bits: bool = False) -> ActionChecker:
         return _NestChecker(space, padded_bits)
     if isinstance(space, spaces.Discrete):
         return _DiscreteChecker(space)
+    if isinstance(space, spaces.Text):
+        return _TextChecker(space)
     return _ArrayChecker(space, padded_bits)
 
 
@@ -115,7 +118,7 @@ def _parts(batch: Raw, length: int, nested: bool) -> list[Raw]:
         return [{key: column[row] for key, column in columns.items()} for row in range(length)]
     if nested and isinstance(batch, tuple):
         return list(zip(*(_parts(part, length, True) for part in batch), strict=True))
-    if len(batch) != length or isinstance(batch, Mapping):
+    if len(batch) != length or isinstance(batch, (Mapping, str)):
         raise ValueError("wrong length")
     return list(batch)
 
@@ -229,6 +232,43 @@ class _DiscreteChecker(_ArrayChecker):
     def allowed(self, legal: Nest) -> str:
         choices = np.arange(self._size) if legal is None else np.flatnonzero(legal)
         return _listed(choices + self._start)
+
+
+class _TextChecker(ActionChecker):
+    """Text. A batch is an array of objects, since NumPy's strings are padded and drop final NULs.
+
+    The game judges the characters: Gymnasium's default alphabet lacks even the space.
+    """
+
+    def __init__(self, space: spaces.Text) -> None:
+        super().__init__(space)
+        declared = MAX_ACTION_CHARACTERS if isinstance(space, AnyText) else space.max_length
+        self._longest = min(declared, MAX_ACTION_CHARACTERS)
+
+    def one(self, action: Raw, legal: Nest) -> Nest:
+        if type(action) is not str:
+            if isinstance(action, np.ndarray) and not action.ndim:
+                action = action.item()
+            if not isinstance(action, str):
+                raise TypeError("it is missing" if action is None else "it is not a str")
+            action = str.__str__(action)  # the plain characters, whatever a subclass would print
+        if len(action) > self._longest:
+            raise ValueError(f"it has {len(action):,} characters")
+        return action
+
+    def many(self, actions: object, leading: Shape, legal: Nest, idle: np.ndarray | None) -> Nest:
+        texts = np.array(actions, object)
+        if texts.shape != leading:
+            raise ValueError(f"it has the shape {texts.shape}, not {leading}")
+        if idle is not None:
+            texts[idle] = self.filler
+        return np.array([self.one(text, None) for text in texts.flat], object).reshape(leading)
+
+    def for_backends(self, batch: Nest, axes: int) -> list[Any]:
+        return batch.tolist()  # type: ignore[no-any-return]
+
+    def allowed(self, legal: Nest) -> str:
+        return f"a str of up to {self._longest:,} characters"
 
 
 class _NestChecker(ActionChecker):

@@ -7,6 +7,7 @@ from marl_wrappers.arrays.nests import Nest, leaves
 
 _GIB = 2**30
 MAX_BYTES = 4 * _GIB
+MAX_ACTION_CHARACTERS = 2**24
 
 SPACE_COPIES = 6
 """A `Box` and its spec hold this many arrays of one value's shape: four bounds and two of flags."""

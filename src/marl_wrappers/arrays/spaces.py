@@ -9,7 +9,7 @@ from dm_env import specs
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from marl_wrappers.arrays.nests import Nest, Shape, constant, map_leaves
+from marl_wrappers.arrays.nests import Nest, Shape, constant, leaves, map_leaves
 
 Space: TypeAlias = spaces.Space[Any]
 KnownSpace: TypeAlias = Any
@@ -36,15 +36,15 @@ def class_names(space: object) -> set[str]:
     return {base.__name__ for base in type(space).__mro__}
 
 
-def supported_space(space: Any, owner: str, *, text: bool = True) -> Space:
+def supported_space(space: Any, owner: str) -> Space:
     """Returns a Gymnasium or gym space as Gymnasium's, if its values have a fixed shape."""
     kinds = class_names(space)
     native = isinstance(space, spaces.Space)
     if kinds & {"Dict", "Tuple"} and len(getattr(space, "spaces", ())):
         if "Tuple" in kinds:
-            return spaces.Tuple(supported_space(part, owner, text=text) for part in space.spaces)
+            return spaces.Tuple(supported_space(part, owner) for part in space.spaces)
         return spaces.Dict(
-            [(key, supported_space(part, owner, text=text)) for key, part in space.spaces.items()]
+            [(key, supported_space(part, owner)) for key, part in space.spaces.items()]
         )
     if "Box" in kinds:
         return space if native else spaces.Box(space.low, space.high, space.shape, space.dtype)
@@ -54,12 +54,12 @@ def supported_space(space: Any, owner: str, *, text: bool = True) -> Space:
         return space if native else spaces.MultiDiscrete(space.nvec, space.dtype)
     if "MultiBinary" in kinds:
         return space if native else spaces.MultiBinary(space.n)
-    if "Text" in kinds and text:
+    if "Text" in kinds:
         return space if native else AnyText()
     raise ValueError(
         f"{owner} is or contains {space!r}, which is not supported. Use Box, Discrete, "
-        "MultiDiscrete, MultiBinary, Text (observations only), or a non-empty Dict or Tuple of "
-        "them; pad data of varying length into a Box."
+        "MultiDiscrete, MultiBinary, Text, or a non-empty Dict or Tuple of them; pad data of "
+        "varying length into a Box."
     )
 
 
@@ -70,6 +70,10 @@ def space_parts(space: Space) -> Nest:
     if isinstance(space, spaces.Tuple):
         return tuple(space_parts(part) for part in space.spaces)
     return space
+
+
+def holds_text(space: Space) -> bool:
+    return any(isinstance(part, spaces.Text) for part in leaves(space_parts(space)))
 
 
 def space_from_parts(parts: Nest) -> Space:
@@ -163,7 +167,7 @@ def legal_spec_of(action_space: Space) -> Nest:
             return specs.Array((space.n,), bool)
         if isinstance(space, spaces.MultiDiscrete):
             return tuple(specs.Array((size,), bool) for size in space.nvec.flat)
-        return specs.Array(space.shape, bool)
+        return specs.Array(space.shape or (), bool)  # a Text has None for its shape
 
     return map_leaves(mask_spec, space_parts(action_space))
 

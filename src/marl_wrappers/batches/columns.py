@@ -47,7 +47,19 @@ def plain_array(value: Raw) -> np.ndarray:
             "A column is a masked array, which would lose its mask here. Use its .filled() and "
             "np.ma.getmaskarray() as two columns."
         )
-    return np.asarray(value)
+    return _list_as_array(value) if isinstance(value, list) else np.asarray(value)
+
+
+def _list_as_array(values: list[Raw]) -> np.ndarray:
+    """Strings stay objects. NumPy's own would all take the longest one's room, and lose NULs."""
+    first: Raw = values
+    while isinstance(first, list) and first:
+        first = first[0]
+    if isinstance(first, str):
+        texts = np.array(values, object)
+        if all(isinstance(text, str) for text in texts.flat):
+            return texts
+    return np.asarray(values)
 
 
 def plain_columns(columns: Mapping[str, Nest]) -> dict[str, Nest]:
@@ -58,6 +70,6 @@ def without_lists(columns: Mapping[str, Nest]) -> dict[str, Nest]:
     """Lists become arrays. A tensor or a masked array stays what it is."""
 
     def convert(leaf: Raw) -> Raw:
-        return np.asarray(leaf) if isinstance(leaf, list) else leaf
+        return _list_as_array(leaf) if isinstance(leaf, list) else leaf
 
     return {name: map_leaves(convert, column) for name, column in columns.items()}

@@ -14,11 +14,17 @@ Visit = Callable[[Raw], Any]
 """Something to do with one backend. It may be sent to a worker."""
 _MISSING = object()
 _compiled: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+_remade: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
 
 def mark_compiled(backend: object) -> None:
     """Refuses changes to a backend whose attributes become constants of a compiled step."""
     _compiled[id(backend)] = backend
+
+
+def mark_remade(backend: object) -> None:
+    """Refuses to set attributes of a backend that is made anew for each episode."""
+    _remade[id(backend)] = backend
 
 
 def _no_effect(change: str, backend: object) -> ValueError:
@@ -121,6 +127,11 @@ class Assign:
     def __call__(self, backend: object) -> None:
         if id(backend) in _compiled:
             raise _no_effect(f"Setting {self.name!r}", backend)
+        if id(backend) in _remade:
+            raise ValueError(
+                f"Setting {self.name!r} would not last, since this game is made anew for each "
+                "episode. Give the setting when you make it, as a keyword."
+            )
         setattr(_owner(backend, self.name), self.name, self.value)
 
 

@@ -12,8 +12,8 @@ import threading
 import types
 import weakref
 import zlib
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Collection
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -34,6 +34,8 @@ _by_backend: "weakref.WeakValueDictionary[int, GlobalGenerators]" = weakref.Weak
 
 class _Stream(abc.ABC):
     """A backend's own state of one global generator."""
+
+    module: ClassVar[str]
 
     @abc.abstractmethod
     def seed(self, seed: int) -> None: ...
@@ -59,6 +61,7 @@ class _PythonStream(_Stream):
     Until it is used, it keeps only the seed: a state takes 25 kB, and a vector has many.
     """
 
+    module = "random"
     _state: Any = None
 
     def seed(self, seed: int) -> None:
@@ -98,6 +101,8 @@ class _NumPyStream(_Stream):
 
     It swaps bit generators, which is a hundred times as fast as copying their states.
     """
+
+    module = "numpy.random"
 
     def __init__(self) -> None:
         self._generator = np.random.MT19937(0)
@@ -175,13 +180,18 @@ class SavedGenerators(NamedTuple):
 class GlobalGenerators:
     """One backend's own global generators. After its first episode it keeps those that it used.
 
+    Args:
+        expected: The modules whose generators it keeps in any case, since the first episode may end
+            before any draw: "random", "numpy.random" or both.
+
     Attributes:
         must_swap: Whether calls of the backend must go through `call`. It is False inside `call`.
         has_streams: Whether it still watches the backend, or has found it to use any.
     """
 
-    def __init__(self, backend: object) -> None:
+    def __init__(self, backend: object, expected: Collection[str] = ()) -> None:
         _by_backend[id(backend)] = self
+        self._expected = expected
         self.must_swap = self.has_streams = True
         self._streams: list[_Stream] = [_PythonStream(), _NumPyStream()]
         self._calls = 0
@@ -223,7 +233,7 @@ class GlobalGenerators:
 
     def end_watch(self) -> None:
         """Drops the streams that have not been used. Call it when an episode has ended."""
-        self._streams = [stream for stream in self._streams if stream.used()]
+        self._streams = [s for s in self._streams if s.module in self._expected or s.used()]
         self.must_swap = self.has_streams = bool(self._streams)
 
     def as_they_are(self) -> Callable[[Callable[[], Result]], Result]:

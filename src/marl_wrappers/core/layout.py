@@ -18,6 +18,7 @@ from marl_wrappers.arrays.sizes import SPACE_COPIES, bytes_of, check_size
 from marl_wrappers.arrays.spaces import (
     Space,
     blank,
+    holds_text,
     legal_spec_of,
     same_space,
     spec_of,
@@ -128,6 +129,10 @@ class Layout:
     def sequential(self) -> bool:
         return self.env_type is EnvType.SEQUENTIAL
 
+    @cached_property
+    def has_text_actions(self) -> bool:
+        return any(holds_text(group.action_space) for group in self.groups.values())
+
     @property
     def batch_shape(self) -> Shape:
         return () if self.num_envs is None else (self.num_envs,)
@@ -221,9 +226,7 @@ def make_groups(
         agent: Group(
             (agent,),
             supported_space(space, f"The observation space of agent {agent!r}"),
-            supported_space(
-                action_spaces[agent], f"The action space of agent {agent!r}", text=False
-            ),
+            supported_space(action_spaces[agent], f"The action space of agent {agent!r}"),
         )
         for agent, space in observation_spaces.items()
     }

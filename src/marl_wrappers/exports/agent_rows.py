@@ -9,12 +9,13 @@ from gymnasium import spaces
 
 from marl_wrappers.arrays.errors import CONVERSION_ERRORS, IllegalActionError, WorkerError
 from marl_wrappers.arrays.kernels import any_true
-from marl_wrappers.arrays.nests import Nest, leaves, map_leaves, take
-from marl_wrappers.arrays.spaces import space_parts
+from marl_wrappers.arrays.nests import Nest, map_leaves, take
+from marl_wrappers.arrays.spaces import holds_text
 from marl_wrappers.core.attributes import Read
 from marl_wrappers.core.environment import Environment, refuse_overrides, stack_of, visit_backends
 from marl_wrappers.core.step import LAST, Actions, ArrayStep, whose
 from marl_wrappers.core.types import ResetOptions, Seeds
+from marl_wrappers.exports.base import text_actions_refused
 from marl_wrappers.exports.farama import AgentFormat, InfoKeys, flat_masks, frame_rate
 from marl_wrappers.exports.masked_actions import MaskedActions
 
@@ -164,8 +165,9 @@ def _check_exportable(env: Environment, export: str) -> None:
             f"{export} needs one space for all agents, but {unequal} "
             "Apply PadObservations and PadActions."
         )
-    observed = space_parts(layout.group_of(layout.agents[0]).observation_space)
-    if any(isinstance(part, spaces.Text) for part in leaves(observed)):
+    if layout.has_text_actions:
+        raise text_actions_refused(export)
+    if holds_text(layout.group_of(layout.agents[0]).observation_space):
         raise ValueError(
             f"{export} gives batches of numbers, and these agents observe text. Choose a numeric "
             "observation, or convert it with ObservationLambda."

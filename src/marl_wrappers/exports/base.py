@@ -39,6 +39,13 @@ def environment_for(
         )
 
 
+def text_actions_refused(export: str) -> ValueError:
+    return ValueError(
+        f"{export} takes actions as numbers, and these actions hold text. Let an ActionLambda turn "
+        "numbers into the text, or use to_pettingzoo, to_gymnasium or to_dm_env."
+    )
+
+
 def needs_reset_if_interrupted(method: Method) -> Method:
     """For an export's `reset` and `step`, whose own records may then lag behind its environment."""
 

@@ -16,7 +16,7 @@ from marl_wrappers.core.environment import Environment, refuse_overrides, stack_
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.step import Block, present_flags
 from marl_wrappers.core.types import Seeds
-from marl_wrappers.exports.base import VectorExportable, environment_for, needs_reset_if_interrupted
+from marl_wrappers.exports.base import text_actions_refused, VectorExportable, environment_for, needs_reset_if_interrupted
 from marl_wrappers.exports.behavior_steps import (
     ActionSpec,
     ActionTuple,
@@ -57,6 +57,8 @@ class _GroupConverter:
 
     def __init__(self, layout: Layout, name: str) -> None:
         group = layout.groups[name]
+        if layout.has_text_actions:
+            raise text_actions_refused("to_behaviors")
         paths, sensors, _ = optree.tree_flatten_with_path(group.observation_spec)
         if any(isinstance(sensor, specs.StringArray) for sensor in sensors):
             raise ValueError(

@@ -14,9 +14,13 @@ from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.types import OLT, Agent
 from marl_wrappers.loops.executor import Executor, Phase
 
+_MOST_EXTRA_CHARACTERS = 16
+
 
 def random_actions(space: Space, legal_actions: Nest, rng: np.random.Generator) -> Nest:
     """Draws random legal actions. They have the same leading axes as the masks.
+
+    A text has random characters of the space's alphabet, at most 16 more than its `min_length`.
 
     Args:
         space: The Gymnasium action space of one agent.
@@ -32,6 +36,9 @@ def _draw(space: Space, mask: Array, rng: np.random.Generator) -> Array:
     if isinstance(space, spaces.MultiDiscrete):
         choices = np.stack([_choose(branch, rng) for branch in mask], axis=-1)
         return (choices.reshape(choices.shape[:-1] + space.shape) + space.start).astype(space.dtype)
+    if isinstance(space, spaces.Text):
+        texts = [_draw_text(space, rng) for _ in range(mask.size)]
+        return np.array(texts, object).reshape(mask.shape)[()]
     low, high = bounds(space)
     if low.dtype.kind != "f":
         drawn = rng.integers(low, high, mask.shape, low.dtype, endpoint=True)
@@ -49,6 +56,13 @@ def _draw(space: Space, mask: Array, rng: np.random.Generator) -> Array:
         normal,
     )
     return np.clip(drawn.astype(low.dtype), low, high)
+
+
+def _draw_text(space: spaces.Text, rng: np.random.Generator) -> str:
+    longest = min(space.max_length, space.min_length + _MOST_EXTRA_CHARACTERS)
+    length = rng.integers(space.min_length, longest, endpoint=True)
+    alphabet = space.characters  # which is sorted, so a seed repeats in any process
+    return "".join(alphabet[place] for place in rng.integers(len(alphabet), size=length).tolist())
 
 
 def _choose(mask: np.ndarray, rng: np.random.Generator) -> Array:

@@ -199,8 +199,12 @@ class _Question:
 
     def _idle_actions(self) -> Nest:
         count = len(self._timesteps.terminal)
-        filler = self._timesteps.kind.checker.filler
-        return map_leaves(lambda leaf: np.full((count, *leaf.shape), leaf), filler)
+        kind = self._timesteps.kind
+        return map_leaves(
+            lambda spec, filler: np.full((count, *spec.shape), filler, spec.dtype),
+            kind.action_spec,
+            kind.checker.filler,
+        )
 
     def _check_all(self, caller: PolicyCaller, actions: Raw) -> Nest:
         seen = self._timesteps

@@ -84,7 +84,7 @@ def _just_entered(layout: Layout, step: ArrayStep, agents: list[Agent]) -> np.nd
 
 
 def _with_first_axis(leaf: Nest) -> np.ndarray:
-    return np.stack([leaf])
+    return np.array([leaf], object if isinstance(leaf, str) else None)
 
 
 class LineUpExecutor(Executor):

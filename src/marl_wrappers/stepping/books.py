@@ -25,6 +25,7 @@ from marl_wrappers.core.step import FIRST
 from marl_wrappers.core.types import Agent, Infos, ResetOptions, Saved
 from marl_wrappers.stepping.adapter import Adapter, Backend
 from marl_wrappers.stepping.options import ObservedState, WrapOptions
+from marl_wrappers.stepping.state_entries import shared_entries
 from marl_wrappers.stepping.time_limit import Round, TimeLimitTest, Trial
 
 # An agent's fate is what became of it on a step. It is an index into the two tables.
@@ -99,7 +100,7 @@ class Books(abc.ABC, Generic[AdapterType]):
         self.layout = layout
         self.options = options
         self.seeds = SeedStream(backend.continues_random_stream, options.reseed)
-        self.generators = GlobalGenerators(adapter.environment)
+        self.generators = GlobalGenerators(adapter.environment, getattr(adapter, "draws_from", ()))
         self.reset_options: ResetOptions = None
         self.env_index: int | None = None
         self.step_type = FIRST
@@ -146,6 +147,10 @@ class Books(abc.ABC, Generic[AdapterType]):
         """An agent's observation of the backend's latest step, or None if it had no part in it."""
 
     @abc.abstractmethod
+    def _shown_views(self) -> dict[Agent, Raw]:
+        """The backend's observations that the latest timestep shows, without any padding."""
+
+    @abc.abstractmethod
     def _bootstraps(self) -> bool:
         """Whether a learner will use the value of the latest timestep."""
 
@@ -155,7 +160,7 @@ class Books(abc.ABC, Generic[AdapterType]):
         if seen is None:
             return None
         reader = self.layout.group_of(agent).observation_reader
-        return read_one(reader, seen, self.describe(f"The observation of agent {agent!r}"))
+        return read_one(reader, seen, self.describe_value("observation", agent))
 
     def infos(self) -> Infos:
         # Backends reuse their dicts and what is in them.
@@ -173,6 +178,10 @@ class Books(abc.ABC, Generic[AdapterType]):
 
         Some backends raise once an agent has left. If no learner needs this state, it is padding.
         """
+        if keys := self.options.state_keys:
+            assert self.layout.state_space is not None
+            views = self._shown_views()
+            return shared_entries(views, keys) if views else blank(spec_of(self.layout.state_space))
         if self._observed is not None:
             state = self._observed.zeros(())
             for agent in self.layout.agents:
@@ -256,6 +265,13 @@ class Books(abc.ABC, Generic[AdapterType]):
     def describe(self, what: str) -> str:
         """Adds the environment's number to the subject of a message, if it is in a vector."""
         return what if self.env_index is None else f"{what} in row {self.env_index}"
+
+    def describe_value(self, what: str, agent: Agent) -> str:
+        """The subject of a message about an agent's "observation" or "action mask"."""
+        subject = self.describe(f"The {what} of agent {agent!r}")
+        if what == "observation" and getattr(self.adapter, "has_inferred_spaces", False):
+            return f"{subject}, whose space was taken from a first reset since none is declared,"
+        return subject
 
     def _start_next(self) -> None:
         """Starts an episode with the next seed."""

@@ -114,7 +114,7 @@ class _GroupGatherer:
 
     def _describe(self, what: str, all_books: list[ParallelBooks], entry: int) -> str:
         index, slot = divmod(entry, len(self._group.agents))
-        return all_books[index].describe(f"The {what} of agent {self._group.agents[slot]!r}")
+        return all_books[index].describe_value(what, self._group.agents[slot])
 
 
 class ParallelStepper(Stepper[ParallelBooks]):

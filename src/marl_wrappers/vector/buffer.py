@@ -1,7 +1,7 @@
 """Room for one step of a whole vector, in memory that processes share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,10 @@ def _room(shape: Shape, dtype: np.dtype[Any]) -> int:
     return math.ceil(math.prod(shape) * dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
 
 
+def _texts_in(arrays: Nest) -> list[np.ndarray]:
+    return [array for array in leaves(arrays) if array.dtype.hasobject]
+
+
 def bytes_per_step(layout: Layout) -> int:
     return sum(leaves(_describe(layout, _room)))
 
@@ -55,7 +59,8 @@ class StepBuffer:
 
     Attributes:
         tables: By group, the arrays of its block and its `"action"`.
-        texts: The arrays of strings. Shared memory cannot hold those, so they must be sent.
+        texts: The step's arrays of strings. Shared memory cannot hold those, so they must be sent.
+        action_texts: The same for the actions.
     """
 
     def __init__(self, layout: Layout, memory: Any, share: slice = slice(None)) -> None:
@@ -64,7 +69,7 @@ class StepBuffer:
         def make(shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
             nonlocal offset
             if dtype.hasobject:
-                return np.zeros(shape, dtype)[share]
+                return np.full(shape, "", dtype)[share]
             array = np.ndarray(shape, dtype, memory, offset)
             offset += _room(shape, dtype)
             return array[share]
@@ -72,7 +77,9 @@ class StepBuffer:
         self._layout = layout
         self._arrays = _describe(layout, make)
         self.tables: dict[str, dict[str, Nest]] = self._arrays["tables"]
-        self.texts = [array for array in leaves(self._arrays) if array.dtype.hasobject]
+        seen = tuple(table["observation"] for table in self.tables.values())
+        self.texts = _texts_in((seen, self._arrays["state"]))
+        self.action_texts = _texts_in(tuple(table["action"] for table in self.tables.values()))
 
     def write(self, step: ArrayStep) -> None:
         """NumPy skips the arrays that are in place already."""
@@ -114,7 +121,11 @@ class StepBuffer:
         for table, values in zip(self.tables.values(), actions, strict=True):
             put(table["action"], ... if rows is None else rows, values)
 
-    def read_actions(self, rows: Rows) -> Actions:
+    def read_actions(self, rows: Rows, texts: Sequence[np.ndarray]) -> Actions:
+        """`texts` are this share of the `action_texts` of the buffer that they were written to."""
+        if texts:
+            for array, sent in zip(self.action_texts, texts, strict=True):
+                array[...] = sent
         index = ... if rows is None else rows
         return [
             map_leaves(np.array, take(table["action"], index)) for table in self.tables.values()

@@ -145,6 +145,8 @@ class WorkerPool(ArrayEnv):
             share = self._workers[position].rows
             last_moves = self._last_moves and self._last_moves.intersection(share)
             arguments[position] = ([row - share.start for row in last_moves], own)
+            for texts in self._buffer.action_texts:
+                arguments[position] += (texts[share.start : share.stop],)
             self._last_moves -= last_moves
         if self.translates_actions:  # any worker may refuse, so none moves before all have agreed
             refusals = self._wait(self._ask(Share.send, arguments), WorkerError)

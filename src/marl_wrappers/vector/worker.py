@@ -121,10 +121,10 @@ class Share:
     def reset(self, pickled_options: bytes, rows: Rows) -> list[np.ndarray]:
         return self._publish(self._env.reset(pickle.loads(pickled_options), rows))
 
-    def send(self, last_moves: Sequence[int], rows: Rows) -> IllegalActionError | None:
+    def send(self, last_moves: Sequence[int], rows: Rows, *texts: np.ndarray) -> IllegalActionError | None:
         self._env.truncate_after_move(last_moves)
         try:
-            self._env.send(self._buffer.read_actions(rows), rows)
+            self._env.send(self._buffer.read_actions(rows, texts), rows)
         except IllegalActionError as refusal:
             return refusal
         return None
@@ -132,9 +132,9 @@ class Share:
     def recv(self) -> list[np.ndarray]:
         return self._publish(self._env.recv())
 
-    def step(self, last_moves: Sequence[int], rows: Rows) -> list[np.ndarray]:
+    def step(self, last_moves: Sequence[int], rows: Rows, *texts: np.ndarray) -> list[np.ndarray]:
         self._env.truncate_after_move(last_moves)
-        return self._publish(self._env.step(self._buffer.read_actions(rows), rows))
+        return self._publish(self._env.step(self._buffer.read_actions(rows, texts), rows))
 
     def info_values(self, keys: Sequence[str]) -> np.ndarray | BackendError:
         try:

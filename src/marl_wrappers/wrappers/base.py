@@ -252,7 +252,7 @@ class ActionWrapper(Wrapper):
         name = type(self).__name__
         spaces = {
             key: supported_space(
-                self.transform_space(group.action_space, key), f"The space from {name}", text=False
+                self.transform_space(group.action_space, key), f"The space from {name}"
             )
             for key, group in inner.layout.groups.items()
         }

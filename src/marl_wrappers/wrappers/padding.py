@@ -109,6 +109,8 @@ class PadActions(ActionWrapper):
     @trusted
     def transform(self, action: Nest, block: Block) -> Nest:
         def crop(space: Space, value: Array) -> Array:
+            if isinstance(space, spaces.Text):
+                return value
             return value[(..., *map(slice, space.shape or ()))]
 
         return map_leaves(crop, self._parts[block.group], action)

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 from dm_env import StepType, TimeStep, specs
-from gymnasium import spaces
 
 from marl_wrappers.adapters.inspection import call_if_present
 from marl_wrappers.arrays.errors import BackendError
 from marl_wrappers.arrays.nests import leaves, take
-from marl_wrappers.arrays.spaces import space_parts
+from marl_wrappers.arrays.spaces import holds_text
 from marl_wrappers.core.environment import Environment, stack_of
 from marl_wrappers.core.types import OLT, Agent
 from marl_wrappers.loops.loggers import InMemoryLogger
@@ -233,8 +232,7 @@ def loop_runs_several_episodes(subject: Subject) -> None:
 @check(_SEE_ABOVE)
 def wrappers_stack(subject: Subject) -> None:
     env = subject.make()
-    parts = leaves(tuple(map(space_parts, env.observation_spaces.values())))
-    if not any(isinstance(part, spaces.Text) for part in parts):
+    if not any(map(holds_text, env.observation_spaces.values())):
         env = AppendAgentId(StandardizeObservation(FlattenObservation(env)))
         env = FrameStack(env, 2)
     env = ValidateSpecs(ClipReward(StandardizeReward(env)))

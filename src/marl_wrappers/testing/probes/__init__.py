@@ -15,6 +15,7 @@ _BY_ADAPTER: dict[str, type[Probe]] = {
     "PettingZooParallelAdapter": backends.PettingZooProbe,
     "RLlibAdapter": backends.RLlibProbe,
     "SMACAdapter": backends.SMACProbe,
+    "TextArenaAdapter": backends.TextArenaProbe,
 }
 
 

@@ -13,7 +13,7 @@ from marl_wrappers.adapters.masks import MASK, MaskSplitter
 from marl_wrappers.core.types import Agent
 from marl_wrappers.stepping.adapter import JointStep
 from marl_wrappers.stepping.building import AnyBooks
-from marl_wrappers.testing.probes.adapters import JointProbe, WaitingProbe
+from marl_wrappers.testing.probes.adapters import JointProbe, TurnProbe, WaitingProbe
 from marl_wrappers.testing.probes.probe import Probe, supported_spaces
 from marl_wrappers.testing.steps import JointAction, RawStep, amount
 
@@ -42,6 +42,23 @@ class SMACProbe(SeededWhenMadeProbe):
         self.takes_seed = not self.adapter.has_lost_seed  # a wrapper's signature may promise more
 
 
+class TextArenaProbe(TurnProbe):
+    """Its convention is to draw from the global generators, so it gets its own, as in play."""
+
+    can_truncate = False
+
+    def __init__(self, books: AnyBooks) -> None:
+        super().__init__(books)
+        self._generators = books.generators
+
+    def _reset(self, step: RawStep, seed: int) -> None:
+        self._generators.seed(seed)
+        self._generators.call(super()._reset, step, seed)
+
+    def _step(self, step: RawStep, actions: JointAction) -> None:
+        self._generators.call(super()._step, step, actions)
+
+
 class _MaskFinder(MaskSplitter):
     """Finds the masks where an adapter would, but leaves all that a space declares whole."""
 
@@ -67,12 +84,12 @@ class _ConventionalProbe(Probe):
         self.adapter.masks = _MaskFinder(self.spaces, self.adapter.action_spaces)
 
     def _spaces_with_masks(self) -> Mapping[Agent, Any]:
-        return {agent: self.backend.observation_space(agent) for agent in self.layout.agents}
+        return self.adapter.spaces_with_masks  # type: ignore[no-any-return]
 
 
 class GymProbe(_ConventionalProbe, JointProbe):
     def _spaces_with_masks(self) -> Mapping[Agent, Any]:
-        return self.adapter.by_agent(self.backend.observation_space)  # type: ignore[no-any-return]
+        return self.adapter.by_agent(self.adapter.declared_space)  # type: ignore[no-any-return]
 
 
 class PettingZooProbe(_ConventionalProbe, JointProbe):
