@@ -34,6 +34,7 @@ nav:
       - vector.md
       - batched.md
       - rollouts.md
+      - text.md
       - ray.md
       - exports.md
       - search.md

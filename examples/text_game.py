@@ -7,6 +7,8 @@ import re
 
 import marl_wrappers as mw
 
+BEST_CELLS = ["[4]", "[0]", "[2]", "[6]", "[8]", "[1]", "[3]", "[5]", "[7]"]
+
 
 def free_cells(prompt: str) -> list[str]:
     """The moves that the end of the prompt offers, such as "[4]"."""
@@ -15,13 +17,8 @@ def free_cells(prompt: str) -> list[str]:
 
 def centre_first(seen: mw.OLT) -> list[str]:
     """A policy gets all its waiting prompts at once. A model would answer them as one batch."""
-    best_cells = (min(free_cells(prompt), key=distance_to_centre) for prompt in seen.observation)
-    return [f"I take the best cell: {cell}" for cell in best_cells]
-
-
-def distance_to_centre(cell: str) -> int:
-    row, column = divmod(int(cell[1]), 3)
-    return abs(row - 1) + abs(column - 1)
+    cells = [min(free_cells(prompt), key=BEST_CELLS.index) for prompt in seen.observation]
+    return [f"I like the centre and the corners, so I play {cell}." for cell in cells]
 
 
 def first_free(seen: mw.OLT) -> list[str]:

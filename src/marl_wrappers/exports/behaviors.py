@@ -16,7 +16,12 @@ from marl_wrappers.core.environment import Environment, refuse_overrides, stack_
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.step import Block, present_flags
 from marl_wrappers.core.types import Seeds
-from marl_wrappers.exports.base import text_actions_refused, VectorExportable, environment_for, needs_reset_if_interrupted
+from marl_wrappers.exports.base import (
+    VectorExportable,
+    environment_for,
+    needs_reset_if_interrupted,
+    text_actions_refused,
+)
 from marl_wrappers.exports.behavior_steps import (
     ActionSpec,
     ActionTuple,

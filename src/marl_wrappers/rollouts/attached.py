@@ -26,7 +26,7 @@ class AttachedColumns(Table):
         self.form = form_of(model)
 
     def for_rows(self, numbers: np.ndarray) -> Columns:
-        """The columns of these actions. A random or logged one gets NaN, or else zero."""
+        """The columns of these actions. A random or logged one gets NaN, "" or else zero."""
         if not self.form:
             return {}
         known, places = self.find(numbers)
@@ -36,6 +36,8 @@ class AttachedColumns(Table):
 
         def unknown(leaf: np.ndarray) -> np.ndarray:
             nothing = np.zeros((len(numbers), *leaf.shape[1:]), leaf.dtype)
+            if leaf.dtype.hasobject:
+                nothing[...] = ""
             return nothing + np.nan if leaf.dtype.kind == "f" else nothing
 
         filled: Columns = map_leaves(unknown, columns)

@@ -121,7 +121,9 @@ class Share:
     def reset(self, pickled_options: bytes, rows: Rows) -> list[np.ndarray]:
         return self._publish(self._env.reset(pickle.loads(pickled_options), rows))
 
-    def send(self, last_moves: Sequence[int], rows: Rows, *texts: np.ndarray) -> IllegalActionError | None:
+    def send(
+        self, last_moves: Sequence[int], rows: Rows, *texts: np.ndarray
+    ) -> IllegalActionError | None:
         self._env.truncate_after_move(last_moves)
         try:
             self._env.send(self._buffer.read_actions(rows, texts), rows)
