@@ -242,7 +242,7 @@ def test_keywords_and_the_games_own_wrappers_hold_in_every_episode():
     env = mw.make("textarena:KuhnPoker-v0-raw", max_rounds=7, env_preprocess_wrappers=wrappers)
     for _ in range(2):
         assert env.reset().observation.observation.count("round 1 out of 7") == 1
-    with pytest.raises(ValueError, match="would not last.*as a keyword"):
+    with pytest.raises(ValueError, match=r"would not last.*as a keyword"):
         env.set_attr("max_rounds", 2)
 
 

@@ -273,14 +273,14 @@ def test_pettingzoos_own_check():
 )
 def test_what_needs_numbers_says_so_and_the_way_out_works(needs_numbers):
     env = mw.ObservationLambda(mw.make_vector(Echo, 2), len, spaces.Discrete(9))
-    with pytest.raises(ValueError, match="these actions hold text.*ActionLambda"):
+    with pytest.raises(ValueError, match=r"these actions hold text.*ActionLambda"):
         needs_numbers(env)
     needs_numbers(mw.ActionLambda(env, ["yes", "no"].__getitem__, spaces.Discrete(2))).reset()
 
 
 @pytest.mark.parametrize("wrapper", [mw.ClipAction, mw.RescaleAction])
 def test_wrappers_of_continuous_actions_refuse_text(wrapper):
-    with pytest.raises(ValueError, match="needs continuous actions.*Text"):
+    with pytest.raises(ValueError, match=r"needs continuous actions.*Text"):
         wrapper(mw.make(Echo))
 
 

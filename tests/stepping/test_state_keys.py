@@ -119,7 +119,7 @@ def test_an_entry_is_held_and_saved_once_for_each_step(tmp_path):
         tracemalloc.stop()
     assert (held[-1] - held[0]) / (len(held) - 1) < 1.5 * WORLD_BYTES
     batch.save(tmp_path / "batch.npz")
-    assert (tmp_path / "batch.npz").stat().st_size < 11 * WORLD_BYTES  # there are 9 worlds
+    assert (tmp_path / "batch.npz").stat().st_size < 12 * WORLD_BYTES  # 9 worlds and 2 bounds
     loaded = mw.SampleBatch.load(tmp_path / "batch.npz")
     assert len(loaded["default"]["t"]) == 8 * players
     assert np.array_equal(loaded["default"]["state"]["WORLD.RGB"][-1], world(7))

@@ -45,8 +45,9 @@ def spaces_from_reset(observations: Raw, agents: Sequence[Agent]) -> dict[Agent,
     if len(found) == len(agents):
         return found
     if usual is None or not all(same_space(usual, space) for space in found.values()):
+        unknown = [agent for agent in agents if agent not in found]
         raise ValueError(
             "The environment declares no observation spaces, and a first reset does not tell those "
-            f"of {[agent for agent in agents if agent not in found]}. Declare a space for each agent."
+            f"of {unknown}. Declare a space for each agent."
         )
     return dict.fromkeys(agents, usual)
