@@ -115,10 +115,11 @@ def test_the_options_reach_a_game_that_is_made_by_id(monkeypatch):
     replay_rllib(env, OlderRLlib("aba"))
 
 
-def test_a_game_without_spaces():
+def test_a_game_that_lacks_one_agents_space():
     raw = OlderRLlib()
     raw.observation_space, raw.action_space = None, None
     raw.action_spaces = dict.fromkeys("ab", spaces.Discrete(3))
+    raw.observation_spaces = {"a": SEEN}
     with pytest.raises(ValueError, match="Set its `observation_spaces`"):
         mw.wrap(raw)
     raw.observation_spaces = dict.fromkeys("ab", SEEN)

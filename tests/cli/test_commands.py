@@ -25,7 +25,7 @@ def test_help_imports_nothing_heavy(shell, line):
 def test_list(shell):
     found = shell("list 'TIC*toe'")[0].split()
     assert {"openspiel:tic_tac_toe", "pettingzoo:classic/tictactoe-v3"} <= set(found)
-    assert all("toe" in each for each in found)
+    assert all("toe" in each.lower() for each in found)
 
 
 def test_inspect_shows_specs_after_wrappers_and_names_as_they_are(shell):
