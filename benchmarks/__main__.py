@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import rollouts, scaling, single, snapshots, vector
+from benchmarks import datasets, rollouts, scaling, single, snapshots, vector
 from benchmarks.timing import Row, print_table
 
 SECTIONS = {
@@ -10,6 +10,7 @@ SECTIONS = {
     "vector": vector.PARTS,
     "rollouts": [rollouts.rows],
     "snapshots": snapshots.PARTS,
+    "datasets": datasets.PARTS,
     "scaling": scaling.PARTS,
     "ray": [rollouts.ray_rows],
 }

@@ -2,6 +2,7 @@ from . import compat as compat
 from .arrays.errors import BackendError as BackendError
 from .arrays.errors import IllegalActionError as IllegalActionError
 from .arrays.errors import WorkerError as WorkerError
+from .batches.dataset import Dataset as Dataset
 from .batches.sample_batch import SampleBatch as SampleBatch
 from .batches.summaries import EpisodeSummary as EpisodeSummary
 from .core.environment import AgentSpec as AgentSpec

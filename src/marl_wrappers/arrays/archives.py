@@ -19,9 +19,12 @@ def json_bytes(value: object) -> bytes:
     return json.dumps(value, ensure_ascii=False).encode("utf-8", "surrogatepass")
 
 
-def write_arrays(file: Path | BinaryIO, arrays: Mapping[str, np.ndarray]) -> None:
+def write_arrays(
+    file: Path | BinaryIO, arrays: Mapping[str, np.ndarray], *, compress: bool = False
+) -> None:
     """`np.savez` without pickle, which that function can refuse only in newer NumPy releases."""
-    with zipfile.ZipFile(file, "w") as archive:
+    method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
+    with zipfile.ZipFile(file, "w", method, compresslevel=1) as archive:  # the fastest level
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                 npy.write_array(entry, array, allow_pickle=False)

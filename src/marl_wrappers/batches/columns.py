@@ -1,6 +1,8 @@
 """The columns of a batch: our own, and those that users add, which become plain arrays."""
 
-from collections.abc import Mapping
+import math
+import operator
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,6 +11,9 @@ from numpy.typing import ArrayLike
 from marl_wrappers.arrays.nests import Nest, Raw, map_leaves
 
 Columns: TypeAlias = dict[str, Nest]
+LeafPath: TypeAlias = tuple[Any, ...]
+"""The keys and positions that lead to one array of a nest."""
+Leaves: TypeAlias = dict[LeafPath, np.ndarray]
 
 COLUMNS = (
     "observation",
@@ -61,3 +66,49 @@ def without_lists(columns: Mapping[str, Nest]) -> dict[str, Nest]:
         return np.asarray(leaf) if isinstance(leaf, list) else leaf
 
     return {name: map_leaves(convert, column) for name, column in columns.items()}
+
+
+def without_rows(columns: Columns) -> Columns:
+    return {name: map_leaves(lambda leaf: leaf[:0].copy(), own) for name, own in columns.items()}
+
+
+def row_bytes(leaf: np.ndarray) -> np.ndarray:
+    """The size of each row in memory. A character of text counts as one byte."""
+    width = math.prod(leaf.shape[1:])
+    sizes = np.full(len(leaf), width * leaf.itemsize, np.int64)
+    if leaf.dtype.hasobject:
+        lengths = np.fromiter(map(operator.length_hint, leaf.flat), np.int64)
+        sizes += lengths.reshape(len(leaf), width).sum(1)
+    return sizes
+
+
+def children(nest: dict[Any, Nest] | tuple[Nest, ...]) -> Iterable[tuple[Any, Nest]]:
+    return nest.items() if isinstance(nest, dict) else enumerate(nest)
+
+
+def by_path(nest: Nest, path: LeafPath = ()) -> Leaves:
+    """The arrays of a nest, in its own order."""
+    if not isinstance(nest, dict | tuple):
+        return {path: nest}
+    found: Leaves = {}
+    for key, part in children(nest):
+        found |= by_path(part, (*path, key))
+    return found
+
+
+def from_paths(model: Nest, arrays: Leaves, path: LeafPath = ()) -> Nest:
+    """The opposite of `by_path`, for a nest with the structure of `model`."""
+    if not isinstance(model, dict | tuple):
+        return arrays[path]
+    parts = {key: from_paths(part, arrays, (*path, key)) for key, part in children(model)}
+    return parts if isinstance(model, dict) else tuple(parts.values())
+
+
+def joined_leaves(pieces: list[Leaves]) -> Leaves:
+    """Joins the rows of the pieces. It empties them as it goes, so that not all is held twice."""
+    joined = {}
+    for path in list(pieces[0]):
+        arrays = [piece.pop(path) for piece in pieces]
+        alike = len({array.dtype for array in arrays}) == 1  # which keeps even the byte order
+        joined[path] = np.concatenate(arrays, dtype=arrays[0].dtype if alike else None)
+    return joined

@@ -17,6 +17,7 @@ class Description:
 
     Attributes:
         seats: For each policy, the indices of the agents that it may play, ascending.
+        env_id: The id or `module:factory` from which the environment was made, if it had one.
     """
 
     env_type: EnvType
@@ -25,6 +26,17 @@ class Description:
     action_spaces: list[Space]
     state_space: Space | None
     seats: dict[str, list[int]]
+    env_id: str | None = dataclasses.field(default=None, compare=False)
+
+    def difference(self, other: "Description") -> str | None:
+        """What shows that `other` is another game, if anything does."""
+        if self.env_id and other.env_id and self.env_id != other.env_id:
+            return f"it has the id {other.env_id!r}, not {self.env_id!r}"
+        for name in ("env_type", "agents", "observation_spaces", "action_spaces", "state_space"):
+            ours, theirs = getattr(self, name), getattr(other, name)
+            if ours != theirs:
+                return f"it has the {name} {theirs!s:.200}, not {ours!s:.200}"
+        return None
 
     def joined(self, other: "Description") -> "Description | None":
         """That of two batches together, or None if they come from unlike environments."""
@@ -34,7 +46,8 @@ class Description:
             policy: sorted({*self.seats.get(policy, ()), *other.seats.get(policy, ())})
             for policy in self.seats | other.seats
         }
-        return dataclasses.replace(self, seats=seats)
+        ids = {self.env_id, other.env_id} - {None}
+        return dataclasses.replace(self, seats=seats, env_id=ids.pop() if len(ids) == 1 else None)
 
     def to_data(self, agents_as_text: bool) -> dict[str, Any]:
         everyone = self.observation_spaces + self.action_spaces
@@ -48,6 +61,7 @@ class Description:
             "action_spaces": [numbers[id(space)] for space in self.action_spaces],
             "state_space": None if self.state_space is None else _space_data(self.state_space),
             "seats": self.seats,
+            "env_id": self.env_id,
         }
 
     @classmethod
@@ -60,6 +74,7 @@ class Description:
             [distinct[number] for number in data["action_spaces"]],
             None if data["state_space"] is None else _space(data["state_space"]),
             data["seats"],
+            data.get("env_id"),
         )
 
 

@@ -1,6 +1,7 @@
 """Keeps the episodes of different workers apart when their batches are joined."""
 
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -31,12 +32,19 @@ def joined_workers(parts: Sequence[Workers]) -> dict[str, int]:
     return joined
 
 
+def all_workers(ids: Iterable[np.ndarray], known: Workers) -> dict[str, int]:
+    """The `known` workers, and a new one for each other index that these episode ids have."""
+    indices = [np.unique(each.astype(np.int64) // EPISODES_PER_WORKER) for each in ids]
+    unknown = set(np.concatenate(indices).tolist()) - set(known.values())
+    return {**known, **{uuid.uuid4().hex: index for index in sorted(unknown)}}
+
+
 def renumbered(ids: np.ndarray, before: Workers, after: Workers) -> np.ndarray:
-    new = np.array(ids, np.int64)
-    indices = new // EPISODES_PER_WORKER
-    for name, index in before.items():
-        new[indices == index] += (after[name] - index) * EPISODES_PER_WORKER
-    return new
+    indices, episodes = np.divmod(np.asarray(ids, np.int64), EPISODES_PER_WORKER)
+    moved = {index: after[name] for name, index in before.items()}
+    distinct = np.unique(indices)
+    new = np.array([moved.get(index, index) for index in distinct.tolist()], np.int64)
+    return np.asarray(new[distinct.searchsorted(indices)] * EPISODES_PER_WORKER + episodes)
 
 
 def check_seams(policy: str, columns: Mapping[str, Nest], lengths: Sequence[int]) -> None:

@@ -306,7 +306,7 @@ class SampleBatch(Mapping[str, Columns]):
         return Lives(self[self._named(policy)]).advantages(values, next_values, gamma, lam)
 
     def save(self, path: str | os.PathLike[str], *, agents_as_text: bool = False) -> None:
-        """Writes the batch to an `.npz` file, which has a format version and uses no pickle.
+        """Writes the batch to a compressed `.npz` file, with a format version and no pickle.
 
         If writing fails, an older file at that path stays as it was.
 
@@ -315,10 +315,7 @@ class SampleBatch(Mapping[str, Columns]):
             agents_as_text: Stores an agent that is not text, a number or a tuple of those as its
                 text. By default such an agent is refused, since it would not load as itself.
         """
-        self._counts()
-        known = self._description, self.finished_episodes, self.metadata
-        parts = storage.BatchParts(self._columns, self.env_steps, *known)
-        storage.write(path, parts, agents_as_text)
+        storage.write(path, parts_of(self), agents_as_text)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -345,6 +342,17 @@ def batch_from(
     if parts.metadata:
         batch.metadata = parts.metadata
     return batch
+
+
+def parts_of(batch: SampleBatch) -> storage.BatchParts:
+    """All that is stored of a batch. It refuses columns of unequal lengths."""
+    batch._counts()
+    known = batch._description, batch.finished_episodes, batch.metadata
+    return storage.BatchParts(batch._columns, batch.env_steps, *known)
+
+
+def workers_of(batch: SampleBatch) -> Workers | None:
+    return batch._workers
 
 
 def _joined_metadata(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:

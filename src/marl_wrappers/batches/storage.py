@@ -23,6 +23,8 @@ from marl_wrappers.batches.summaries import EpisodeSummary, EpisodeTable, compar
 
 FORMAT = "marl_wrappers.SampleBatch"
 VERSION = 3
+_ADDED_DTYPE = 2
+"""The `isbuiltin` of a dtype from another package, such as JAX's bfloat16."""
 
 
 class BatchParts(NamedTuple):
@@ -31,6 +33,24 @@ class BatchParts(NamedTuple):
     description: Description | None
     episodes: Iterable[EpisodeSummary]
     metadata: dict[str, Any]
+
+
+def place_of(path: Iterable[object]) -> str:
+    return "batch" + "".join(f"[{key!r}]" for key in path)
+
+
+def check_storable(array: np.ndarray | None, place: str) -> None:
+    """Refuses an array that would not load as itself."""
+    if array is None or (array.dtype.hasobject and not all(isinstance(v, str) for v in array.flat)):
+        raise ValueError(
+            f"Cannot save {place} without pickle: it holds objects other than strings. "
+            "Turn them into numbers or text, or delete the column."
+        )
+    if array.dtype.isbuiltin == _ADDED_DTYPE:
+        raise ValueError(
+            f"Cannot save {place}: NumPy itself has no {array.dtype}, so it would load as raw "
+            "bytes. Convert it first, as with astype(np.float32)."
+        )
 
 
 def _json_array(value: Any) -> np.ndarray:
@@ -50,7 +70,7 @@ class _Writer:
         return self._arrays
 
     def columns(self, nest: Nest, path: tuple[Any, ...] = ()) -> dict[str, Any]:
-        place = "batch" + "".join(f"[{key!r}]" for key in path)
+        place = place_of(path)
         if isinstance(nest, tuple):
             return {"tuple": [self.columns(part, (*path, n)) for n, part in enumerate(nest)]}
         if isinstance(nest, dict):
@@ -58,9 +78,10 @@ class _Writer:
                 raise ValueError(f"Cannot save {place}: the keys {list(nest)} must be str or int.")
             return {"dict": [[key, self.columns(part, (*path, key))] for key, part in nest.items()]}
         array = plain_array(nest)
+        check_storable(array, place)
         if path[1] in STATES and array.nbytes and not array.dtype.hasobject:
             return self._shared(array)
-        return self._array(array, place)
+        return self._array(array)
 
     def data(self, value: Any, place: str) -> dict[str, Any]:
         """A node for plain data, in which lists and single values stay what they are."""
@@ -81,7 +102,8 @@ class _Writer:
                     f"Cannot save {place}: a {type(value).__name__} would load as a plain array. "
                     "Store np.asarray() of it, and any mask under a key of its own."
                 )
-            return self._array(value, place)
+            check_storable(value, place)
+            return self._array(value)
         if isinstance(value, list | tuple):
             parts = [self.data(part, f"{place}[{n}]") for n, part in enumerate(value)]
             return {"list" if isinstance(value, list) else "tuple": parts}
@@ -98,14 +120,9 @@ class _Writer:
         self._arrays[name] = array
         return name
 
-    def _array(self, array: np.ndarray, place: str) -> dict[str, Any]:
+    def _array(self, array: np.ndarray) -> dict[str, Any]:
         if not array.dtype.hasobject:
             return {"array": self._add(array)}
-        if not all(isinstance(value, str) for value in array.flat):
-            raise ValueError(
-                f"Cannot save {place} without pickle: it holds objects other than strings. "
-                "Turn them into numbers or text, or delete the column."
-            )
         name = self._add(_json_array(array.tolist()))
         return {"text": name} if array.size else {"text": name, "shape": array.shape}
 
@@ -165,7 +182,7 @@ def write(path: str | os.PathLike[str], batch: BatchParts, agents_as_text: bool)
     target = Path(path).resolve()
     draft = target.with_name(f".{uuid.uuid4().hex}.partial")
     with replacing(target, draft), draft.open("xb") as file:
-        write_arrays(file, writer.arrays() | {"header": _json_array(header)})
+        write_arrays(file, writer.arrays() | {"header": _json_array(header)}, compress=True)
 
 
 def _episode_data(batch: BatchParts) -> Any:

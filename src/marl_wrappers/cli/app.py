@@ -28,6 +28,7 @@ from marl_wrappers.cli.arguments import (
     read_keywords,
     read_wrappers,
 )
+from marl_wrappers.cli.collect import collect
 from marl_wrappers.cli.run import run
 
 app = typer.Typer(
@@ -136,37 +137,7 @@ def check(
     raise typer.Exit(0 if report.passed else 1)
 
 
-@app.command()
-def collect(
-    env: Env,
-    output: Annotated[Path, option("The .npz file to write.", "FILE", "--output", "-o")],
-    steps: Annotated[int, option("Steps, over all environments.", "N", min=1)],
-    num_envs: Annotated[int, option("Environments side by side (1).", "N", min=1)] = 1,
-    num_workers: Annotated[int, option("Processes that step them (0).", "N", min=0)] = 0,
-    seed: Seed = None,
-    wrapper: Wrappers = None,
-    quiet: Quiet = False,
-    no_color: NoColor = False,
-    debug: Debug = False,
-    env_args: EnvArgs = None,
-) -> None:
-    """Record random legal play as a sample batch."""
-    from marl_wrappers import experiments
-
-    batch = experiments.collect(
-        env,
-        output,
-        steps=steps,
-        num_envs=num_envs,
-        num_workers=num_workers,
-        seed=seed,
-        env_args=read_keywords(ENV_ARGS, env_args or ()),
-        wrappers=read_wrappers(wrapper or ()),
-    )
-    if not quiet:
-        typer.echo(f"Wrote {batch.env_steps} steps ({batch.agent_steps} rows) to {output}")
-
-
+app.command()(collect)
 app.command()(run)
 
 

@@ -15,6 +15,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 ENV_ARGS = "--env-args"
+INTERRUPTED = 130
+"""The exit status after Ctrl-C or `kill`."""
 
 
 def option(help: str, metavar: str | None = None, *names: str, **more: Any) -> Any:

@@ -15,7 +15,7 @@ from marl_wrappers.experiments import RunSummary
 _UNWRAPPED_WIDTH = 1000
 
 
-def _print(title: str, rows: Iterable[Sequence[str]]) -> None:
+def print_table(title: str, rows: Iterable[Sequence[str]]) -> None:
     """Prints a title, and under it rows that each begin with their label."""
     console = Console(markup=False, emoji=False, highlight=False)
     if console.no_color or not console.is_terminal:  # rich would keep bold, and cut at 80 columns
@@ -33,7 +33,7 @@ def _print(title: str, rows: Iterable[Sequence[str]]) -> None:
 def print_environment(env: Environment) -> None:
     spec = make_environment_spec(env)
     rows = [("env_type", str(env.env_type)), ("agents", str(len(spec.agents)))]
-    _print(repr(env), rows + [(name, _described(each)) for name, each in spec.extras.items()])
+    print_table(repr(env), rows + [(name, _described(each)) for name, each in spec.extras.items()])
     for name, group in spec.groups.items():
         rows = [
             ("agents", ", ".join(map(str, spec.members[name]))),
@@ -43,7 +43,7 @@ def print_environment(env: Environment) -> None:
             ("reward", _described(group.rewards)),
             ("discount", _described(group.discounts)),
         ]
-        _print(f"group {name}", rows)
+        print_table(f"group {name}", rows)
 
 
 def _described(specs: Nest) -> str:
@@ -71,7 +71,7 @@ def print_summary(summaries: list[RunSummary], interrupted: bool) -> None:
             "lesson": each.lesson,
         }
         rows = [(name, _short(value)) for name, value in cells.items() if value is not None]
-        _print(f"{each.folder}: {each.status}", rows)
+        print_table(f"{each.folder}: {each.status}", rows)
     if interrupted:
         print("Interrupted. Go on with --resume.")
 

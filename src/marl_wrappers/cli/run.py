@@ -7,6 +7,7 @@ import typer
 
 from marl_wrappers.cli.arguments import (
     ENV_ARGS,
+    INTERRUPTED,
     Debug,
     Env,
     EnvArgs,
@@ -19,7 +20,6 @@ from marl_wrappers.cli.arguments import (
     read_wrappers,
 )
 
-_INTERRUPTED = 130
 _NOT_SETTINGS = ("wrapper", "set_", "no_summary", "quiet", "no_color", "debug")
 
 
@@ -109,4 +109,4 @@ def run(
         bar.close()
     if bar.summaries and not (quiet or no_summary):
         print_summary(bar.summaries, interrupted)
-    raise typer.Exit(_INTERRUPTED if interrupted else 0)
+    raise typer.Exit(INTERRUPTED if interrupted else 0)

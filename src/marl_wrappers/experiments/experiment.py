@@ -125,8 +125,14 @@ def load_run(path: str | os.PathLike[str], *, trust: bool = False) -> tuple[Envi
     Raises:
         ValueError: The run names other code and is not trusted, or its checkpoint is damaged.
     """
-    given = Path(path).resolve()
-    source = checkpoints.locate(given, "load_run()")
+    return open_run(path, Trust(trust), "load_run()")[1]
+
+
+def open_run(
+    path: str | os.PathLike[str], trusted: Trust, taker: str
+) -> tuple[Settings, tuple[Environment, Any]]:
+    """A run's settings, and what `load_run` gives. An error calls the asker `taker`."""
+    source = checkpoints.locate(Path(path).resolve(), taker)
     own = source.parent.parent
     numbered = re.fullmatch(r"run-(\d+)", own.name)
     one_of_several = numbered and not (own / folder.SETTINGS).exists()
@@ -138,7 +144,6 @@ def load_run(path: str | os.PathLike[str], *, trust: bool = False) -> tuple[Envi
         )
     settings = Settings.checked(record["settings"], str(home / folder.SETTINGS))
     checkpoint = checkpoints.load(source)
-    trusted = Trust(trust)
     pickled = code_in_state(checkpoint.executor_form, checkpoint.executor)
     # No opponent is made.
     named = code_in_settings(settings, Settings.model_fields.keys() - {"eval_opponent"})
@@ -146,7 +151,7 @@ def load_run(path: str | os.PathLike[str], *, trust: bool = False) -> tuple[Envi
     with globals_kept():
         run = Run(settings, int(numbered[1]) if numbered and one_of_several else 0, own, trusted)
         with closed_on_failure(run):
-            return run.as_saved(checkpoint)
+            return settings, run.as_saved(checkpoint)
 
 
 @contextlib.contextmanager

@@ -48,7 +48,7 @@ class BatchSize(NamedTuple):
         check_size(
             f"A batch with rollout_fragment_length={self.length}",
             self.length * (max(rows) if one_row_each else sum(rows)),
-            "Take several shorter batches. In collect, lower steps.",
+            "Take several shorter batches. In collect, lower steps or name a folder.",
         )
 
 

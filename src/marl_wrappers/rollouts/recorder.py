@@ -122,6 +122,10 @@ class Recorder:
         self.episodes.reserve(num_envs)
         self._awaited = lengthened(self._awaited, num_envs, _NONE)
 
+    def resize(self, size: BatchSize) -> None:
+        """Takes another length. All else about the size must stay the same."""
+        self._size = size
+
     def count(self, env_steps: int) -> None:
         """Notes steps whose outcomes are being recorded. Too high a count only costs time."""
         if not (self._size.whole_episodes or self._size.by_agent_steps):

@@ -49,7 +49,10 @@ class Roster:
         takes_context: Whether any policy does, or has done.
         fixed: The line-up of every episode, or None if it changes.
         kinds: By the name of a group, its kind.
+        env_id: The environment's id, for the batches' description. Whoever knows it sets it.
     """
+
+    env_id: str | None = None
 
     def __init__(
         self,
@@ -155,6 +158,7 @@ class Roster:
             action_spaces=[group.action_space for group in groups],
             state_space=layout.state_space,
             seats=seats,
+            env_id=self.env_id,
         )
 
     def _seat_fixed(self, named: dict[str, AnyPolicy] | None, mapping: PolicyMapping) -> None:

@@ -43,6 +43,12 @@ class Sampler(abc.ABC):
             line_ups = self._recorder.episodes.latest.line_ups
             self._memories.forget(np.flatnonzero(np.isin(line_ups, forgetful)))
 
+    def resize(self, length: int) -> None:
+        """Sets the length of the batches to come."""
+        self._size = self._size._replace(length=length)
+        self._size.check(self.roster)
+        self._recorder.resize(self._size)
+
     def _reserve(self, num_envs: int) -> None:
         self._recorder.reserve(num_envs)
         self._memories.reserve(len(self._recorder.episodes.under_way))

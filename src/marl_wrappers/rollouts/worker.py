@@ -108,6 +108,7 @@ class RolloutWorker:
             roster = Roster(
                 layout, policies, policy_mapping_fn, seed, matchmaker=matchmaker, record=recorded
             )
+            roster.env_id = recipe.name
             size.check(roster)
             return roster
 
@@ -184,6 +185,10 @@ class RolloutWorker:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def sampler_of(worker: RolloutWorker) -> Sampler:
+    return worker._sampler
 
 
 def _names(record: Raw) -> list[str] | None:
