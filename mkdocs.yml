@@ -35,6 +35,7 @@ nav:
       - batched.md
       - rollouts.md
       - ray.md
+      - datasets.md
       - exports.md
       - search.md
       - conformance.md

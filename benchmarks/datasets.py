@@ -1,7 +1,7 @@
 """How small chess is on disk, what writing and reading it cost, and how streaming scales."""
 
 import multiprocessing
-import resource
+import re
 import tempfile
 import time
 from collections.abc import Iterator
@@ -53,7 +53,9 @@ def _stream(folder: Path) -> tuple[float, int]:
     started = time.perf_counter()
     for _ in data.minibatches(256):
         pass
-    return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds = time.perf_counter() - started
+    # `getrusage` would also count the process that started this one.
+    return seconds, int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def _fill(folder: Path, parts: int) -> None:

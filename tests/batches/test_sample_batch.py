@@ -138,9 +138,9 @@ def test_foreign_and_newer_files(tmp_path):
     np.savez(path, weights=np.ones(3))
     with pytest.raises(ValueError, match="something else"):
         mw.SampleBatch.load(path)
-    header = json.dumps({"format": "marl_wrappers.SampleBatch", "version": 3})
+    header = json.dumps({"format": "marl_wrappers.SampleBatch", "version": 4})
     np.savez(path, header=np.frombuffer(header.encode(), np.uint8))
-    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
+    with pytest.raises(ValueError, match=r"version 4.*Upgrade"):
         mw.SampleBatch.load(path)
     np.save(tmp_path / "one.npy", np.ones(3))
     with pytest.raises(ValueError, match=r"no \.npz file"):

@@ -102,13 +102,3 @@ def from_paths(model: Nest, arrays: Leaves, path: LeafPath = ()) -> Nest:
         return arrays[path]
     parts = {key: from_paths(part, arrays, (*path, key)) for key, part in children(model)}
     return parts if isinstance(model, dict) else tuple(parts.values())
-
-
-def joined_leaves(pieces: list[Leaves]) -> Leaves:
-    """Joins the rows of the pieces. It empties them as it goes, so that not all is held twice."""
-    joined = {}
-    for path in list(pieces[0]):
-        arrays = [piece.pop(path) for piece in pieces]
-        alike = len({array.dtype for array in arrays}) == 1  # which keeps even the byte order
-        joined[path] = np.concatenate(arrays, dtype=arrays[0].dtype if alike else None)
-    return joined

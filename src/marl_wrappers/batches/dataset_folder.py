@@ -53,7 +53,10 @@ class DatasetFolder:
 
     def record(self, number: int) -> storage.BatchParts:
         with self._naming(self._record(number), number):
-            return storage.read(self._record(number))
+            record = storage.read(self._record(number))
+            if "files" not in record.metadata:
+                raise ValueError("it is a saved batch, and no record of a part")
+            return record
 
     @contextlib.contextmanager
     def row_groups(

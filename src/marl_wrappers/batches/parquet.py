@@ -34,11 +34,13 @@ class FileIndex(NamedTuple):
     Attributes:
         footer: The span from the last column to the end of the file.
         spans: `[row groups, columns, 3]`.
+        rows: The rows of each row group.
         sizes: The bytes that each row group takes in memory.
     """
 
     footer: np.ndarray
     spans: np.ndarray
+    rows: np.ndarray
     sizes: np.ndarray
 
 
@@ -76,7 +78,7 @@ def encode(model: Columns, columns: Columns) -> tuple[memoryview, FileIndex]:
     checked = np.array([[_with_checksum(data, *span) for span in own] for own in spans], np.int64)
     footer = _with_checksum(data, spans[-1][-1][1], len(data))
     sizes = np.diff(ends[np.array(edges[1:]) - 1], prepend=0)
-    return data, FileIndex(np.array(footer, np.int64), checked, sizes)
+    return data, FileIndex(np.array(footer, np.int64), checked, np.diff(edges), sizes)
 
 
 class Reader:
@@ -132,7 +134,7 @@ def _fields(model: Nest) -> Iterator[tuple[Any, str, Nest]]:
     taken: set[str] = set()
     for key, part in children(model):
         if by_path(part):
-            name = unused_label(_escaped(str(key)), taken)
+            name = unused_label(_escaped(str(key)) or "_", taken)  # DuckDB needs a name
             taken.add(name)
             yield key, name, part
 
@@ -143,7 +145,9 @@ def _to_arrow(model: Nest, arrays: Leaves, path: LeafPath) -> Any:
     if isinstance(model, np.ndarray):
         return _leaf_to_arrow(arrays[path])
     parts = {name: _to_arrow(part, arrays, (*path, key)) for key, name, part in _fields(model)}
-    return pa.StructArray.from_arrays(list(parts.values()), list(parts))
+    # Parquet spends time on every value that might be null.
+    fields = [pa.field(name, part.type, nullable=False) for name, part in parts.items()]
+    return pa.StructArray.from_arrays(list(parts.values()), fields=fields)
 
 
 def _leaf_to_arrow(leaf: np.ndarray) -> Any:
@@ -155,6 +159,9 @@ def _leaf_to_arrow(leaf: np.ndarray) -> Any:
         values = pa.array(list(map(_escaped, flat.tolist())), pa.string())
     elif leaf.dtype.kind == "S":
         values = pa.array(flat.tolist(), pa.binary())
+    elif leaf.dtype.kind == "b":  # NumPy packs and unpacks bits many times faster than pyarrow
+        bits = pa.py_buffer(np.packbits(flat, bitorder="little"))
+        values = pa.Array.from_buffers(pa.bool_(), len(flat), [None, bits])
     else:
         numbers = flat.astype(_native(leaf.dtype), copy=False).view(_number_type(leaf.dtype))
         # Not every reader knows Parquet's float16.
@@ -162,18 +169,23 @@ def _leaf_to_arrow(leaf: np.ndarray) -> Any:
     if leaf.ndim == 1 and len(values) == len(leaf):
         return values
     offsets = np.arange(len(leaf) + 1) * (len(values) // len(leaf))
-    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values)
+    kind = pa.list_(pa.field("element", values.type, nullable=False))
+    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values, kind)
 
 
 def _leaf_from_arrow(model: np.ndarray, array: Any) -> np.ndarray:
-    values = array.flatten() if array.type.num_fields else array
+    """For an array just as it was read, which begins at the start of its buffers."""
+    values = array.values if array.type.num_fields else array
     dtype = model.dtype
     if dtype.kind in _TEXT_KINDS:
         flat = np.array(list(map(_unescaped, values.to_pylist())), dtype)
     elif dtype.kind == "S":
         flat = np.array(values.to_pylist(), dtype)
+    elif dtype.kind == "b":
+        bits = np.frombuffer(values.buffers()[1], np.uint8)
+        flat = np.unpackbits(bits, count=len(values), bitorder="little").view(bool)
     else:
-        numbers = values.to_numpy(zero_copy_only=False).astype(_number_type(dtype), copy=False)
+        numbers = values.to_numpy().astype(_number_type(dtype), copy=False)
         flat = numbers.view(_native(dtype)).astype(dtype, copy=False)
     return flat.reshape(len(array), *model.shape[1:])
 
@@ -184,7 +196,7 @@ def _native(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def _number_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The type of Parquet's as which the bytes of a value are read."""
-    if dtype.kind in "biuf" and dtype.itemsize <= 8:
+    if dtype.kind in "iuf" and dtype.itemsize <= 8:
         return _native(dtype)
     if dtype.kind == "c" and dtype.itemsize <= 16:
         return np.dtype(f"f{dtype.itemsize // 2}")

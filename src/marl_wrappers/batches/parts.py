@@ -1,5 +1,6 @@
 """From a batch to the files of one part of a dataset, and back."""
 
+import itertools
 from collections.abc import Collection, Iterator
 
 import numpy as np
@@ -10,7 +11,6 @@ from marl_wrappers.batches.columns import (
     Columns,
     by_path,
     from_paths,
-    joined_leaves,
     plain_columns,
     without_rows,
 )
@@ -96,9 +96,17 @@ def read_batch(folder: DatasetFolder, catalog: Catalog, number: int) -> SampleBa
     for policy, fields in record.metadata["files"].items():
         index = parquet.FileIndex(*fields)
         model = columns[policy]
-        with folder.row_groups(catalog, number, policy, index, _stored_model(model)) as read:
-            groups = [read(group) for group in range(len(index.sizes))]
-        own = _with_ids(from_paths(model, joined_leaves(groups)), stored_as, workers)
+        stored = _stored_model(model)
+        edges = [0, *index.rows.cumsum().tolist()]
+        arrays = {
+            path: np.empty((edges[-1], *leaf.shape[1:]), leaf.dtype)
+            for path, leaf in by_path(stored).items()
+        }
+        with folder.row_groups(catalog, number, policy, index, stored) as read:
+            for group, (start, stop) in enumerate(itertools.pairwise(edges)):
+                for path, leaf in read(group).items():
+                    arrays[path][start:stop] = leaf
+        own = _with_ids(from_paths(model, arrays), stored_as, workers)
         if _has_ids(model):
             own[_ID] = own[_ID].astype(model[_ID].dtype)
         columns[policy] = own

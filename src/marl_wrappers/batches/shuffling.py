@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from marl_wrappers.batches.columns import Leaves, joined_leaves
+from marl_wrappers.batches.columns import Leaves
 
 _LANES = 16
 _POOL_BYTES = 2**25
@@ -75,15 +75,20 @@ def shuffled(
             total += piece.size
             if count >= 2 * size and (count >= _POOL_ROWS or total >= _POOL_BYTES):
                 leaving, staying = np.split(rng.permutation(count), [count // 2 // size * size])
-                pool = [joined_leaves(pool)]
+                pool = [_joined(pool)]
                 yield from _minibatches(pool[0], leaving, size)
                 pool = [_taken(pool[0], staying)]
                 weights = [np.concatenate(weights)[staying]]
                 count = len(staying)
                 total = weights[0].sum()
     if count:
-        pool = [joined_leaves(pool)]
+        pool = [_joined(pool)]
         yield from _minibatches(pool[0], rng.permutation(count), size)
+
+
+def _joined(pool: list[Leaves]) -> Leaves:
+    """It empties the pieces column by column, so that not all rows are held twice."""
+    return {path: np.concatenate([rows.pop(path) for rows in pool]) for path in list(pool[0])}
 
 
 def _taken(rows: Leaves, places: np.ndarray) -> Leaves:

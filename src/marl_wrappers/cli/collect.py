@@ -109,6 +109,6 @@ class _Totals:
             rows.append(("mean return", f"{sum(means.values()) / len(means):.5g}"))
             if 1 < len(means) <= _MOST_AGENTS_SHOWN:  # in a zero-sum game, the mean says nothing
                 rows += [(f"return of {agent}", f"{mean:.5g}") for agent, mean in means.items()]
-        files = [output] if output.is_file() else output.glob("*/part-*")
+        files = [output] if output.is_file() else [*output.glob("*/part-*"), *output.glob("_*.npz")]
         rows.append(("size on disk", decimal(sum(path.stat().st_size for path in files))))
         print_table(f"Wrote {self.steps} steps ({self.rows} rows) to {output}", rows)
