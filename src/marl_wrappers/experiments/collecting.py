@@ -215,14 +215,9 @@ def _worker_for(
     seed: int | None,
 ) -> Iterator[RolloutWorker]:
     """A worker like that of the learner's run, with the statistics of `saved`."""
-    if settings.sampler or settings.curriculum:
-        raise ValueError(
-            "--from-run cannot take a learner's run that has a sampler or a curriculum. Open it "
-            "with load_run, and append the batches of a RolloutWorker."
-        )
     made = options_for_make(settings.env, settings.env_args, settings.wrappers)
     options = dict(getattr(learner, "worker_options", {}))
-    around = [*(options.get("vector_wrappers") or ()), *made.pop("env_preprocess_wrappers", ())]
+    around = [*made.pop("env_preprocess_wrappers", ()), *(options.get("vector_wrappers") or ())]
     options.update(
         vector_wrappers=around,
         rollout_fragment_length=1,
@@ -231,6 +226,7 @@ def _worker_for(
         num_envs=num_envs,
         num_workers=num_workers,
         seed=seed,
+        restart=False,  # which would need worker processes
     )
     # The rest goes into a recipe, since a backend's own argument may have a name such as `seed`.
     keywords = inspect.signature(RolloutWorker).parameters.keys()
