@@ -137,6 +137,15 @@ def test_minibatches_give_every_row_once_and_mix_the_parts(tmp_path):
     assert list(next(data.minibatches(10**9, columns=["twice"]))) == ["twice"]
 
 
+def test_a_part_of_many_uneven_row_groups_comes_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_GROUP_BYTES", 200)
+    rng = np.random.default_rng(0)
+    texts = np.array(["x" * n for n in rng.choice([0, 1, 300], 300, p=[0.5, 0.4, 0.1])], object)
+    flags = rng.random((300, 3)) < 0.5
+    batch = numbered(0, 300, text=texts, flag=flags[:, 0], nested={"flags": flags})
+    assert list(filled(tmp_path, batch).batches()) == [batch]
+
+
 @pytest.mark.usefixtures("small_groups")
 def test_a_large_part_is_spread_among_many_small_ones(tmp_path):
     data = filled(tmp_path, numbered(0, 500), *(numbered(n, n + 5) for n in range(500, 700, 5)))

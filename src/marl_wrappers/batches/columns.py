@@ -96,6 +96,10 @@ def by_path(nest: Nest, path: LeafPath = ()) -> Leaves:
     return found
 
 
+def length_of(arrays: Leaves) -> int:
+    return len(next(iter(arrays.values())))
+
+
 def from_paths(model: Nest, arrays: Leaves, path: LeafPath = ()) -> Nest:
     """The opposite of `by_path`, for a nest with the structure of `model`."""
     if not isinstance(model, dict | tuple):

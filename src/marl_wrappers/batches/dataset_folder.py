@@ -61,13 +61,13 @@ class DatasetFolder:
     @contextlib.contextmanager
     def row_groups(
         self, catalog: Catalog, number: int, policy: str, index: parquet.FileIndex, wanted: Columns
-    ) -> Iterator[Callable[[int], Leaves]]:
-        """Yields a function that reads the `wanted` columns of one row group of a policy's file."""
+    ) -> Iterator[Callable[[range], Iterator[Leaves]]]:
+        """Yields a function that reads the `wanted` columns of some row groups of a policy's file."""
         path = self._file(number, catalog.folders[policy])
 
-        def read(group: int) -> Leaves:
+        def read(groups: range) -> Iterator[Leaves]:
             with self._naming(path, number):
-                return reader.group(group)
+                yield from reader.read(groups)
 
         with contextlib.ExitStack() as opened:
             with self._naming(path, number):

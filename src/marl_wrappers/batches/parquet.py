@@ -8,6 +8,7 @@ pyarrow is an extra, so it is imported where it is used.
 
 import io
 import itertools
+import math
 import re
 import zlib
 from collections.abc import Iterator
@@ -93,6 +94,7 @@ class Reader:
         import pyarrow.parquet as pq
 
         self._file = file
+        self._rows = index.rows
         self._model = model
         self._wanted = by_path(wanted)
         fields = list(_fields(model))
@@ -103,16 +105,18 @@ class Reader:
         self._check(*index.footer.tolist())
         self._parquet = pq.ParquetFile(file, pre_buffer=False)
 
-    def group(self, number: int) -> Leaves:
-        """The arrays of one row group. They may be read-only."""
-        for span in self._spans[number].tolist():
+    def read(self, groups: range) -> Iterator[Leaves]:
+        """The rows of these row groups, about two groups at a time. They may be read-only."""
+        for span in self._spans[groups].reshape(-1, 3).tolist():
             self._check(*span)
         names = [name for _, name in self._fields]
-        table = self._parquet.read_row_group(number, names, use_threads=False)
-        found: Leaves = {}
-        for key, name in self._fields:
-            found.update(self._from_arrow(self._model[key], table[name].chunk(0), (key,)))
-        return found
+        # So little at a time stays in the processor's cache.
+        size = math.ceil(2 * self._rows[groups].mean())
+        for rows in self._parquet.iter_batches(size, list(groups), names, use_threads=False):
+            found: Leaves = {}
+            for key, name in self._fields:
+                found.update(self._from_arrow(self._model[key], rows[name], (key,)))
+            yield found
 
     def _check(self, start: int, length: int, checksum: int) -> None:
         self._file.seek(start)
@@ -174,7 +178,6 @@ def _leaf_to_arrow(leaf: np.ndarray) -> Any:
 
 
 def _leaf_from_arrow(model: np.ndarray, array: Any) -> np.ndarray:
-    """For an array just as it was read, which begins at the start of its buffers."""
     values = array.values if array.type.num_fields else array
     dtype = model.dtype
     if dtype.kind in _TEXT_KINDS:
@@ -183,7 +186,7 @@ def _leaf_from_arrow(model: np.ndarray, array: Any) -> np.ndarray:
         flat = np.array(values.to_pylist(), dtype)
     elif dtype.kind == "b":
         bits = np.frombuffer(values.buffers()[1], np.uint8)
-        flat = np.unpackbits(bits, count=len(values), bitorder="little").view(bool)
+        flat = np.unpackbits(bits, bitorder="little")[values.offset :][: len(values)].view(bool)
     else:
         numbers = values.to_numpy().astype(_number_type(dtype), copy=False)
         flat = numbers.view(_native(dtype)).astype(dtype, copy=False)

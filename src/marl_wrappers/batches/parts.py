@@ -1,7 +1,7 @@
 """From a batch to the files of one part of a dataset, and back."""
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
@@ -9,8 +9,10 @@ from marl_wrappers.batches import parquet, storage
 from marl_wrappers.batches.catalog import Catalog
 from marl_wrappers.batches.columns import (
     Columns,
+    Leaves,
     by_path,
     from_paths,
+    length_of,
     plain_columns,
     without_rows,
 )
@@ -21,6 +23,8 @@ from marl_wrappers.batches.sample_batch import SampleBatch, batch_from, parts_of
 from marl_wrappers.batches.shuffling import Piece
 
 _ID = "episode_id"
+_GROUPS_IN_A_RUN = 16
+"""Neighbouring row groups have about as many rows, even if texts differ widely in length."""
 
 
 class NewPart:
@@ -97,15 +101,11 @@ def read_batch(folder: DatasetFolder, catalog: Catalog, number: int) -> SampleBa
         index = parquet.FileIndex(*fields)
         model = columns[policy]
         stored = _stored_model(model)
-        edges = [0, *index.rows.cumsum().tolist()]
-        arrays = {
-            path: np.empty((edges[-1], *leaf.shape[1:]), leaf.dtype)
-            for path, leaf in by_path(stored).items()
-        }
         with folder.row_groups(catalog, number, policy, index, stored) as read:
-            for group, (start, stop) in enumerate(itertools.pairwise(edges)):
-                for path, leaf in read(group).items():
-                    arrays[path][start:stop] = leaf
+            groups = range(len(index.rows))
+            runs = (groups[n : n + _GROUPS_IN_A_RUN] for n in groups[::_GROUPS_IN_A_RUN])
+            pieces = itertools.chain.from_iterable(map(read, runs))
+            arrays = _gathered(stored, int(index.rows.sum()), pieces)
         own = _with_ids(from_paths(model, arrays), stored_as, workers)
         if _has_ids(model):
             own[_ID] = own[_ID].astype(model[_ID].dtype)
@@ -130,7 +130,25 @@ def read_pieces(
     del record  # its spaces and episodes are not needed while the part is open
     with folder.row_groups(catalog, number, policy, index, wanted) as read:
         for group in rng.permutation(len(index.sizes)).tolist():
-            yield Piece(read(group), int(index.sizes[group]))
+            (rows,) = read(range(group, group + 1))
+            yield Piece(rows, int(index.sizes[group]))
+
+
+def _gathered(model: Columns, count: int, pieces: Iterable[Leaves]) -> Leaves:
+    """Joins pieces of `count` rows in all, and never holds those twice."""
+    arrays = {
+        path: np.empty((count, *leaf.shape[1:]), leaf.dtype)
+        for path, leaf in by_path(model).items()
+    }
+    start = 0
+    for piece in pieces:
+        stop = start + length_of(piece)
+        for path, leaf in piece.items():
+            arrays[path][start:stop] = leaf
+        start = stop
+    if start != count:
+        raise ValueError(f"A part has {start} rows, but its record says {count}.")
+    return arrays
 
 
 def _stored_model(columns: Columns) -> Columns:

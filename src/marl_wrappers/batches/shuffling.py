@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from marl_wrappers.batches.columns import Leaves
+from marl_wrappers.batches.columns import Leaves, length_of
 
 _LANES = 16
 _POOL_BYTES = 2**25
@@ -22,10 +22,6 @@ class Piece(NamedTuple):
 
     rows: Leaves
     size: int
-
-    @property
-    def length(self) -> int:
-        return len(next(iter(self.rows.values())))
 
 
 def interleaved(
@@ -54,7 +50,7 @@ def interleaved(
         while left.any():
             chosen = left.cumsum().searchsorted(rng.integers(left.sum()), "right")
             piece = next(streams[chosen])
-            left[chosen] -= piece.length
+            left[chosen] -= length_of(piece.rows)
             yield piece
 
 
@@ -68,7 +64,7 @@ def shuffled(
     total = 0.0
     with contextlib.closing(pieces):
         for piece in pieces:
-            length = piece.length
+            length = length_of(piece.rows)
             pool.append(piece.rows)
             weights.append(np.full(length, piece.size / length))
             count += length
