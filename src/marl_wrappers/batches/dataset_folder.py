@@ -62,7 +62,7 @@ class DatasetFolder:
     def row_groups(
         self, catalog: Catalog, number: int, policy: str, index: parquet.FileIndex, wanted: Columns
     ) -> Iterator[Callable[[range], Iterator[Leaves]]]:
-        """Yields a function that reads the `wanted` columns of some row groups of a policy's file."""
+        """Yields a function that reads the `wanted` columns from row groups of a policy's file."""
         path = self._file(number, catalog.folders[policy])
 
         def read(groups: range) -> Iterator[Leaves]:

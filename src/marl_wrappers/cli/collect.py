@@ -55,7 +55,10 @@ def collect(
 
     totals = _Totals()
     interrupted = False
-    bar = tqdm(total=steps, unit="step", unit_scale=True, leave=False, disable=quiet or None)
+    # With a delay it waits for the first report, which one batch for a file never gives.
+    bar = tqdm(
+        total=steps, unit="step", unit_scale=True, leave=False, disable=quiet or None, delay=0.1
+    )
     try:
         with bar, handled_by(signal.default_int_handler):
             # `kill` becomes Ctrl-C, which waits for a part that is being written.

@@ -25,6 +25,9 @@ class ExecutorSampler(VectorSampler):
     The executor is asked as in an evaluation, and its rows have the names that random play's have.
     """
 
+    _episode: Transitions
+    """It only tells the executor who enters. The rows come from the recorder."""
+
     def __init__(self, env: Environment, executor: AnyExecutor, size: BatchSize) -> None:
         for wrapper in wrappers_of(env):
             refuse_overrides(wrapper, ["step", "reset"], "the recording of rows", Wrapper)
