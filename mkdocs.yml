@@ -36,6 +36,7 @@ nav:
       - rollouts.md
       - text.md
       - ray.md
+      - datasets.md
       - exports.md
       - search.md
       - conformance.md
