@@ -1,6 +1,7 @@
 """`state_keys`, on a small environment in Melting Pot's form."""
 
 import tracemalloc
+import zipfile
 from functools import partial
 
 import dm_env
@@ -104,6 +105,19 @@ def test_a_policy_in_a_single_environment_gets_the_state():
     assert logs == [[f"time {time}\0"] * 3 for time in range(8)]
 
 
+def unpacked_size(path):
+    with zipfile.ZipFile(path) as archive:
+        return sum(entry.file_size for entry in archive.infolist())
+
+
+def test_a_text_entry_is_saved_once_too(tmp_path):
+    stories = np.array([letter * 10_000 for letter in "ab\0" for _ in range(50)], object)
+    batch = mw.SampleBatch({"default": {"state": {"story": stories}}}, env_steps=3)
+    batch.save(tmp_path / "batch.npz")
+    assert unpacked_size(tmp_path / "batch.npz") < 100_000
+    assert mw.SampleBatch.load(tmp_path / "batch.npz") == batch
+
+
 def test_an_entry_is_held_and_saved_once_for_each_step(tmp_path):
     players = 16
     held = []
@@ -119,7 +133,7 @@ def test_an_entry_is_held_and_saved_once_for_each_step(tmp_path):
         tracemalloc.stop()
     assert (held[-1] - held[0]) / (len(held) - 1) < 1.5 * WORLD_BYTES
     batch.save(tmp_path / "batch.npz")
-    assert (tmp_path / "batch.npz").stat().st_size < 12 * WORLD_BYTES  # 9 worlds and 2 bounds
+    assert unpacked_size(tmp_path / "batch.npz") < 12 * WORLD_BYTES  # 9 worlds and 2 bounds
     loaded = mw.SampleBatch.load(tmp_path / "batch.npz")
     assert len(loaded["default"]["t"]) == 8 * players
     assert np.array_equal(loaded["default"]["state"]["WORLD.RGB"][-1], world(7))

@@ -81,6 +81,8 @@ class _Writer:
         check_storable(array, place)
         if path[1] in STATES and array.nbytes and not array.dtype.hasobject:
             return self._shared(array)
+        if path[1] in STATES and array.nbytes and array.ndim == 1:
+            return self._shared_text(array)
         return self._array(array)
 
     def data(self, value: Any, place: str) -> dict[str, Any]:
@@ -137,6 +139,12 @@ class _Writer:
         smallest = np.min_scalar_type(len(known))
         return {"shared": name, "rows": self._add(np.array(numbers, smallest))}
 
+    def _shared_text(self, texts: np.ndarray) -> dict[str, Any]:
+        known: dict[str, int] = {}
+        numbers = [known.setdefault(text, len(known)) for text in texts]
+        rows = np.array(numbers, np.min_scalar_type(len(known)))
+        return {"text": self._add(_json_array(list(known))), "rows": self._add(rows)}
+
 
 class _Reader:
     def __init__(self, archive: zipfile.ZipFile) -> None:
@@ -159,6 +167,8 @@ class _Reader:
                 return list(map(self.build, parts))
             case {"text": name}:
                 text = np.array(json.loads(read_array(self._archive, name).tobytes()), object)
+                if "rows" in node:
+                    return text[read_array(self._archive, node["rows"])]
                 return text.reshape(node.get("shape", text.shape))
             case {"shared": name, "rows": rows}:
                 if name not in self._pools:
