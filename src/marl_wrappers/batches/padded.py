@@ -1,6 +1,5 @@
 """Arranges a policy's rows by sequence or by episode, with zeros where there is no row."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -30,7 +29,10 @@ def sequences(columns: Mapping[str, Nest], length: int) -> dict[str, Nest]:
 
 
 def episodes(
-    columns: Mapping[str, Nest], agents: Sequence[int], everyone: Sequence[Mapping[str, Nest]]
+    columns: Mapping[str, Nest],
+    agents: Sequence[int],
+    everyone: Sequence[Mapping[str, Nest]],
+    length: int | None,
 ) -> dict[str, Nest]:
     """`agents` are ascending indices. Time starts at an episode's first row among `everyone`'s."""
     Lives(columns)  # which refuses two rows for one place
@@ -41,13 +43,19 @@ def episodes(
         np.minimum.at(starts, np.searchsorted(ids, other["episode_id"][shared]), other["t"][shared])
     time = columns["t"] - starts[episode]
     index = episode, time, np.searchsorted(agents, np.asarray(columns["agent_index"]))
-    shape = len(ids), int(time.max(initial=-1)) + 1, len(agents)
+    longest = int(time.max(initial=-1)) + 1
+    if length is not None and longest > length:
+        raise ValueError(
+            f"Episode {columns['episode_id'][time.argmax()]} has {longest} steps, so it does not "
+            f"fit length={length}. Give a greater length, or end episodes sooner with TimeLimit."
+        )
+    shape = len(ids), length or longest, len(agents)
     states = {name: columns[name] for name in STATES if name in columns}
     others = {name: columns[name] for name in columns if name not in STATES}
     check_size(
         f"episodes() of the shape {shape}",
-        math.prod(shape) * _row_bytes(others) + math.prod(shape[:2]) * _row_bytes(states),
-        "Use a smaller batch, or trajectories(), which does not pad.",
+        max(len(ids), 1) * shape[1] * (len(agents) * _row_bytes(others) + _row_bytes(states)),
+        "Use a smaller batch or length, or trajectories(), which does not pad.",
     )
     table = _table(others, index, shape)
     return table | {name: _placed(state, index[:2], shape[:2]) for name, state in states.items()}

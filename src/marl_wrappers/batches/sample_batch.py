@@ -4,7 +4,7 @@ import copy
 import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import optree
@@ -17,7 +17,7 @@ from marl_wrappers.batches import padded, storage
 from marl_wrappers.batches.columns import Columns, form_of, plain_columns, without_lists
 from marl_wrappers.batches.description import Description
 from marl_wrappers.batches.episode_ids import Workers, check_seams, joined_workers, renumbered
-from marl_wrappers.batches.summaries import EpisodeSummary
+from marl_wrappers.batches.summaries import EpisodeSummary, EpisodeTable
 from marl_wrappers.batches.trajectories import Lives
 from marl_wrappers.core.types import Agent, EnvType, MaybeNone
 
@@ -230,12 +230,17 @@ class SampleBatch(Mapping[str, Columns]):
         columns = plain_columns(self[self._named(policy)])
         return padded.sequences(columns, whole_number("length", length))
 
-    def episodes(self, policy: str | None = None) -> Columns:
+    def episodes(self, policy: str | None = None, *, length: int | None = None) -> Columns:
         """Arranges the rows of a parallel game by episode, time and agent.
 
         This is the form that a central critic or a mixing network needs. The episodes are in the
         order of their ids. Time starts at an episode's first row in this batch. The agents are
         those that the policy may play, in the order of `possible_agents`.
+
+        Args:
+            policy: The name of the policy whose rows are used.
+            length: Pads the time to this length, so that all batches fit one replay buffer. A
+                longer episode is a `ValueError`. By default it is that of the longest episode.
 
         Returns:
             Columns of `[episodes, time, agents, ...]`, with zeros where the column `"filled"` is
@@ -252,7 +257,8 @@ class SampleBatch(Mapping[str, Columns]):
             )
         seats = np.array(known.seats.get(name, ()) if known else (), np.int64)
         agents = np.union1d(seats, columns["agent_index"]).tolist()
-        return padded.episodes(columns, agents, list(self.values()))
+        length = None if length is None else whole_number("length", length)
+        return padded.episodes(columns, agents, list(self.values()), length)
 
     def minibatches(
         self, size: int, policy: str | None = None, seed: int | np.random.Generator | None = None
@@ -345,6 +351,11 @@ def batch_from(
     if parts.metadata:
         batch.metadata = parts.metadata
     return batch
+
+
+def episode_tables(batch: SampleBatch) -> list[EpisodeTable]:
+    """The `finished_episodes` of a batch that comes straight from a worker or a pool, in arrays."""
+    return cast(list[EpisodeTable], list(batch._episode_sources))
 
 
 def _joined_metadata(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:

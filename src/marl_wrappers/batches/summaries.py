@@ -41,6 +41,8 @@ class EpisodeTable:
     line_ups: np.ndarray
     info_keys: Sequence[str] = ()
     infos: np.ndarray | None = None
+    wrapped_returns: np.ndarray | None = None
+    """After the reward wrappers. Only a run reads them, and no file stores them."""
 
     def __iter__(self) -> Iterator[EpisodeSummary]:
         agents = self.agents

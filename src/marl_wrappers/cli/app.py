@@ -10,7 +10,7 @@ import os
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -178,6 +178,10 @@ def plot(
     ] = Path("curves.png"),
     metric: Annotated[str, option("A column (mean_raw_return).", "NAME")] = "mean_raw_return",
     smooth: Annotated[int, option("Episodes in each point's mean (10).", "N", min=1)] = 10,
+    aggregate: Annotated[
+        Literal["mean", "iqm"],
+        option("Over the runs: mean (default), or interquartile mean.", "mean|iqm"),
+    ] = "mean",
     quiet: Quiet = False,
     no_color: NoColor = False,
     debug: Debug = False,
@@ -185,7 +189,7 @@ def plot(
     """Draw learning curves, with the spread across runs."""
     from marl_wrappers.experiments import plot_runs
 
-    plot_runs(runs, output, metric=metric, smooth=smooth)
+    plot_runs(runs, output, metric=metric, smooth=smooth, aggregate=aggregate)
     if not quiet:
         typer.echo(f"Wrote {output}")
 

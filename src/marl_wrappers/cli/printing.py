@@ -65,6 +65,7 @@ def print_summary(summaries: list[RunSummary], interrupted: bool) -> None:
             "episodes": each.episodes,
             "steps": each.steps,
             "seconds": f"{each.seconds:.1f}",
+            "steps a second": round(each.steps / each.seconds) if each.seconds else None,
             "recent mean return": each.mean_return,
             "evaluation return": each.evaluation_return,
             "best return": each.best_return,

@@ -1,5 +1,6 @@
 """The `run` command. A flag that is left out is None, so a resumed run keeps its own value."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,7 +25,15 @@ _NOT_SETTINGS = ("wrapper", "set_", "no_summary", "quiet", "no_color", "debug")
 
 
 def _count(help: str, metavar: str = "N", least: int = 1) -> Any:
-    return option(help, metavar, min=least)
+    def read(text: str) -> int:
+        with contextlib.suppress(ValueError, OverflowError):
+            number = int(text) if text.isdecimal() else float(text)  # as for 1e6
+            # A reader may take 1.000 for a thousand.
+            if number == int(number) >= least and ("." not in text or "e" in text.lower()):
+                return int(number)
+        raise typer.BadParameter(f"{text!r} is no whole number of at least {least}.")
+
+    return option(help, metavar, parser=read)
 
 
 def _switch(help: str, *names: str) -> Any:
@@ -37,12 +46,24 @@ def run(
     executor: Annotated[
         str | None, option("random (default), q-learning or module:factory.", "NAME")
     ] = None,
+    learner: Annotated[
+        str | None, option("Train this on a vector, in place of an executor.", "MODULE:FACTORY")
+    ] = None,
     set_: Annotated[
-        list[str] | None, option("An argument of the executor. Repeatable.", "KEY=VALUE", "--set")
+        list[str] | None,
+        option("An argument of the executor or learner. Repeatable.", "KEY=VALUE", "--set"),
     ] = None,
     wrapper: Wrappers = None,
+    info: Annotated[
+        list[str] | None, option("Log this entry of info, as info/KEY. Repeatable.", "KEY")
+    ] = None,
+    num_envs: Annotated[int | None, _count("A learner's environments side by side (1).")] = None,
+    env_workers: Annotated[int | None, _count("Processes that step them (0).", least=0)] = None,
+    ray_actors: Annotated[
+        int | None, _count("Such vectors on the Ray cluster at RAY_ADDRESS.")
+    ] = None,
     episodes: Annotated[int | None, _count("Episodes in all (100 with no other limit).")] = None,
-    steps: Annotated[int | None, _count("Steps in all; the last episode is finished.")] = None,
+    steps: Annotated[int | None, _count("Steps in all, to an episode's or batch's end.")] = None,
     heatup_steps: Annotated[int | None, _count("Random actions first.", least=0)] = None,
     stop_at: Annotated[
         float | None, option("Stop when the smoothed evaluation return gets here.", "RETURN")
@@ -96,6 +117,7 @@ def run(
     settings = {name: value for name, value in context.params.items() if name not in _NOT_SETTINGS}
     settings.update(
         executor_args=read_keywords("--set", set_ or ()) or None,
+        info=info or None,
         wrappers=read_wrappers(wrapper or ()) or None,
         env_args=read_keywords(ENV_ARGS, env_args or ()) or None,
     )

@@ -12,7 +12,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ECHO_SECONDS = 0.3
 """Launchers often pass a signal on to a process that got it already."""
 _PATIENT_SECONDS = 1
-_WAITING = "Finishing the episode, to save the run. Press Ctrl-C again to stop without saving."
+_WAITING = "Finishing the episode or batch, to save the run. Press Ctrl-C again to stop unsaved."
 
 Handler = Callable[[int, FrameType | None], object] | signal.Handlers
 

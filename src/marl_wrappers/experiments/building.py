@@ -1,4 +1,4 @@
-"""From names and arguments to an environment, its wrappers and an executor."""
+"""From names and arguments to an environment, its wrappers and an executor or a learner."""
 
 import importlib
 import inspect
@@ -10,8 +10,9 @@ import marl_wrappers
 from marl_wrappers import wrappers as wrapper_package
 from marl_wrappers.arrays.errors import import_name, is_import_name, suggest
 from marl_wrappers.core.environment import Environment
+from marl_wrappers.experiments.settings import Role
 from marl_wrappers.factory import Recipe, WrapperEntry, is_our_wrapper
-from marl_wrappers.loops.executor import Executor, complete
+from marl_wrappers.loops.executor import Executor
 from marl_wrappers.loops.q_learning import QLearningExecutor
 from marl_wrappers.loops.random import RandomExecutor
 
@@ -30,17 +31,24 @@ def options_for_make(
     """The keywords for `make`, with each name looked up and checked."""
     recipe = Recipe.of(env, arguments)
     _check_keywords(env, recipe.factory, recipe.backend_options, positional=0)
+    entries = wrapper_entries(wrappers)
+    return {**arguments, **({"env_preprocess_wrappers": entries} if entries else {})}
+
+
+def wrapper_entries(wrappers: NamedWrappers) -> list[WrapperEntry]:
     entries: list[WrapperEntry] = []
     for name, given in wrappers:
         wrapper = wrapper_named(name)
         _check_keywords(name, wrapper, given or {}, positional=1)
         entries.append((wrapper, given))
-    return {**arguments, **({"env_preprocess_wrappers": entries} if entries else {})}
+    return entries
 
 
-def make_executor(name: str, arguments: Mapping[str, object], env: Environment, seed: int) -> Any:
+def make_player(
+    role: Role, name: str, arguments: Mapping[str, object], env: Environment, seed: int
+) -> Any:
     """Calls the factory, with the environment and the seed if it has a place for them."""
-    factory = executor_named(name)
+    factory = factory_named(role, name)
     parameters = inspect.signature(factory).parameters
     keywords = {**({"seed": seed} if "seed" in parameters else {}), **arguments}
     first = next(iter(parameters.values()), None)
@@ -51,13 +59,11 @@ def make_executor(name: str, arguments: Mapping[str, object], env: Environment, 
         and (first.default is first.empty or first.name == "env")
     )
     _check_keywords(name, factory, keywords, positional=int(takes_env))
-    executor = factory(env, **keywords) if takes_env else factory(**keywords)
-    complete(executor)  # refuses anything that cannot act
-    return executor
+    return factory(env, **keywords) if takes_env else factory(**keywords)
 
 
-def executor_named(name: str) -> Callable[..., Any]:
-    return _look_up("executor", name, BUILT_IN_EXECUTORS)
+def factory_named(role: Role, name: str) -> Callable[..., Any]:
+    return _look_up(role, name, BUILT_IN_EXECUTORS if role == "executor" else {})
 
 
 def wrapper_named(name: str) -> Callable[..., Any]:
@@ -100,7 +106,8 @@ def _look_up(
             return found
     if not is_import_name(name):
         module = name.partition(":")[0]
-        hint = suggest(module, built_in.keys() - {module}) or f" Built in are {sorted(built_in)}."
+        ours = f" Built in are {sorted(built_in)}." if built_in else ""
+        hint = suggest(module, built_in.keys() - {module}) or ours
         raise ValueError(
             f"There is no {kind} {name!r}.{hint} Arguments are KEY=VALUE, and your own {kind} is "
             "'module:factory'."

@@ -1,4 +1,4 @@
-"""A run's executor: what it is shown in each phase, and how it is saved."""
+"""A run's executor or learner: what it is shown in each phase, and how it is saved."""
 
 import contextlib
 import sys
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from marl_wrappers.core.environment import Environment
-from marl_wrappers.experiments.building import BUILT_IN_EXECUTORS, is_our_executor, make_executor
+from marl_wrappers.experiments.building import BUILT_IN_EXECUTORS, is_our_executor, make_player
 from marl_wrappers.experiments.checkpoints import (
     ARRAYS,
     ATTRIBUTES,
@@ -20,6 +20,8 @@ from marl_wrappers.experiments.checkpoints import (
     WHOLE_FORMS,
     Checkpoint,
 )
+from marl_wrappers.experiments.learners import as_executor
+from marl_wrappers.experiments.settings import Role
 from marl_wrappers.experiments.states import (
     NotANestError,
     is_plain_array,
@@ -29,16 +31,21 @@ from marl_wrappers.experiments.states import (
     unpickle_from_arrays,
 )
 from marl_wrappers.experiments.trust import Trust, code_in_state
-from marl_wrappers.loops.executor import Executor, Phase, complete, for_evaluation
+from marl_wrappers.loops.executor import Executor, Phase, complete, for_evaluation, is_executor
 from marl_wrappers.loops.random import RandomExecutor
+from marl_wrappers.rollouts.executor import Contexts
 
 
 class CheckpointedExecutor:
-    """Makes the executor that the settings name, and moves its state to and from checkpoints."""
+    """Makes an executor or a learner by name, and moves its state to and from checkpoints."""
 
-    def __init__(self, name: str, arguments: Mapping[str, object], env: Environment, seed: int):
-        self._executor = make_executor(name, arguments, env, seed)
+    def __init__(
+        self, role: Role, name: str, arguments: Mapping[str, object], env: Environment, seed: int
+    ) -> None:
+        self._executor = make_player(role, name, arguments, env, seed)
+        self.role = role
         self._env = env
+        self._contexts: Contexts | None = None
         kinds = {kind: known for known, kind in BUILT_IN_EXECUTORS.items()}
         self.name = kinds.get(type(self._executor), name)
         self._has_state = hasattr(self._executor, "state_dict")
@@ -50,16 +57,25 @@ class CheckpointedExecutor:
         """The user's own object."""
         return self._executor
 
-    def for_episode(self, phase: Phase, seed: int) -> Executor:
-        """What the loop drives. Heatup only shows the executor outcomes; evaluation shows none."""
+    def set_phase(self, phase: Phase) -> None:
         if hasattr(self._executor, "set_phase"):
             self._executor.set_phase(phase)
+
+    def for_episode(self, env: Environment, phase: Phase, seed: int) -> Executor:
+        """What the loop drives. Heatup only shows the executor outcomes; evaluation shows none.
+
+        A learner plays a single environment only in an evaluation against another player.
+        """
+        self.set_phase(phase)
+        if self.role == "learner" or not is_executor(self._executor):
+            self._contexts = self._contexts or Contexts(env)
+            return as_executor(self._executor, env, self._contexts, seed)
         if phase == "eval":
             return for_evaluation(self._executor)
         executor = complete(self._executor)
         if phase == "train":
             return executor
-        view = RandomExecutor(self._env, seed)
+        view = RandomExecutor(env, seed)
         for method in ("observe_first", "observe"):
             setattr(view, method, getattr(executor, method))
         return view
@@ -81,7 +97,7 @@ class CheckpointedExecutor:
             arrays = pickle_to_arrays(state, self._env)
         except Exception as error:
             raise ValueError(
-                f"The executor {self.name} cannot be saved ({error}). Give it a state_dict() of "
+                f"The {self.role} {self.name} cannot be saved ({error}). Give it a state_dict() of "
                 "arrays and plain values, and load_state_dict(). Or give --keep-checkpoints 0, "
                 "and what it learns is not kept."
             ) from error
@@ -90,7 +106,7 @@ class CheckpointedExecutor:
     def load(self, checkpoint: Checkpoint, source: Path, trust: Trust, keep_random: bool) -> None:
         form = checkpoint.executor_form
         trust.check(code_in_state(form, checkpoint.executor), source)
-        self._check_saver(checkpoint.executor_name, form)
+        self._check_saver(checkpoint.role, checkpoint.executor_name, form)
         state: Any = checkpoint.executor
         if form in PICKLED_FORMS:
             state = unpickle_from_arrays(state, self._env)
@@ -115,11 +131,11 @@ class CheckpointedExecutor:
         vars(self._executor).clear()
         vars(self._executor).update(attributes)
 
-    def _check_saver(self, saver: str, form: str) -> None:
+    def _check_saver(self, role: Role, saver: str, form: str) -> None:
         built_in = bool({saver, self.name} & BUILT_IN_EXECUTORS.keys())
         if saver != self.name and (built_in or form != ARRAYS):
             raise ValueError(
-                f"The checkpoint comes from the executor {saver}, not {self.name}. Use --executor "
+                f"The checkpoint comes from the {role} {saver}, not {self.name}. Use --{role} "
                 f"{saver}{'' if is_our_executor(saver) else ', if you trust that code'}."
             )
         if (built_in and form != ARRAYS) or self._has_state == (form in WHOLE_FORMS):

@@ -12,12 +12,13 @@ import re
 import warnings
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from marl_wrappers.arrays.archives import json_bytes, read_array, write_arrays
 from marl_wrappers.experiments.progress import Progress
+from marl_wrappers.experiments.settings import Role
 from marl_wrappers.experiments.writing import replacing
 
 VERSION = 3
@@ -51,10 +52,12 @@ class Checkpoint:
     settings: dict[str, object] | None
     """Those that made the environment and the executor. The header calls them `origin`."""
     opponent_header: dict[str, Any] | None = None
-    """The evaluation opponent's `name` and `arguments`, and the `form` of its state."""
+    """The evaluation opponent's `role`, `name` and `arguments`, and the `form` of its state."""
     opponent: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     opponent_statistics: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     specs: dict[str, str] | None = None
+    role: Role = "executor"
+    """Whose name, form and state the `executor` fields hold."""
 
 
 def save(checkpoint: Checkpoint, folder: Path, keep: int) -> None:
@@ -74,6 +77,7 @@ def save(checkpoint: Checkpoint, folder: Path, keep: int) -> None:
         "origin": checkpoint.settings,
         "opponent": checkpoint.opponent_header,
         "specs": checkpoint.specs,
+        "role": checkpoint.role,
     }
     path = folder / CHECKPOINTS / f"step-{checkpoint.progress.steps:012d}.npz"
     with replacing(path, drafts=folder) as draft:
@@ -107,15 +111,25 @@ def _build(header: dict[str, Any], archive: zipfile.ZipFile) -> Checkpoint:
     for entry in header["entries"]:
         part, _, key = entry.partition("/")
         parts[part][key] = read_array(archive, renamed.get(entry, entry))
+    opponent = header.get("opponent")
     return Checkpoint(
         progress=Progress.model_validate(header["progress"]),
         executor_name=header["executor_name"],
         executor_form=header["executor_form"],
         settings=header.get("origin"),
-        opponent_header=header.get("opponent"),
+        opponent_header=opponent and _with_role(opponent),
         specs=header.get("specs"),
+        role=_with_role(header)["role"],
         **parts,
     )
+
+
+def _with_role(header: dict[str, Any]) -> dict[str, Any]:
+    """Older files have only executors, and do not say so."""
+    role = header.get("role", "executor")
+    if role not in get_args(Role):
+        raise ValueError(f"it has the unknown role {role!r}")
+    return header | {"role": role}
 
 
 def newest_first(directory: Path) -> list[Path]:

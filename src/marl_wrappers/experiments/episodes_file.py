@@ -145,10 +145,11 @@ def cut_back(path: Path, progress: Progress) -> None:
             if steps < earlier:
                 break
             kept += 1
-        if (kept, steps) != (progress.rows, progress.steps):
+        last_step = progress.steps - progress.steps_since_row
+        if (kept, steps) != (progress.rows, last_step):
             raise ValueError(
                 f"{path} should begin with the checkpoint's {progress.rows} rows, up to step "
-                f"{progress.steps}, but rows were removed, added or sorted. Put the file back, or "
+                f"{last_step}, but rows were removed, added or sorted. Put the file back, or "
                 f"start another run with --restore {path.parent}."
             )
         if _has_more(rows):

@@ -5,6 +5,7 @@ opens what one run has saved.
 """
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +16,8 @@ from marl_wrappers.arrays.errors import suggest
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.interrupts import stop_requests
 from marl_wrappers.experiments import checkpoints, folder
+from marl_wrappers.experiments.executor_run import ExecutorRun
+from marl_wrappers.experiments.learner_run import LearnerRun
 from marl_wrappers.experiments.progress import RunSummary
 from marl_wrappers.experiments.run import Run
 from marl_wrappers.experiments.scheduled_environment import ScheduledArgumentsError, globals_kept
@@ -57,10 +60,10 @@ def run_experiment(
         on_progress: A function that gets the summaries of all runs that have begun. It is called a
             few times a second, and when a run ends.
         **settings: The flags of the command, with underscores, such as `episodes=100` or
-            `eval_every=10`. `--set` becomes the dict `executor_args`, `--env-args` becomes the dict
-            `env_args`, and `--wrapper` becomes a list such as
-            `wrappers=[("FrameStack", {"n": 4})]`. `sampler` and `curriculum` each take a path or a
-            dict. A setting of None counts as left out.
+            `eval_every=10`. `--set` becomes the dict `executor_args`, also for a `learner`.
+            `--env-args` becomes the dict `env_args`, `--info` a list, and `--wrapper` a list such
+            as `wrappers=[("FrameStack", {"n": 4})]`. `sampler` and `curriculum` each take a path or
+            a dict. A setting of None counts as left out.
 
     Returns:
         A summary of each run.
@@ -94,7 +97,7 @@ def run_experiment(
     with (
         _naming_config_files(given),
         globals_kept(),
-        contextlib.closing(Run(chosen, 0, folders[0], trusted)) as first,
+        contextlib.closing(_make_run(chosen, trusted, 0, folders[0])) as first,
     ):
         first.try_out(resuming=stored is not None)
         with stop_requests() as should_stop, folder.locked(home):
@@ -110,17 +113,19 @@ def run_experiment(
 
 
 def load_run(path: str | os.PathLike[str], *, trust: bool = False) -> tuple[Environment, Any]:
-    """Makes a run's environment and executor as they were at its newest checkpoint.
+    """Makes a run's environment, and its executor or learner, as at its newest checkpoint.
 
     It writes nothing.
 
     Args:
         path: The folder of one run, which holds its `episodes.csv`, or one of its checkpoints.
         trust: Lets the run import, call and unpickle what its files name, such as your own
-            executor. Without it, only our own executors and wrappers and plain ids are loaded.
+            executor or learner. Without it, only our own executors and wrappers and plain ids are
+            loaded.
 
     Returns:
-        The environment, with its wrappers, running statistics and lesson, and the executor.
+        The environment, with its wrappers, running statistics and lesson, and the executor. A
+        learner's run gives a vector like the one that it trained in, and the learner.
 
     Raises:
         ValueError: The run names other code and is not trusted, or its checkpoint is damaged.
@@ -144,9 +149,15 @@ def load_run(path: str | os.PathLike[str], *, trust: bool = False) -> tuple[Envi
     named = code_in_settings(settings, Settings.model_fields.keys() - {"eval_opponent"})
     trusted.check([*named, *pickled], home)
     with globals_kept():
-        run = Run(settings, int(numbered[1]) if numbered and one_of_several else 0, own, trusted)
+        index = int(numbered[1]) if numbered and one_of_several else 0
+        run = _make_run(settings, trusted, index, own)
         with closed_on_failure(run):
             return run.as_saved(checkpoint)
+
+
+def _make_run(settings: Settings, trust: Trust, index: int, path: Path) -> Run:
+    kind = LearnerRun if settings.role == "learner" else ExecutorRun
+    return kind(settings, index, path, trust)
 
 
 @contextlib.contextmanager
@@ -227,12 +238,13 @@ def _play(
         if on_progress:
             on_progress([each for each in latest.values() if each])
 
+    make_run = functools.partial(_make_run, settings, trust)
     if min(settings.num_workers, settings.num_runs) > 1:
         first.close()
-        play_in_workers(settings, trust, folders, report, should_stop)
+        play_in_workers(make_run, settings.num_workers, folders, report, should_stop)
     else:
         for index, path in enumerate(folders):
-            with contextlib.closing(Run(settings, index, path, trust) if index else first) as run:
+            with contextlib.closing(make_run(index, path) if index else first) as run:
                 run.play(report, should_stop)
             if should_stop():
                 break

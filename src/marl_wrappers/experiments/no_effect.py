@@ -6,7 +6,7 @@ mean cannot change, as in a zero-sum game.
 
 import math
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from marl_wrappers.adapters.inspection import declarations_of
 from marl_wrappers.core.environment import Environment, stack_of
@@ -18,8 +18,9 @@ _PROOF_EPISODES = 20
 _ROUNDING = 1e-6
 
 
-def refuse_declared_constant_sum(settings: Settings, env: Environment) -> None:
+def refuse_declared_constant_sum(settings: Settings, single_env: Callable[[], Environment]) -> None:
     if _watchers(settings):
+        env = single_env()
         total = declarations_of(books_of(stack_of(env)).adapter).constant_sum
         if total is not None:
             raise _refusal(settings, f"{env} declares that its returns add up to {total}")
@@ -67,6 +68,8 @@ def _unused(settings: Settings) -> Iterator[str]:
         yield "--eval-episodes has no effect without --eval-every."
     if settings.num_workers > 1 and settings.num_runs == 1:
         yield "--num-workers has no effect on one run. Workers share the runs of --num-runs."
+    if settings.ray_actors and settings.evaluate:
+        yield "--ray-actors has no effect with --evaluate, which plays on this machine."
     curriculum = settings.curriculum
     if curriculum and curriculum.signal_smoothing and curriculum.measure == "progress":
         yield "signal_smoothing has no effect on a curriculum that measures progress."

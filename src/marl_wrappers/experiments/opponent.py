@@ -14,10 +14,12 @@ from marl_wrappers.experiments import checkpoints
 from marl_wrappers.experiments.building import our_wrapper
 from marl_wrappers.experiments.checkpointed_executor import CheckpointedExecutor
 from marl_wrappers.experiments.checkpoints import Checkpoint
+from marl_wrappers.experiments.learners import has_policies, own_wrappers
 from marl_wrappers.experiments.restoring import check_fit, earlier_settings, wrapper_meanings
-from marl_wrappers.experiments.settings import Settings, names_a_run
-from marl_wrappers.experiments.trust import Trust, code_in_executor, code_in_state
-from marl_wrappers.loops.executor import Executor
+from marl_wrappers.experiments.settings import Role, Settings, names_a_run
+from marl_wrappers.experiments.trust import Trust, code_in_player, code_in_state
+from marl_wrappers.factory import WrapperEntry
+from marl_wrappers.loops.executor import Executor, complete
 from marl_wrappers.loops.loop import Observer, make_loop, raw_returns_of
 from marl_wrappers.wrappers.base import RewardWrapper
 from marl_wrappers.wrappers.episodes import TimeLimit, ValidateSpecs
@@ -32,6 +34,8 @@ class Opponent:
     """It is saved in the run's checkpoints, so a resumed run needs no other run's files.
 
     Args:
+        env: A single environment.
+        rival: The run's own executor or learner.
         saved: The checkpoint from which the run resumes, if any.
     """
 
@@ -39,6 +43,7 @@ class Opponent:
         self,
         settings: Settings,
         env: Environment,
+        rival: CheckpointedExecutor,
         seed: int,
         saved: Checkpoint | None,
         trust: Trust,
@@ -51,6 +56,7 @@ class Opponent:
         self._statistics: dict[str, np.ndarray] = {}
         name = str(settings.eval_opponent)
         source = Path(name)
+        role: Role = "executor"
         arguments = {}
         state = None
         resuming = saved is not None and saved.opponent_header is not None
@@ -58,21 +64,30 @@ class Opponent:
             self._statistics = saved.opponent_statistics
             if names_a_run(name) and not self._statistics and _of_observations(saved.statistics):
                 self._take_statistics(_source_of_version_2(source), source)
-            name = header["name"]
+            role, name = header["role"], header["name"]
             arguments = _with_arguments(settings, header["arguments"]).executor_args
             state = dataclasses.replace(
-                saved, executor_name=name, executor_form=header["form"], executor=saved.opponent
+                saved,
+                role=role,
+                executor_name=name,
+                executor_form=header["form"],
+                executor=saved.opponent,
             )
         elif names_a_run(name):
             state = checkpoints.load(source)
             earlier = self._take_statistics(state, source)
-            name = state.executor_name
+            role, name = state.role, state.executor_name
             arguments = earlier.executor_args if earlier else {}
         pickled = code_in_state(state.executor_form, state.executor) if state else ()
-        trust.check([*code_in_executor(name, arguments), *pickled], f"the opponent {source}")
+        trust.check([*code_in_player(role, name, arguments), *pickled], f"the opponent {source}")
         stored = settings.model_copy(update={"executor_args": arguments}).model_dump()
         self._arguments = stored["executor_args"]
-        self._executor = CheckpointedExecutor(name, arguments, env, seed)
+        self._executor = CheckpointedExecutor(role, name, arguments, env, seed)
+        player = self._executor.executor
+        if not has_policies(player):
+            complete(player)  # refuses anything that cannot act
+        if state or own_wrappers(player):
+            _check_wrappers(source, own_wrappers(player), own_wrappers(rival.executor))
         if state:
             self._executor.load(state, source, trust, keep_random=not resuming)
 
@@ -98,10 +113,12 @@ class Opponent:
             return contextlib.nullcontext()
         return standardized_apart(self._env, set(agents), self._env.state_dict() | self._statistics)
 
-    def play(self, executor: Executor, seat: int, observers: Iterable[Observer]) -> dict[str, Any]:
+    def play(
+        self, executor: Executor, seat: int, seed: int, observers: Iterable[Observer]
+    ) -> dict[str, Any]:
         """One episode in all seats but one. The means in its result are those of that seat."""
         agents = self._env.possible_agents
-        players = dict.fromkeys(agents, self._executor.for_episode("eval", seed=0))
+        players = dict.fromkeys(agents, self._executor.for_episode(self._env, "eval", seed))
         players[agents[seat]] = executor
         loop = make_loop(self._env, players, observers=observers)
         with self._own_scaling(players.keys() - {agents[seat]}):
@@ -115,7 +132,12 @@ class Opponent:
 
     def added_to(self, checkpoint: Checkpoint) -> Checkpoint:
         form, arrays = self._executor.export()
-        header = {"name": self._executor.name, "arguments": self._arguments, "form": form}
+        header = {
+            "role": self._executor.role,
+            "name": self._executor.name,
+            "arguments": self._arguments,
+            "form": form,
+        }
         return dataclasses.replace(
             checkpoint,
             opponent_header=header,
@@ -128,6 +150,25 @@ def check_opponent_fits(settings: Settings, env: Environment, trust: Trust) -> N
     if names_a_run(settings.eval_opponent):
         path = Path(str(settings.eval_opponent))
         check_fit(settings, env, checkpoints.load(path), path, trust)
+
+
+def _check_wrappers(
+    source: Path, learned: Iterable[WrapperEntry], now: Iterable[WrapperEntry]
+) -> None:
+    """For those in a learner's `worker_options`, which no settings show."""
+
+    def seen(entries: Iterable[WrapperEntry]) -> list[WrapperEntry]:
+        return [
+            (wrapper, given or {})
+            for wrapper, given in entries
+            if not (isinstance(wrapper, type) and issubclass(wrapper, _UNSEEN_WRAPPERS))
+        ]
+
+    if seen(learned) != seen(now):
+        raise ValueError(
+            f"The opponent {source} has the wrappers {seen(learned)} in its worker_options, and "
+            f"this run has {seen(now)}. Give both the same, or give them with --wrapper."
+        )
 
 
 def _of_observations(statistics: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

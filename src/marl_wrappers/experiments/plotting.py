@@ -5,11 +5,12 @@ import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from marl_wrappers.arrays.errors import require, suggest, whole_number
+from marl_wrappers.experiments.aggregates import Band, Curve, iqm_band, mean_band
 from marl_wrappers.experiments.episodes_file import (
     EPISODES,
     decimal_mark,
@@ -23,11 +24,10 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
-_MAX_POINTS = 1000
 _MEANS = ("mean_raw_return", "mean_episode_return")
 _ROUNDING = 1e-6
 _STYLES = {"train": "-", "eval": "--"}
-Curve = tuple[np.ndarray, np.ndarray]
+_AGGREGATES = {"mean": mean_band, "iqm": iqm_band}
 
 
 def plot_runs(
@@ -36,6 +36,7 @@ def plot_runs(
     *,
     metric: str = "mean_raw_return",
     smooth: int = 10,
+    aggregate: Literal["mean", "iqm"] = "mean",
 ) -> "Figure":
     """Draws learning curves: a metric against the number of steps.
 
@@ -49,11 +50,15 @@ def plot_runs(
         metric: A column of `episodes.csv`.
         smooth: Each point is the mean of this many episodes: its own and those just before it. An
             evaluation of more episodes counts whole.
+        aggregate: With `"iqm"`, the line is the interquartile mean of the runs, and the band is
+            its 95% bootstrap interval. They cover only the steps that all runs have.
 
     Returns:
         The Matplotlib figure.
     """
     whole_number("smooth", smooth)
+    if aggregate not in _AGGREGATES:
+        raise ValueError(f"aggregate must be 'mean' or 'iqm', not {aggregate!r}.")
     figure: Figure = require("matplotlib.figure", "matplotlib", "plot").Figure(layout="constrained")
     axes = figure.add_subplot()
     lines = []
@@ -69,8 +74,10 @@ def plot_runs(
             name = str(run) if column == metric else f"{run}, {column}"
             for phase, style in _STYLES.items():
                 if curves := [each[phase] for each in read if phase in each]:
-                    lines.append(_draw(axes, curves, style, color))
-                    several = f", {len(curves)} runs" if len(curves) > 1 else ""
+                    band = _AGGREGATES[aggregate](curves)
+                    lines.append(_draw(axes, band, len(curves) > 1, style, color))
+                    kind = "IQM of " if aggregate == "iqm" else ""
+                    several = f", {kind}{len(curves)} runs" if len(curves) > 1 else ""
                     labels.append(f"{name}, {phase}{several}")
     axes.set_xlabel("steps")
     for text in (axes.set_ylabel(metric), *axes.legend(lines, labels).get_texts()):
@@ -81,11 +88,11 @@ def plot_runs(
     return figure
 
 
-def _draw(axes: "Axes", curves: list[Curve], style: str, color: str) -> "Line2D":
-    steps, mean, spread = _across(curves)
-    (line,) = axes.plot(steps, mean, style, marker="o" if len(steps) == 1 else "", color=color)
-    if len(curves) > 1:
-        axes.fill_between(steps, mean - spread, mean + spread, color=color, alpha=0.2)
+def _draw(axes: "Axes", band: Band, shaded: bool, style: str, color: str) -> "Line2D":
+    marker = "o" if len(band.steps) == 1 else ""
+    (line,) = axes.plot(band.steps, band.middle, style, marker=marker, color=color)
+    if shaded:
+        axes.fill_between(band.steps, band.low, band.high, color=color, alpha=0.2)
     return line
 
 
@@ -145,11 +152,3 @@ def _smoothed(points: np.ndarray, window: int) -> Curve:
     means = (totals[ends] - totals[starts]) / (ends - starts)
     last = np.append(steps[1:] != steps[:-1], True)
     return steps[last], means[last]
-
-
-def _across(curves: list[Curve]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The mean and deviation at each step, of the runs that have come so far."""
-    grid = np.unique(np.concatenate([steps for steps, _ in curves]))
-    grid = grid[np.linspace(0, len(grid) - 1, min(len(grid), _MAX_POINTS)).round().astype(int)]
-    values = [np.interp(grid, steps, means, right=np.nan) for steps, means in curves]
-    return grid, np.nanmean(values, 0), np.nanstd(values, 0)

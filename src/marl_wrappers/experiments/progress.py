@@ -29,7 +29,7 @@ class RunSummary:
         seed: The seed of the experiment, which was given or drawn at random.
         status: `"unfinished"`, `"finished"` or `"reached stop-at"`.
         episodes: The number of episodes so far, without those of periodic evaluations.
-        steps: The number of steps in those episodes.
+        steps: The number of steps in those episodes. For a learner, those of all its batches.
         share_done: From 0 to 1, or None if the run has no total.
         seconds: The time spent so far.
         mean_return: The mean return of the last 100 of those episodes.
@@ -57,6 +57,8 @@ class Progress(BaseModel):
     rows: int = 0
     episodes: int = 0
     steps: int = 0
+    steps_since_row: int = 0
+    """Those of a learner's batches in which no episode has ended."""
     training_episodes: int = 0
     evaluations_due: int = 0
     seconds: float = 0
@@ -74,9 +76,9 @@ class Progress(BaseModel):
             return "eval"
         return "heatup" if self.steps < settings.heatup_steps else "train"
 
-    def is_scored(self, settings: Settings) -> bool:
-        """Whether the next episode's return can be the best."""
-        return settings.eval_opponent is None or self.next_phase(settings) == "eval"
+    def is_scored(self, settings: Settings, phase: Phase) -> bool:
+        """Whether the return of an episode in this phase can be the best."""
+        return settings.eval_opponent is None or phase == "eval"
 
     def next_seat(self) -> int:
         """The executor's, if the next episode is against an opponent."""
@@ -85,11 +87,16 @@ class Progress(BaseModel):
     def is_best(self, episode_return: float) -> bool:
         return self.best_return is None or episode_return > self.best_return
 
-    def count(self, settings: Settings, length: int, episode_return: float) -> None:
-        """Takes in the episode that has just ended."""
-        phase = self.next_phase(settings)
-        scored = self.is_scored(settings)
+    def count_steps(self, steps: int) -> None:
+        """Takes in the steps of an episode or a batch, before its episodes are counted."""
+        if not self.evaluations_due:
+            self.steps += steps
+            self.steps_since_row += steps
+
+    def count_episode(self, settings: Settings, phase: Phase, episode_return: float) -> None:
+        scored = self.is_scored(settings, phase)
         self.rows += 1
+        self.steps_since_row = 0
         if scored and self.is_best(episode_return):
             self.best_return = episode_return
         if scored and (settings.eval_opponent or not self.evaluations_due):
@@ -102,11 +109,14 @@ class Progress(BaseModel):
             self.evaluations_due -= 1
             return
         self.episodes += 1
-        self.steps += length
         if phase == "train":
             self.training_episodes += 1
-            if settings.eval_every and self.training_episodes % settings.eval_every == 0:
-                self.evaluations_due = settings.eval_episodes
+
+    def plan_evaluation(self, settings: Settings, trained_before: int) -> None:
+        """A batch may pass several multiples of `eval_every`. One evaluation follows it."""
+        every = settings.eval_every
+        if every and self.training_episodes // every > trained_before // every:
+            self.evaluations_due = settings.eval_episodes
 
     def share_done(self, settings: Settings) -> float | None:
         pairs = (self.episodes, settings.episodes), (self.steps, settings.steps)

@@ -5,7 +5,7 @@ import reprlib
 import secrets
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self, TypedDict
+from typing import Annotated, Any, Literal, Self, TypedDict
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -19,6 +19,11 @@ from marl_wrappers.experiments.validation import ArgumentValue, Config
 _DEFAULT_EPISODES = 100
 _MAX_RUNS = 1000
 _SOURCE = "the settings"
+_ONLY_FOR_LEARNERS = ("num_envs", "env_workers", "ray_actors")
+_ONLY_FOR_EXECUTORS = ("dump_gifs", "dump_mp4", "sampler", "curriculum", "lesson")
+_TWO_PLAYERS = "--executor plays one environment, and --learner a vector. Give one of the two"
+
+Role = Literal["executor", "learner"]
 
 
 class GivenSettings(TypedDict, total=False):
@@ -28,6 +33,7 @@ class GivenSettings(TypedDict, total=False):
     steps: int | None
     stop_at: float | None
     num_workers: int | None
+    env_workers: int | None
     save_freq: int | None
     checkpoint_secs: float | None
     keep_checkpoints: int | None
@@ -39,6 +45,10 @@ class GivenSettings(TypedDict, total=False):
     wrappers: Iterable[tuple[str, Mapping[str, object] | None]] | None
     executor: str | None
     executor_args: Mapping[str, object] | None
+    learner: str | None
+    num_envs: int | None
+    ray_actors: int | None
+    info: Iterable[str] | None
     num_runs: int | None
     heatup_steps: int | None
     evaluate: bool | None
@@ -58,6 +68,7 @@ class ChangeableSettings(Config):
     steps: PositiveInt | None = None
     stop_at: float | None = None
     num_workers: NonNegativeInt = 0
+    env_workers: NonNegativeInt | None = None
     save_freq: PositiveInt | None = None
     checkpoint_secs: PositiveFloat = 300.0
     keep_checkpoints: NonNegativeInt = 5
@@ -75,6 +86,10 @@ class Settings(ChangeableSettings):
     wrappers: tuple[tuple[str, dict[str, ArgumentValue] | None], ...] = ()
     executor: str = "random"
     executor_args: dict[str, ArgumentValue] = {}  # noqa: RUF012
+    learner: str | None = None
+    num_envs: PositiveInt | None = None
+    ray_actors: PositiveInt | None = None
+    info: tuple[str, ...] = ()
     num_runs: Annotated[PositiveInt, Field(le=_MAX_RUNS)] = 1
     heatup_steps: NonNegativeInt = 0
     evaluate: bool = False
@@ -85,6 +100,32 @@ class Settings(ChangeableSettings):
     sampler: ArgumentSampler | None = None
     curriculum: Curriculum | None = None
     lesson: NonNegativeInt | None = None
+
+    @property
+    def role(self) -> Role:
+        return "executor" if self.learner is None else "learner"
+
+    @property
+    def player(self) -> str:
+        """The name of the executor or the learner."""
+        return self.executor if self.learner is None else self.learner
+
+    @model_validator(mode="after")
+    def _fits_the_role(self) -> Self:
+        if self.learner is None:
+            if flags := self._flags_among(_ONLY_FOR_LEARNERS):
+                raise ValueError(
+                    f"an executor plays one environment. Leave out {flags}, or give a --learner"
+                )
+        elif self.executor != "random":
+            raise ValueError(_TWO_PLAYERS)
+        elif flags := self._flags_among(_ONLY_FOR_EXECUTORS):
+            raise ValueError(f"a learner plays a vector. Leave out {flags}, or give an --executor")
+        return self
+
+    def _flags_among(self, names: Iterable[str]) -> str:
+        given = [name for name in names if getattr(self, name) != _default(name)]
+        return " and ".join(f"--{name.replace('_', '-')}" for name in given)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -110,6 +151,8 @@ class Settings(ChangeableSettings):
 
     @classmethod
     def new(cls, given: Mapping[str, object]) -> Self:
+        if given.keys() >= {"executor", "learner"}:
+            raise ValueError(f"{_TWO_PLAYERS}.")
         defaults = {"seed": secrets.randbelow(SEED_LIMIT)}
         if not given.keys() & {"episodes", "steps", "stop_at"}:
             defaults["episodes"] = _DEFAULT_EPISODES
@@ -141,6 +184,10 @@ class Settings(ChangeableSettings):
                     f"{reprlib.repr(now[name])}. Leave that out, or start another run from this "
                     "one's checkpoint with --restore."
                 )
+
+
+def _default(name: str) -> object:
+    return Settings.model_fields[name].default
 
 
 def names_a_run(opponent: object) -> bool:

@@ -19,7 +19,7 @@ import pydantic
 
 from marl_wrappers.experiments.building import (
     NamedWrappers,
-    executor_named,
+    factory_named,
     options_for_make,
     wrapper_named,
 )
@@ -49,7 +49,7 @@ def typed_settings(settings: Settings, given: Mapping[str, object]) -> Settings:
     if "executor_args" in given:
         typed["executor_args"] = _typed_arguments(
             settings.executor_args,
-            lambda: _constructor_types(executor_named(settings.executor)),
+            lambda: _constructor_types(factory_named(settings.role, settings.player)),
             "--set",
         )
     if "curriculum" in given and (curriculum := settings.curriculum):

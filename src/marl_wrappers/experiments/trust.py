@@ -12,7 +12,7 @@ from marl_wrappers.adapters.registry import is_plain_id
 from marl_wrappers.arrays.errors import is_import_name
 from marl_wrappers.experiments.building import is_our_executor, our_wrapper
 from marl_wrappers.experiments.checkpoints import PICKLED_FORMS, Checkpoint
-from marl_wrappers.experiments.settings import Settings, names_a_run
+from marl_wrappers.experiments.settings import Role, Settings, names_a_run
 from marl_wrappers.experiments.states import names_in_pickle
 
 # An argument such as `module:function`, `module.Class` or a path: its receiver may run that.
@@ -65,20 +65,21 @@ def code_in_settings(settings: Settings, fields: Collection[str] | None = None) 
         "env": [] if is_plain_id(settings.env) else [Code("the environment", settings.env)],
         "env_args": _references(settings.env_args),
         "wrappers": _code_in_wrappers(settings),
-        "executor": code_in_executor(settings.executor, {}),
+        "executor": code_in_player("executor", settings.executor, {}),
+        "learner": code_in_player("learner", settings.learner, {}) if settings.learner else [],
         "executor_args": _references(settings.executor_args),
         "curriculum": _references(settings.curriculum and settings.curriculum.parameters),
     }
     if settings.eval_opponent is not None and not names_a_run(settings.eval_opponent):
-        named["eval_opponent"] = code_in_executor(settings.eval_opponent, {})
+        named["eval_opponent"] = code_in_player("executor", settings.eval_opponent, {})
     for field, code in named.items():
         if fields is None or field in fields:
             yield from code
 
 
-def code_in_executor(name: str, arguments: Mapping[str, object]) -> Iterator[Code]:
-    if not is_our_executor(name):
-        yield Code("the executor", name)
+def code_in_player(role: Role, name: str, arguments: Mapping[str, object]) -> Iterator[Code]:
+    if role != "executor" or not is_our_executor(name):
+        yield Code(f"the {role}", name)
     yield from _references(arguments)
 
 
@@ -91,7 +92,7 @@ def code_in_checkpoint(checkpoint: Checkpoint) -> Iterator[Code]:
     """What its own run needs from it to resume."""
     yield from code_in_state(checkpoint.executor_form, checkpoint.executor)
     if header := checkpoint.opponent_header:
-        yield from code_in_executor(header["name"], header["arguments"])
+        yield from code_in_player(header["role"], header["name"], header["arguments"])
         yield from code_in_state(header["form"], checkpoint.opponent)
 
 

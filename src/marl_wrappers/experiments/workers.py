@@ -12,24 +12,24 @@ from pathlib import Path
 from marl_wrappers.arrays.errors import WorkerError, with_notes
 from marl_wrappers.core.interrupts import STOP_SIGNALS, handled_by
 from marl_wrappers.experiments.run import Reporter, Run
-from marl_wrappers.experiments.settings import Settings
-from marl_wrappers.experiments.trust import Trust
 from marl_wrappers.vector.channel import Channel
 from marl_wrappers.vector.shared_memory import SharedMemory
 from marl_wrappers.vector.spawning import Process
 
 _CHECK_SECONDS = 0.05
+RunMaker = Callable[[int, Path], Run]
+"""Takes a run's number and its folder."""
 
 
 def play_in_workers(
-    settings: Settings,
-    trust: Trust,
+    make_run: RunMaker,
+    num_workers: int,
     folders: list[Path],
     report: Reporter,
     should_stop: Callable[[], bool],
 ) -> None:
     """Plays every run. If one fails, the others save and stop, and then its error is raised."""
-    count = min(settings.num_workers, len(folders))
+    count = min(num_workers, len(folders))
     stop_flag = SharedMemory(1)
     running: list[Process] = []
     failures: list[Exception] = []
@@ -37,7 +37,7 @@ def play_in_workers(
         for first in range(count):
             share = list(enumerate(folders))[first::count]
             # The workers ignore these signals, so only this process decides when to stop.
-            running.append(Process(_work, stop_flag, (settings, trust, share), STOP_SIGNALS))
+            running.append(Process(_work, stop_flag, (make_run, share), STOP_SIGNALS))
         while running:
             stop_flag.buffer[0] = bool(failures) or should_stop()
             time.sleep(_CHECK_SECONDS)
@@ -73,8 +73,7 @@ def _pass_on(channel: Channel, report: Reporter, failures: list[Exception]) -> N
 def _work(
     parent: Channel,
     stop_flag: mmap.mmap,
-    settings: Settings,
-    trust: Trust,
+    make_run: RunMaker,
     share: list[tuple[int, Path]],
 ) -> None:
     sending = threading.RLock()  # any thread may warn
@@ -89,7 +88,7 @@ def _work(
         try:
             for index, folder in share:
                 if not stop_flag[0]:
-                    with contextlib.closing(Run(settings, index, folder, trust)) as run:
+                    with contextlib.closing(make_run(index, folder)) as run:
                         run.play(send, lambda: bool(stop_flag[0]))
         except Exception as error:
             cause = f"{type(error).__name__}: {with_notes(error)}"

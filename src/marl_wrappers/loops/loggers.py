@@ -103,13 +103,16 @@ class CSVLogger:
 
     def write(self, row: Mapping[str, Any]) -> None:
         """Appends the row."""
-        cells = self._format.cells(row)
-        if self._columns is None or not cells.keys() <= set(self._columns):
-            self._columns = self._rewrite(list(cells))
+        self._append([self._format.cells(row)])
+
+    def _append(self, rows: Sequence[Mapping[str, object]]) -> None:
+        names = dict.fromkeys(name for cells in rows for name in cells)
+        if self._columns is None or not names.keys() <= set(self._columns):
+            self._columns = self._rewrite(list(names))
         size = self._path.stat().st_size
         try:
             with self._path.open("a", encoding="utf-8", newline="") as file:
-                csv.DictWriter(file, self._columns).writerow(cells)
+                csv.DictWriter(file, self._columns).writerows(rows)
         except OSError:
             os.truncate(self._path, size)  # half a row would be read as other numbers
             raise
@@ -133,6 +136,11 @@ class CSVLogger:
                 writer.writerow(columns)
                 writer.writerows(row + [""] * (len(columns) - len(row)) for row in rows if row)
         return columns
+
+
+def append_cells(logger: CSVLogger, rows: Sequence[Mapping[str, object]]) -> None:
+    """Writes several rows of a `RowFormat`, and opens the file only once."""
+    logger._append(rows)
 
 
 class RowFormat:

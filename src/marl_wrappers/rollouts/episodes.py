@@ -19,6 +19,7 @@ class Tally(NamedTuple):
         lengths: The steps so far.
         rows: The rows so far, where batches are measured in those.
         returns: By agent, the raw reward so far.
+        wrapped_returns: The same after the reward wrappers.
         line_ups: By agent, the number of its policy.
     """
 
@@ -26,6 +27,7 @@ class Tally(NamedTuple):
     lengths: np.ndarray
     rows: np.ndarray
     returns: np.ndarray
+    wrapped_returns: np.ndarray
     line_ups: np.ndarray
     infos: LatestInfos
 
@@ -47,6 +49,7 @@ class Episodes:
             lengths=np.zeros(0, np.int64),
             rows=np.zeros(0, np.int64),
             returns=np.zeros(by_agent),
+            wrapped_returns=np.zeros(by_agent),
             line_ups=np.zeros(by_agent, np.int64),
             infos=LatestInfos.blank(*by_agent, len(info_keys)),
         )
@@ -72,7 +75,8 @@ class Episodes:
         fixed = self._roster.fixed
         latest.line_ups[envs] = [self._drawn.pop(each) for each in ids] if fixed is None else fixed
         latest.ids[envs] = np.arange(ids.start, ids.stop)
-        latest.lengths[envs] = latest.rows[envs] = latest.returns[envs] = 0
+        latest.lengths[envs] = latest.rows[envs] = 0
+        latest.returns[envs] = latest.wrapped_returns[envs] = 0
         if self._info_keys:
             latest.infos.times[envs] = 0
         self.under_way[envs] = True
@@ -101,4 +105,5 @@ class Episodes:
             line_ups=shown.line_ups,
             info_keys=self._info_keys,
             infos=shown.infos.means() if self._info_keys else None,
+            wrapped_returns=shown.wrapped_returns,
         )

@@ -37,12 +37,14 @@ class PlayedEpisode(NamedTuple):
     Attributes:
         number: Its place among the counted ones. They come in the order in which they end.
         returns: Before any reward wrapper.
+        wrapped_returns: After them. None in a single environment, whose loop reports these.
     """
 
     number: int
     length: int
     returns: np.ndarray
     infos: LatestInfos
+    wrapped_returns: np.ndarray | None = None
 
 
 def evaluate(
@@ -215,7 +217,7 @@ def _play_one_by_one(
 
 
 def play_in_vector(
-    env: Environment, roster: Roster, episodes: int, keys: Sequence[str]
+    env: Environment, roster: Roster, episodes: int, keys: Sequence[str], check_keys: bool = True
 ) -> Iterator[PlayedEpisode]:
     """Resets the vector, and plays the episodes that begin first to their end."""
     refuse_overrides(env, ["step", "reset"], "evaluate()")
@@ -223,6 +225,7 @@ def play_in_vector(
     env.reset(options=stack.status.reset_options)
     size = BatchSize(env.num_envs * _STEPS_BETWEEN_LOOKS)
     sampler = VectorSampler(stack, size, roster, 0, keys, EPISODES_TO_WATCH)
+    sampler.key_watch.unsure &= check_keys
     line_ups = 1 if roster.fixed is not None else len(roster.callers)
     most_cut = _MOST_RESTARTS_PER_ROW * env.num_envs
     yield from _first_whole(_outcomes(stack, sampler), episodes, line_ups, most_cut)
@@ -246,7 +249,7 @@ def _outcomes(stack: Stack, sampler: VectorSampler) -> Iterator[tuple[int, Playe
                 else:
                     length = int(episode.lengths)
                     unreported[number] = PlayedEpisode(
-                        number, length, episode.returns, episode.infos
+                        number, length, episode.returns, episode.infos, episode.wrapped_returns
                     )
         for summary in batch.finished_episodes:
             if summary.episode_id in unreported:

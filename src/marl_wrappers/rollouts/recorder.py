@@ -172,6 +172,7 @@ class Recorder:
         self._seen[timesteps.kind].add(numbers, seen, stored)
         episodes = self.episodes.latest
         episodes.returns.put(slots, episodes.returns.take(slots) + outcomes.raw_reward)
+        episodes.wrapped_returns.put(slots, episodes.wrapped_returns.take(slots) + outcomes.reward)
         episodes.lengths[timesteps.env_index] = timesteps.t
         if self._size.by_agent_steps:
             self._count_rows(facts)
