@@ -2,13 +2,14 @@
 
 import argparse
 
-from benchmarks import rollouts, scaling, single, snapshots, vector
+from benchmarks import rollouts, runs, scaling, single, snapshots, vector
 from benchmarks.timing import Row, print_table
 
 SECTIONS = {
     "single": single.PARTS,
     "vector": vector.PARTS,
     "rollouts": [rollouts.rows],
+    "runs": [runs.rows],
     "snapshots": snapshots.PARTS,
     "scaling": scaling.PARTS,
     "ray": [rollouts.ray_rows],

@@ -4,7 +4,7 @@ It needs PyTorch. These commands also need the extras `jaxmarl` and `plot`. They
 3m, where three marines fight three, from the root of the repository:
 
 marl-wrappers run jaxmarl:HeuristicEnemySMAX --learner examples.mappo:Learner --num-envs 64 \
-    --steps 3e5 --num-runs 5 --seed 0 --info battle_won --run-id mappo \
+    --steps 1.5e5 --num-runs 5 --seed 0 --info battle_won --run-id mappo \
     --env-args num_allies=3 num_enemies=3
 marl-wrappers plot runs/mappo --metric info/battle_won --aggregate iqm --smooth 200
 """

@@ -4,7 +4,7 @@ It is for teams whose agents all stay to the end, and it needs PyTorch. These co
 `lbforaging` and the extra `plot`. They train two agents to lift one piece of food together, from
 the root of the repository:
 
-marl-wrappers run gymnasium:lbforaging:Foraging-5x5-2p-1f-coop-v3 --learner examples.qmix:Learner \
+marl-wrappers run gymnasium:lbforaging:Foraging-5x5-2p-2f-v3 --learner examples.qmix:Learner \
     --num-envs 16 --steps 1e5 --eval-every 250 --eval-episodes 50 --seed 0 --run-id qmix
 marl-wrappers plot runs/qmix --smooth 50
 """
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 import marl_wrappers as mw
 
 HIDDEN, MIXING, CAPACITY, EPISODES_PER_UPDATE, UPDATES = 128, 32, 2000, 16, 8
-GAMMA, TARGET_RATE, LEARNING_RATE, LEAST_EPSILON = 0.95, 0.02, 1e-3, 0.05
+GAMMA, TARGET_RATE, LEARNING_RATE, LEAST_EPSILON = 0.9, 0.02, 1e-3, 0.05
 
 
 class Networks(nn.Module):
@@ -45,7 +45,10 @@ class Learner(mw.Policy):
     worker_options: ClassVar[dict[str, Any]] = {
         "batch_mode": "complete_episodes",
         "with_state": "observations",
-        "vector_wrappers": [(mw.StandardizeObservation, {"include_state": True})],
+        "vector_wrappers": [
+            (mw.StandardizeObservation, {"include_state": True}),
+            (mw.StandardizeReward, None),
+        ],
     }
 
     def __init__(

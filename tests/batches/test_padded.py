@@ -94,3 +94,19 @@ def test_misuse_is_clear():
         batch.sequences(2)
     with pytest.raises(ValueError, match="worker_index"):
         mw.SampleBatch.concatenate([later_batch(Clock)] * 2).episodes()
+
+
+@pytest.mark.parametrize("extra", [0, 3])
+def test_episodes_of_one_length(extra):
+    batch = later_batch(FORMS["parallel"], None, None, "complete_episodes", with_state=True)
+    tight = batch.episodes()
+    longest = tight["filled"].shape[1]
+    padded = batch.episodes(length=longest + extra)
+    assert padded.keys() == tight.keys()
+    for own, expected in zip(leaves(padded), leaves(tight), strict=True):
+        widths = [(0, extra * (axis == 1)) for axis in range(own.ndim)]
+        np.testing.assert_array_equal(own, np.pad(expected, widths), strict=True)
+    refused = {longest - 1: f"has {longest} steps", 0: "length must", 10**30: "4 GiB"}
+    for length, message in refused.items():
+        with pytest.raises(ValueError, match=message):
+            batch.episodes(length=length)

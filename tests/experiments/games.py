@@ -258,3 +258,48 @@ class Threshold:
     def select_action(self, agent, observation):
         self.levels.append(self.levels.pop(0))
         return int(observation.observation[0] > self.levels[0])
+
+
+class Scored(Guess):
+    """Each agent's info has its total so far. Only the first agent has `first`."""
+
+    def step(self, actions):
+        *outcome, _ = super().step(actions)
+        earlier = self.totals if self.time > 1 else dict.fromkeys(actions, 0)
+        self.totals = {agent: earlier[agent] + outcome[1][agent] for agent in actions}
+        infos = {agent: {"total": total} for agent, total in self.totals.items()}
+        infos[self.possible_agents[0]]["first"] = True
+        return *outcome, infos
+
+
+class Student(mw.Policy):
+    """A learner that guesses at random for `slow` batches, and is right from then on.
+
+    It adds up its batches, and notes the calls that it gets.
+    """
+
+    worker_options = {"rollout_fragment_length": 12}  # noqa: RUF012
+
+    def __init__(self, env, seed, slow: int = 2):
+        self.slow, self.rng = slow, np.random.default_rng(seed)
+        self.batches, self.phase, self.calls = 0, None, collections.Counter()
+
+    def set_phase(self, phase):
+        self.phase = phase
+
+    def act(self, seen, context):
+        self.calls[f"acted in {self.phase}"] += 1
+        if self.batches < self.slow:
+            return self.rng.integers(2, size=len(seen.terminal))
+        return (seen.observation[:, 0] > 0).astype(np.int64)
+
+    def learn(self, batch):
+        self.calls[f"learned in {self.phase}"] += 1
+        self.batches += 1
+        return {"batches": self.batches, "paid": batch["default"]["reward"].sum(), "steps": -1}
+
+    def state_dict(self):
+        return {"batches": self.batches, "rng": self.rng}
+
+    def load_state_dict(self, state):
+        self.batches, self.rng = state["batches"], state["rng"]

@@ -1,9 +1,11 @@
+import functools
 import re
 import tracemalloc
 
 import numpy as np
 import pytest
 from PIL import Image, ImageSequence
+from scipy import stats
 
 from marl_wrappers.experiments import plot_runs
 from tests.experiments.reading import column
@@ -126,3 +128,33 @@ def test_an_evaluation_counts_whole_however_little_is_smoothed(tmp_path):
     table(tmp_path / "run", "eval,1,10,0\neval,1,10,3\neval,1,10,9\neval,2,20,1\n")
     (line,) = plot_runs(tmp_path / "run", smooth=2).axes[0].lines
     assert line.get_xydata().tolist() == [[10, 4], [20, 5]]
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 8])
+def test_the_interquartile_mean_and_its_interval_are_those_of_scipy(tmp_path, count):
+    rng = np.random.default_rng(count)
+    steps = [np.cumsum(rng.integers(1, 9, 12)) for _ in range(count)]
+    values = rng.normal(size=(count, 12))
+    for run in range(count):
+        pairs = zip(steps[run], values[run], strict=True)
+        table(tmp_path / f"run-{run}", "".join(f"train,1,{x},{y}\n" for x, y in pairs))
+    (axes,) = plot_runs(tmp_path, smooth=1, aggregate="iqm").axes
+    grid, line = axes.lines[0].get_data()
+    assert (grid[0], grid[-1]) == (max(x[0] for x in steps), min(x[-1] for x in steps))
+    on_grid = np.array([np.interp(grid, x, y) for x, y in zip(steps, values, strict=True)])
+    np.testing.assert_allclose(line, stats.trim_mean(on_grid, 0.25))
+    assert len(axes.collections) == (count > 1)
+    if count > 1:
+        statistic = functools.partial(stats.trim_mean, proportiontocut=0.25)
+        expected = stats.bootstrap([on_grid], statistic, method="percentile", rng=0)
+        corners = axes.collections[0].get_paths()[0].vertices
+        edges = [[edge(corners[corners[:, 0] == x, 1]) for x in grid] for edge in (min, max)]
+        assert np.abs(np.array(edges) - expected.confidence_interval).mean() < 0.03
+
+
+def test_runs_with_one_evaluation_each_give_one_interquartile_mean(tmp_path):
+    for run, value in enumerate([0, 1, 3, 100]):
+        table(tmp_path / f"run-{run}", f"eval,1,{10 + run},{value}\n")
+    assert plot_runs(tmp_path, aggregate="iqm").axes[0].lines[0].get_xydata().tolist() == [[13, 2]]
+    with pytest.raises(ValueError, match="'mean' or 'iqm'"):
+        plot_runs(tmp_path, aggregate="median")

@@ -3,6 +3,8 @@
 import inspect
 import itertools
 import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -11,6 +13,8 @@ import pytest
 
 import marl_wrappers as mw
 from benchmarks.isolated_ray import ROOT, local_cluster, namespace_command
+from marl_wrappers.experiments import load_run, run_experiment
+from tests.experiments.reading import GUESS, column
 from tests.rollouts import exploring
 from tests.rollouts.counting import Counting
 from tests.rollouts.games import SPREAD, Clock, Simulator, always, play_clock
@@ -18,6 +22,7 @@ from tests.support.interrupts import first_ctrl_c, interrupted_at
 from tests.test_docs import BLOCK
 
 STANDARDIZED = [(mw.StandardizeObservation, None)]
+STUDENT = "tests.experiments.games:Student"
 KEY = "v1/observation.0/group:agent/"
 
 
@@ -29,6 +34,14 @@ def test_only_loopback_exists_where_the_system_has_namespaces():
 def test_the_pool_never_starts_ray():
     with pytest.raises(RuntimeError, match=r"never starts Ray\. Call ray\.init"):
         mw.RayRolloutPool(Clock)
+
+
+@pytest.mark.parametrize("address", ["", "local"])
+def test_a_run_never_starts_ray(address, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", address)
+    with pytest.raises(ValueError, match=r"never starts one\. Set RAY_ADDRESS"):
+        run_experiment(GUESS, output_dir=tmp_path, learner=STUDENT, ray_actors=2)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.fixture(scope="module")
@@ -311,6 +324,27 @@ def test_each_actor_and_version_draws_other_numbers(cluster, names):
     first = draws()
     assert len(set(first)) == len(first) == 4 * len(policies)
     assert draws() == first
+
+
+def test_a_learners_run_joins_the_cluster_and_resumes(cluster, tmp_path):
+    line = (
+        f"run {GUESS} --learner {STUDENT} --ray-actors 2 --num-envs 2 --steps 72 --seed 0 "
+        f"--wrapper StandardizeObservation --eval-every 24 --run-id a --output-dir {tmp_path}"
+    )
+    command = [sys.executable, "-m", "marl_wrappers", *line.split()]
+    subprocess.run(command, env=os.environ | {"RAY_ADDRESS": cluster.address}, check=True)
+    settings = {"output_dir": tmp_path, "run_id": "a", "learner": STUDENT}
+    run_experiment(GUESS, resume=True, steps=96, **settings)  # in the cluster of this process
+    folder = tmp_path / "a"
+    assert column(folder, "steps") == [24] * 8 + [48] * 8 + [72] * (8 + 5) + [96] * 8
+    returns = column(folder, "mean_raw_return")
+    assert np.mean(returns[:16]) < min(returns[16:]) == 3  # so the actors got each new version
+    env, learner = load_run(folder, trust=True)
+    # In each of 32 episodes, two agents make 4 observations.
+    assert (learner.batches, env.state_dict()[KEY.replace("agent", "walker") + "count"]) == (4, 256)
+    holder = "tests.experiments.learners:Watched"
+    with pytest.raises(ValueError, match=r"cannot be sent.*`policies`"):
+        run_experiment(GUESS, output_dir=tmp_path, learner=holder, ray_actors=1)
 
 
 def test_the_manual(cluster):
