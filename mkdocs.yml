@@ -40,6 +40,7 @@ nav:
       - conformance.md
       - cli.md
       - experiments.md
+      - learners.md
       - mava.md
   - Reference:
       - api.md

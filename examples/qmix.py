@@ -1,10 +1,10 @@
 """QMIX: one Q-network for all agents, a mixing network, and a replay buffer of whole episodes.
 
 It is for teams whose agents all stay to the end, and it needs PyTorch. These commands also need
-`lbforaging` and the extra `plot`. They train two agents to lift one piece of food together, from
+`lbforaging` and the extra `plot`. They train two agents to collect a piece of food, from
 the root of the repository:
 
-marl-wrappers run gymnasium:lbforaging:Foraging-5x5-2p-2f-v3 --learner examples.qmix:Learner \
+marl-wrappers run gymnasium:lbforaging:Foraging-6x6-2p-1f-v3 --learner examples.qmix:Learner \
     --num-envs 16 --steps 1e5 --eval-every 250 --eval-episodes 50 --seed 0 --run-id qmix
 marl-wrappers plot runs/qmix --smooth 50
 """
@@ -18,8 +18,8 @@ from torch import Tensor, nn
 
 import marl_wrappers as mw
 
-HIDDEN, MIXING, CAPACITY, EPISODES_PER_UPDATE, UPDATES = 128, 32, 2000, 16, 8
-GAMMA, TARGET_RATE, LEARNING_RATE, LEAST_EPSILON = 0.9, 0.02, 1e-3, 0.05
+HIDDEN, MIXING, CAPACITY, EPISODES_PER_UPDATE, UPDATES = 64, 16, 2000, 8, 32
+GAMMA, TARGET_RATE, LEARNING_RATE, LEAST_EPSILON = 0.9, 0.01, 1e-3, 0.05
 
 
 class Networks(nn.Module):
@@ -52,14 +52,14 @@ class Learner(mw.Policy):
     }
 
     def __init__(
-        self, env: mw.Environment, seed: int, length: int = 50, exploring_steps: int = 50_000
+        self, env: mw.Environment, seed: int, length: int = 50, exploring_steps: int = 30_000
     ) -> None:
         torch.manual_seed(seed)
         agents = env.possible_agents
         (seen,), actions = env.observation_spaces[agents[0]].shape, env.action_spaces[agents[0]].n
         self.online = Networks(seen, actions, len(agents), env.extra_spec()["state"].shape[-1])
         self.target = copy.deepcopy(self.online)
-        self.optimizer = torch.optim.Adam(self.online.parameters(), LEARNING_RATE)
+        self.optimizer = torch.optim.Adam(self.online.parameters(), LEARNING_RATE, fused=True)
         self.length, self.exploring_steps = length, exploring_steps
         self.replay: dict[str, np.ndarray] = {}
         self.episodes = self.steps = 0
