@@ -67,6 +67,7 @@ class Pair:
         return {
             "walker_0": lambda seen: (seen.observation[:, 0] == right).astype(np.int64),
             "walker_1": always(1),
+            "reserve": always(0),  # which no agent plays
         }
 
     def learn(self, batch):
@@ -94,6 +95,13 @@ class Forgetful(mw.Policy):
 
     def learn(self, batch):
         pass
+
+
+class Watching:
+    policies = None
+
+    def learn(self, batch):
+        return {"policies": len(batch)}
 
 
 class Idle(Student):

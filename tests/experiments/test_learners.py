@@ -256,6 +256,12 @@ def test_a_learner_without_a_state_runs_without_checkpoints(run):
     assert len(rows(run(learner=f"{LEARNERS}:Forgetful", keep_checkpoints=0, steps=1))) == 66
 
 
+def test_random_policies_play_groups_with_unequal_spaces(run):
+    settings = {"learner": f"{LEARNERS}:Watching", "keep_checkpoints": 0, "steps": 400}
+    folder = run(env="pettingzoo:mpe/simple_adversary-v3", **settings)
+    assert column(folder, "policies") == [2] * 16
+
+
 @pytest.mark.parametrize(("value", "message"), [(0.5, "a dict of numbers"), ({"a": [1]}, "'a'")])
 def test_learn_must_return_numbers_by_name(run, value, message):
     with pytest.raises(ValueError, match=message):

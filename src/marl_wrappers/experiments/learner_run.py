@@ -28,8 +28,9 @@ from marl_wrappers.experiments.scheduled_environment import seed_globals
 from marl_wrappers.factory import Recipe, closed_on_failure, wrap
 from marl_wrappers.loops.executor import Phase
 from marl_wrappers.rollouts.evaluation import play_in_vector
-from marl_wrappers.rollouts.policy import Policies
+from marl_wrappers.rollouts.policy import Policies, by_name
 from marl_wrappers.rollouts.ray_pool import RayRolloutPool
+from marl_wrappers.rollouts.roster import Roster
 from marl_wrappers.rollouts.vector_sampler import VectorSampler
 from marl_wrappers.vector.factory import make_vector
 
@@ -71,10 +72,9 @@ class LearnerRun(Run):
 
     def try_out(self, resuming: bool) -> None:
         super().try_out(resuming)
-        policies = self._policies("train")
-        self._options.batch_size().check(self._options.roster(self._env, policies, 0, records=True))
+        self._options.batch_size().check(self._roster())
         if self._settings.ray_actors and not self._settings.evaluate:
-            check_sendable(self._executor.name, policies)
+            check_sendable(self._executor.name, self._policies("train"))
             self._opened.enter_context(joined_cluster())
 
     def _recipe(self) -> Recipe:
@@ -116,11 +116,23 @@ class LearnerRun(Run):
         env.freeze()
         return env
 
+    def _roster(self) -> Roster:
+        """It checks the policies, and tells who is seated."""
+        policies = policies_of(self._executor.executor)
+        return self._options.roster(self._env, policies, seed=0, records=True)
+
+    @functools.cached_property
+    def _seated(self) -> list[str] | None:
+        """The names of the policies that play, or None if a matchmaker may choose any."""
+        roster = self._roster()
+        return None if roster.fixed is None else roster.names
+
     def _policies(self, phase: Phase) -> Policies:
         policies = policies_of(self._executor.executor)
-        if phase != "heatup":
-            return policies
-        return dict.fromkeys(self._options.roster(self._env, policies, 0, records=True).names)
+        if phase == "heatup" or policies is None:
+            return dict.fromkeys(self._roster().names)
+        named = by_name(policies)
+        return {name: named[name] for name in self._seated or named}
 
     def _play_round(self, phase: Phase) -> None:
         if phase != "eval":
