@@ -10,7 +10,7 @@ from benchmarks.rollouts import SPREAD, stand_still
 from benchmarks.timing import Row, race
 from marl_wrappers.experiments import run_experiment
 
-NUM_ENVS, BATCH, BATCHES = 64, 1600, 16
+NUM_ENVS, BATCH, BATCHES = 64, 1600, 8
 
 
 class Idle(mw.Policy):

@@ -1,12 +1,12 @@
 """QMIX: one Q-network for all agents, a mixing network, and a replay buffer of whole episodes.
 
 It is for teams whose agents all stay to the end, and it needs PyTorch. These commands also need
-`lbforaging` and the extra `plot`. They train two agents to collect a piece of food, from
-the root of the repository:
+`lbforaging` and the extra `plot`. They train two agents to collect a piece of food, from the root
+of the repository:
 
 marl-wrappers run gymnasium:lbforaging:Foraging-6x6-2p-1f-v3 --learner examples.qmix:Learner \
-    --num-envs 16 --steps 1e5 --eval-every 250 --eval-episodes 50 --seed 0 --run-id qmix
-marl-wrappers plot runs/qmix --smooth 50
+    --num-envs 16 --steps 1e5 --eval-every 500 --eval-episodes 100 --seed 0 --run-id qmix
+marl-wrappers plot runs/qmix --smooth 100
 """
 
 import copy
