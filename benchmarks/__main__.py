@@ -2,13 +2,14 @@
 
 import argparse
 
-from benchmarks import datasets, rollouts, scaling, single, snapshots, text, vector
+from benchmarks import datasets, rollouts, runs, scaling, single, snapshots, text, vector
 from benchmarks.timing import Row, print_table
 
 SECTIONS = {
     "single": single.PARTS,
     "vector": vector.PARTS,
     "rollouts": [rollouts.rows],
+    "runs": [runs.rows],
     "snapshots": snapshots.PARTS,
     "datasets": datasets.PARTS,
     "scaling": scaling.PARTS,
