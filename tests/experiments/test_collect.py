@@ -8,8 +8,6 @@ import pytest
 import marl_wrappers as mw
 from marl_wrappers.arrays.nests import take
 from marl_wrappers.experiments import collect, collecting, load_run
-from marl_wrappers.experiments.settings import Settings
-from tests.experiments import games
 from tests.experiments.reading import GUESS, PERFECT, contents
 from tests.rollouts.games import TIC_TAC_TOE
 
@@ -188,11 +186,20 @@ class Learner(mw.Policy):
         self.phase = phase
 
     def act(self, seen, context):
-        assert self.phase == "eval"
-        return mw.Decision((seen.observation[:, 0] > 0).astype(int), columns={"value": context.t})
+        columns = {"value": context.t, "evaluates": np.full(len(context.t), self.phase == "eval")}
+        return mw.Decision((seen.observation[:, 0] > 0).astype(int), columns=columns)
+
+    def learn(self, batch):
+        pass
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
 
 
-class Team:
+class Team(Learner):
     def __init__(self):
         self.policies = {"learning": Learner(), "random": None}
         self.set_phase = self.policies["learning"].set_phase
@@ -204,21 +211,31 @@ class Team:
         }
 
 
-@pytest.mark.parametrize(("kind", "policy"), [(Learner, "default"), (Team, "learning")])
-def test_a_learner_plays_in_a_vector_with_its_statistics(kind, policy, tmp_path, monkeypatch):
-    env = mw.StandardizeObservation(mw.make(games.Guess, prize=2))
-    env.seed(0)
-    mw.make_loop(env, mw.RandomExecutor(env, 0)).run(num_episodes=20)
-    settings = Settings.new({"env": GUESS, "env_args": {"prize": 2}, "wrappers": SCALED})
-    mean, count, m2 = (
-        env.state_dict()[f"v1/observation.0/group:walker/{name}"]
-        for name in ("mean", "count", "m2")
-    )
-    monkeypatch.setattr(collecting, "open_run", lambda *_: (settings, (env, kind())))
-    batch = whole(collect(GUESS, tmp_path, steps=50, num_envs=4, seed=0, from_run="run"))
+@pytest.mark.parametrize(("kind", "policy"), [("Learner", "default"), ("Team", "learning")])
+def test_a_learner_plays_in_a_vector_with_its_statistics(kind, policy, run, tmp_path):
+    learner = f"tests.experiments.test_collect:{kind}"
+    folder = run(learner=learner, env_args={"prize": 2}, wrappers=SCALED, steps=60, num_envs=2)
+    env, _ = load_run(folder, trust=True)
+    with env:
+        mean, count, m2 = (
+            env.state_dict()[f"v1/observation.0/group:walker/{name}"]
+            for name in ("mean", "count", "m2")
+        )
+    options = {"steps": 50, "num_envs": 4, "seed": 0, "from_run": folder}
+    with pytest.raises(ValueError, match=f"the learner.*{kind}"):
+        collect(GUESS, tmp_path / "data", **options)
+    batch = whole(collect(GUESS, tmp_path / "data", trust=True, **options))
     rows = batch[policy]
-    assert (list(batch), batch.env_steps, "state" in rows) == ([policy], 50, kind is Team)
+    assert (list(batch), batch.env_steps, "state" in rows) == ([policy], 50, kind == "Team")
     assert set(rows["reward"]) == {2}
+    assert rows["evaluates"].all()
     assert rows["value"].tolist() == rows["t"].tolist()
     expected = (np.arange(2) - mean) / np.sqrt(m2 / count)
     np.testing.assert_allclose(np.unique(rows["observation"]), expected, rtol=1e-3)
+
+
+def test_the_info_keys_of_a_run_are_collected(run, tmp_path):
+    lake = "gymnasium:FrozenLake-v1"
+    folder = run(env=lake, episodes=2, info=["prob"])
+    rows = collect(lake, tmp_path / "a.npz", steps=20, from_run=folder)["default"]
+    np.testing.assert_allclose(rows["info/prob"], np.full(20, 1 / 3), rtol=1e-6)

@@ -1,7 +1,6 @@
 """Random play or that of a trained run, recorded to a dataset or to a file."""
 
 import contextlib
-import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -14,15 +13,16 @@ from marl_wrappers.batches.columns import by_path, row_bytes
 from marl_wrappers.batches.dataset import Dataset, check_fits
 from marl_wrappers.batches.sample_batch import SampleBatch
 from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.infos import checked_keys
 from marl_wrappers.core.interrupts import deferring_ctrl_c
-from marl_wrappers.experiments.building import NamedWrappers, options_for_make
+from marl_wrappers.experiments.building import NamedWrappers
 from marl_wrappers.experiments.experiment import open_run
+from marl_wrappers.experiments.learners import WorkerOptions, policies_of
 from marl_wrappers.experiments.scheduled_environment import globals_kept
 from marl_wrappers.experiments.settings import Settings
 from marl_wrappers.experiments.text_arguments import typed_options_for_make
 from marl_wrappers.experiments.trust import Code, Trust
 from marl_wrappers.factory import Recipe
-from marl_wrappers.loops.executor import is_executor
 from marl_wrappers.rollouts.batch_size import BatchSize
 from marl_wrappers.rollouts.executor_sampler import ExecutorSampler
 from marl_wrappers.rollouts.held_generators import reseed_held_generators
@@ -188,7 +188,7 @@ def _trained(
             player.set_phase("eval")
         # With the generators of its checkpoint, it would play the same episodes every time.
         reseed_held_generators(player, np.random.SeedSequence(seed))
-        if not is_executor(player):
+        if settings.role == "learner":
             with _worker_for(player, settings, env, num_envs, num_workers, seed) as worker:
                 yield sampler_of(worker)
             return
@@ -200,14 +200,14 @@ def _trained(
         env.freeze()
         if seed is not None:
             env.seed(seed)
-        sampler = ExecutorSampler(env, player, BatchSize(1))
+        sampler = ExecutorSampler(env, player, BatchSize(1), checked_keys(settings.info))
         sampler.roster.env_id = env_id
         yield sampler
 
 
 @contextlib.contextmanager
 def _worker_for(
-    learner: Any,
+    learner: object,
     settings: Settings,
     saved: Environment,
     num_envs: int,
@@ -215,11 +215,9 @@ def _worker_for(
     seed: int | None,
 ) -> Iterator[RolloutWorker]:
     """A worker like that of the learner's run, with the statistics of `saved`."""
-    made = options_for_make(settings.env, settings.env_args, settings.wrappers)
-    options = dict(getattr(learner, "worker_options", {}))
-    around = [*made.pop("env_preprocess_wrappers", ()), *(options.get("vector_wrappers") or ())]
-    options.update(
-        vector_wrappers=around,
+    options = WorkerOptions.of(learner)
+    keywords = options.for_vector(settings) | options.sampling
+    keywords.update(
         rollout_fragment_length=1,
         batch_mode="truncate_episodes",
         count_steps_by="env_steps",
@@ -227,12 +225,9 @@ def _worker_for(
         num_workers=num_workers,
         seed=seed,
         restart=False,  # which would need worker processes
+        info_keys=options.info_keys(settings),
     )
-    # The rest goes into a recipe, since a backend's own argument may have a name such as `seed`.
-    keywords = inspect.signature(RolloutWorker).parameters.keys()
-    ours = {name: options.pop(name) for name in options.keys() & keywords}
-    recipe = Recipe.of(settings.env, options | made)
-    with RolloutWorker(recipe, getattr(learner, "policies", learner), **ours) as worker:
+    with RolloutWorker(options.recipe(settings), policies_of(learner), **keywords) as worker:
         worker.env.load_state_dict(saved.state_dict())
         worker.env.freeze()
         yield worker

@@ -4,16 +4,14 @@ import functools
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from marl_wrappers.batches.sample_batch import SampleBatch, episode_tables
 from marl_wrappers.core.environment import Environment, refuse_overrides, stack_of
-from marl_wrappers.core.infos import checked_keys
 from marl_wrappers.core.labels import labels_of
 from marl_wrappers.core.seeding import derive_seed
-from marl_wrappers.experiments.building import factory_named, options_for_make, wrapper_entries
+from marl_wrappers.experiments.building import factory_named
 from marl_wrappers.experiments.checkpointed_executor import CheckpointedExecutor
 from marl_wrappers.experiments.learners import (
     WorkerOptions,
@@ -25,7 +23,7 @@ from marl_wrappers.experiments.no_effect import watch_for_zero_sum
 from marl_wrappers.experiments.ray_cluster import check_sendable, joined_cluster
 from marl_wrappers.experiments.run import BATCHES, ENVIRONMENT, Result, Run
 from marl_wrappers.experiments.scheduled_environment import seed_globals
-from marl_wrappers.factory import Recipe, closed_on_failure, wrap
+from marl_wrappers.factory import closed_on_failure, wrap
 from marl_wrappers.loops.executor import Phase
 from marl_wrappers.rollouts.evaluation import play_in_vector
 from marl_wrappers.rollouts.policy import Policies, by_name
@@ -56,8 +54,7 @@ class LearnerRun(Run):
             made = self._make_executor(env)
             self._options = WorkerOptions.of(made.executor)
         check_learner(made.name, made.executor, is_saved=settings.keep_checkpoints > 0)
-        own_keys = checked_keys(self._options.sampling["info_keys"])
-        self._info_keys = checked_keys([*self._info_keys, *own_keys])
+        self._info_keys = self._options.info_keys(settings)
         refuse_overrides(env, ["step", "reset"], "a learner's run")
         refuse_overrides(env, ["infos"] if self._info_keys else [], "--info")
         labels = labels_of(env.possible_agents).values()
@@ -77,35 +74,24 @@ class LearnerRun(Run):
             check_sendable(self._executor.name, self._policies("train"))
             self._opened.enter_context(joined_cluster())
 
-    def _recipe(self) -> Recipe:
-        """Here and in `_vector_options`, a flag goes before the learner's own option."""
-        settings = self._settings
-        arguments = self._options.make | settings.env_args
-        return Recipe.of(settings.env, options_for_make(settings.env, arguments, ()))
-
-    def _vector_options(self) -> dict[str, Any]:
-        settings = self._settings
-        own = self._options.vector
-        flags = {"num_envs": settings.num_envs, "num_workers": settings.env_workers}
-        wrappers = [*wrapper_entries(settings.wrappers), *(own["vector_wrappers"] or ())]
-        given = {name: value for name, value in flags.items() if value is not None}
-        return own | given | {"vector_wrappers": wrappers}
-
     def _make_vector(self) -> Environment:
-        options = self._vector_options()
+        options = self._options.for_vector(self._settings)
         del options["vector_wrappers"]
         seed_globals(derive_seed(self._seed, ENVIRONMENT))
-        return self._wrapped(make_vector(self._recipe(), **options))
+        return self._wrapped(make_vector(self._options.recipe(self._settings), **options))
 
     def _single_env(self) -> Environment:
         if self._single is None:
             seed_globals(derive_seed(self._seed, ENVIRONMENT))
-            self._single = self._wrapped(self._recipe()())
+            self._single = self._wrapped(self._options.recipe(self._settings)())
         return self._single
 
     def _wrapped(self, env: Environment) -> Environment:
         with closed_on_failure(env):
-            wrapped = wrap(env, env_preprocess_wrappers=self._vector_options()["vector_wrappers"])
+            wrapped = wrap(
+                env,
+                env_preprocess_wrappers=self._options.for_vector(self._settings)["vector_wrappers"],
+            )
         return self._opened.enter_context(wrapped)
 
     @functools.cached_property
@@ -198,11 +184,17 @@ class LearnerRun(Run):
         if not stack_of(self._env).layout.reseeds:  # as in `_seed_env`
             first = self._settings.seed + self._index * actors * self._env.num_envs
             given = None if self._progress.steps else first
-        options = self._vector_options() | self._options.sampling
+        options = self._options.for_vector(self._settings) | self._options.sampling
         options["info_keys"] = self._info_keys
         self._opened.enter_context(joined_cluster())
         return self._opened.enter_context(
-            RayRolloutPool(self._recipe(), policies, num_actors=actors, seed=given, **options)
+            RayRolloutPool(
+                self._options.recipe(self._settings),
+                policies,
+                num_actors=actors,
+                seed=given,
+                **options,
+            )
         )
 
     def _play_against_opponent(self) -> Result:

@@ -11,7 +11,10 @@ import numpy as np
 from marl_wrappers.arrays.errors import suggest
 from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.core.environment import Environment, stack_of
-from marl_wrappers.factory import WrapperEntry
+from marl_wrappers.core.infos import checked_keys
+from marl_wrappers.experiments.building import options_for_make, wrapper_entries
+from marl_wrappers.experiments.settings import Settings
+from marl_wrappers.factory import Recipe, WrapperEntry
 from marl_wrappers.loops.executor import Executor, is_executor
 from marl_wrappers.loops.loggers import scalar
 from marl_wrappers.rollouts.batch_size import BatchSize
@@ -67,6 +70,20 @@ class WorkerOptions:
         }
         vector = {key: sampling.pop(key) for key in _OF_THE_VECTOR}
         return cls(make, vector, sampling)
+
+    def recipe(self, settings: Settings) -> Recipe:
+        """Here and in `for_vector`, a flag goes before the learner's own option."""
+        arguments = self.make | settings.env_args
+        return Recipe.of(settings.env, options_for_make(settings.env, arguments, ()))
+
+    def for_vector(self, settings: Settings) -> dict[str, Any]:
+        flags = {"num_envs": settings.num_envs, "num_workers": settings.env_workers}
+        given = {name: value for name, value in flags.items() if value is not None}
+        wrappers = [*wrapper_entries(settings.wrappers), *(self.vector["vector_wrappers"] or ())]
+        return self.vector | given | {"vector_wrappers": wrappers}
+
+    def info_keys(self, settings: Settings) -> list[str]:
+        return checked_keys([*settings.info, *checked_keys(self.sampling["info_keys"])])
 
     def batch_size(self) -> BatchSize:
         names = ("rollout_fragment_length", "batch_mode", "count_steps_by")

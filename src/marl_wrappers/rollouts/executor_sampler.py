@@ -28,14 +28,16 @@ class ExecutorSampler(VectorSampler):
     _episode: Transitions
     """It only tells the executor who enters. The rows come from the recorder."""
 
-    def __init__(self, env: Environment, executor: AnyExecutor, size: BatchSize) -> None:
+    def __init__(
+        self, env: Environment, executor: AnyExecutor, size: BatchSize, info_keys: Sequence[str]
+    ) -> None:
         for wrapper in wrappers_of(env):
             refuse_overrides(wrapper, ["step", "reset"], "the recording of rows", Wrapper)
         self._single = env
         self._executor = for_evaluation(executor)
         self._format = format_for(stack_of(env).layout)
         vector = Stack(JoinedRows([stack_of(env)], 0), Status(repr(env)))
-        super().__init__(vector, size, Roster(vector.layout, None))
+        super().__init__(vector, size, Roster(vector.layout, None), info_keys=info_keys)
 
     def _ask(self, timesteps: Sequence[AgentTimesteps]) -> list[Answer]:
         env = self._single
