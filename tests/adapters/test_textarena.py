@@ -2,6 +2,7 @@
 
 # ruff: noqa: NPY002
 
+import functools
 import random
 import re
 import sys
@@ -16,6 +17,7 @@ import marl_wrappers as mw
 from examples import text_game
 from marl_wrappers.adapters.registry import known_ids
 from marl_wrappers.cli.app import app
+from marl_wrappers.experiments import collect, load_run, run_experiment
 from marl_wrappers.testing import check_environment
 
 TIC_TAC_TOE = "textarena:TicTacToe-v0"
@@ -291,6 +293,89 @@ def test_allow_network_makes_such_a_game(monkeypatch):
     env = mw.make("textarena:TwentyQuestions-v0", num_players=1, allow_network=True)
     env.reset(0)
     assert env.step("Is it alive?").observation.observation.endswith("Yes")
+
+
+@pytest.mark.parametrize("arguments", [{"theme": "animals"}, {"allow_network": "no"}])
+def test_typing_its_arguments_does_not_import_such_a_game(arguments, monkeypatch, tmp_path):
+    imported = []
+
+    class Watcher:
+        @staticmethod
+        def find_spec(name, *_):
+            if name.startswith("textarena.envs.Wordle"):
+                imported.append(name)
+                raise ImportError(name)
+
+    monkeypatch.setattr(sys, "meta_path", [Watcher, *sys.meta_path])
+    with pytest.raises(ValueError, match="allow_network=True"):
+        run_experiment("textarena:Wordle-v0", output_dir=tmp_path, env_args=arguments)
+    assert not imported
+
+
+@pytest.mark.parametrize(
+    "named",
+    [
+        {"env_args": {"num_players": 1, "allow_network": True}},
+        {
+            "env_args": {"num_players": 1},
+            "curriculum": {
+                "measure": "progress",
+                "thresholds": [0.5],
+                "parameters": {"allow_network": [True, True]},
+            },
+        },
+    ],
+    ids=["argument", "lesson"],
+)
+def test_a_stored_run_needs_trust_to_use_the_network(named, monkeypatch, tmp_path):
+    services = []
+
+    def service(**_):
+        services.append("made")
+        return lambda prompt: "Yes"
+
+    monkeypatch.setattr(textarena.agents, "OpenRouterAgent", service)
+    game = "textarena:TwentyQuestions-v0"
+    run = functools.partial(run_experiment, game, output_dir=tmp_path, run_id="a")
+    run(episodes=1, **named)
+    services.clear()
+    for opening in (
+        lambda: load_run(tmp_path / "a"),
+        lambda: run(resume=True),
+        lambda: collect(game, tmp_path / "a.npz", steps=1, from_run=tmp_path / "a"),
+    ):
+        with pytest.raises(ValueError, match=r"only its files name: .*allow_network=.*--trust"):
+            opening()
+    assert not services
+    assert run(resume=True, episodes=2, **named)[0].episodes == 2
+    load_run(tmp_path / "a", trust=True)[0].close()
+    assert services
+
+
+def test_a_policy_remembers_text_as_it_is():
+    class Notes(mw.Policy):
+        fixed_shape = True
+
+        def initial_memory(self):
+            return "new"
+
+        def act(self, seen, context):
+            notes = [f"{note} move\0" for note in context.memory]
+            return mw.Decision(["pass"] * len(notes), notes)
+
+    with mw.RolloutWorker(TIC_TAC_TOE, Notes(), rollout_fragment_length=2) as worker:
+        assert worker.sample()["default"]["memory"].tolist() == ["new", "new move\0"]
+
+
+def test_a_column_of_unequal_rows_is_named():
+    def model(seen):
+        return ["[4]", "[4]"], {"tokens": [[7], [7, 8]]}
+
+    with (
+        mw.RolloutWorker(TIC_TAC_TOE, model, num_envs=2) as worker,
+        pytest.raises(ValueError, match=r"\['tokens'\] of policy 'default'.*Pad the rows"),
+    ):
+        worker.sample()
 
 
 @pytest.mark.parametrize(("name", "players"), [("TicTacToe-v0", 2), ("LiarsDice-v0", 3)])

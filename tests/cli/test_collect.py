@@ -20,7 +20,7 @@ def test_it_prints_what_it_has_stored(shell, tmp_path):
 
 
 def test_kill_keeps_what_was_played(shell, tmp_path):
-    line = f"collect games:Guess --steps {10**12} -o data"
+    line = "collect games:Guess --steps 1e12 -o data"
     out, _ = shell(line, status=130, env={"SIGNAL_AT": "SIGTERM 40"})
     assert "Wrote 31 steps" in out
     assert [batch.env_steps for batch in mw.Dataset(tmp_path / "data").batches()] == [31]

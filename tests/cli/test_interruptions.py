@@ -73,6 +73,19 @@ def test_a_signal_saves_at_the_episodes_end_and_summarises(shell, tmp_path, whol
     assert resume() == whole(episodes=20)
 
 
+def test_a_kill_that_also_hits_the_vectors_workers_saves_the_run(shell, tmp_path):
+    folder = tmp_path / "runs/a"
+    process = shell.start(
+        "run games:Guess --learner games:Student --env-workers 1 --steps 1e9 --run-id a"
+    )
+    shell.wait_until(lambda: size(folder / "episodes.csv"))
+    os.killpg(process.pid, signal.SIGTERM)  # as `timeout` and a cluster's scheduler do
+    out, err = process.communicate()
+    assert process.returncode == 130, out + err
+    (saved,) = checkpoints(folder)
+    assert int(saved.stem.removeprefix("step-")) == int(rows(folder)[-1]["steps"])
+
+
 def test_a_second_ctrl_c_saves_no_half_episode_and_the_run_is_locked(
     shell, tmp_path, whole, resume
 ):

@@ -108,6 +108,11 @@ class Idle(Student):
     learn = None
 
 
+class Unreturned(Student):
+    def state_dict(self):
+        super().state_dict()
+
+
 class Mute:
     def learn(self, batch):
         pass

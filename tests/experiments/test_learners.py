@@ -208,6 +208,21 @@ def test_an_opponent_must_have_the_wrappers_of_its_own_options(run):
         run("other", eval_opponent=run("plain", learner=STUDENT), trust=True, **scaled)
 
 
+def test_without_env_workers_a_learner_that_asks_for_restarts_plays(run):
+    options = {"num_workers": 2, "restart": True}
+    assert rows(run(learner=WATCHED, executor_args={"options": options}, env_workers=0, steps=1))
+
+
+def test_a_slip_in_an_edited_settings_file_is_shown(run):
+    path = run(learner=STUDENT, steps=1) / "settings.json"
+    whole = path.read_text()
+    path.write_text(whole.replace("{", "{,", 1))
+    with pytest.raises(ValueError, match=r"mend that file \(.*line 1 column 2"):
+        run(learner=STUDENT, resume=True)
+    path.write_text(whole)
+    assert rows(run(learner=STUDENT, resume=True))
+
+
 def test_a_flag_goes_before_the_learners_own_option(run):
     options = {"num_envs": 3, "length": 2, "with_state": "observations", "info_keys": ["first"]}
     settings = {"env": SCORED, "learner": WATCHED, "executor_args": {"options": options}}
@@ -228,6 +243,7 @@ def with_options(**options):
         ({"learner": f"{LEARNERS}:Idle"}, r"needs a method learn\(batch\)"),
         ({"learner": f"{LEARNERS}:Mute"}, "cannot act"),
         ({"learner": f"{LEARNERS}:Forgetful"}, r"needs state_dict\(\).*--keep-checkpoints 0"),
+        ({"learner": f"{LEARNERS}:Unreturned"}, "returned None.*Return its state"),
         ({"learner": PERFECT}, "goes with --executor"),
         ({"executor": STUDENT}, "Give it with --learner"),
         ({"learner": "mappo.py"}, "no learner 'mappo.py'.*'module:factory'"),

@@ -1,6 +1,7 @@
 """TextArena's games, whose observations and actions are text."""
 
 import contextlib
+import dataclasses
 import functools
 import re
 import weakref
@@ -49,15 +50,27 @@ def resolve(name: str, env_type: EnvType | None) -> Callable[..., Raw]:
     """A function that makes the game, and that works in another process too."""
     if name not in ENV_REGISTRY:
         raise ValueError(f"TextArena has no game {name!r}.{suggest(name, known_ids())}")
-    return functools.partial(_make, ENV_REGISTRY[name])
+    spec = ENV_REGISTRY[name]
+    return _NetworkGame(spec) if _uses_network(spec) else functools.partial(_make, spec)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _NetworkGame:
+    """No `partial`, whose game the command would import to read the types of its arguments."""
+
+    spec: Raw
+
+    def __call__(self, /, allow_network: bool = False, **options: Any) -> Raw:
+        if allow_network is not True:
+            raise ValueError(
+                f"TextArena's {self.spec.id} downloads word lists or calls a model service. If you "
+                "want that, pass allow_network=True. `marl-wrappers list` shows the games that do "
+                "neither."
+            )
+        return _make(self.spec, **options)
 
 
 def _make(spec: Raw, /, allow_network: bool = False, **options: Any) -> Raw:
-    if allow_network is not True and _uses_network(spec):
-        raise ValueError(
-            f"TextArena's {spec.id} downloads word lists or calls a model service. If you want "
-            "that, pass allow_network=True. `marl-wrappers list` shows the games that do neither."
-        )
     ENV_REGISTRY.setdefault(spec.id, spec)  # a worker lacks those that the user has registered
     env = textarena.make(spec.id, **options)
     _keywords_of[_levels(env)[-1]] = spec.kwargs | options

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 ENV_ARGS = "--env-args"
 INTERRUPTED = 130
@@ -21,6 +21,18 @@ INTERRUPTED = 130
 
 def option(help: str, metavar: str | None = None, *names: str, **more: Any) -> Any:
     return Option(*names, help=help, metavar=metavar, show_default=False, **more)
+
+
+def count(help: str, metavar: str = "N", least: int = 1) -> Any:
+    def read(text: str) -> int:
+        with contextlib.suppress(ValueError, OverflowError):
+            number = int(text) if text.isdecimal() else float(text)  # as for 1e6
+            # A reader may take 1.000 for a thousand.
+            if number == int(number) >= least and ("." not in text or "e" in text.lower()):
+                return int(number)
+        raise BadParameter(f"{text!r} is no whole number of at least {least}.")
+
+    return option(help, metavar, parser=read)
 
 
 def _drop_color(given: bool) -> None:

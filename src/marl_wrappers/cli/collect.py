@@ -17,6 +17,7 @@ from marl_wrappers.cli.arguments import (
     Quiet,
     Seed,
     Wrappers,
+    count,
     option,
     read_keywords,
     read_wrappers,
@@ -33,7 +34,7 @@ def collect(
     output: Annotated[
         Path, option("A dataset's folder, or a file that ends in .npz.", "PATH", "--output", "-o")
     ],
-    steps: Annotated[int, option("Steps, over all environments.", "N", min=1)],
+    steps: Annotated[int, count("Steps, over all environments.")],
     from_run: Annotated[
         Path | None, option("Let this run's executor or learner play.", "RUN")
     ] = None,

@@ -1,6 +1,5 @@
 """The `run` command. A flag that is left out is None, so a resumed run keeps its own value."""
 
-import contextlib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,24 +15,13 @@ from marl_wrappers.cli.arguments import (
     Quiet,
     Seed,
     Wrappers,
+    count,
     option,
     read_keywords,
     read_wrappers,
 )
 
 _NOT_SETTINGS = ("wrapper", "set_", "no_summary", "quiet", "no_color", "debug")
-
-
-def _count(help: str, metavar: str = "N", least: int = 1) -> Any:
-    def read(text: str) -> int:
-        with contextlib.suppress(ValueError, OverflowError):
-            number = int(text) if text.isdecimal() else float(text)  # as for 1e6
-            # A reader may take 1.000 for a thousand.
-            if number == int(number) >= least and ("." not in text or "e" in text.lower()):
-                return int(number)
-        raise typer.BadParameter(f"{text!r} is no whole number of at least {least}.")
-
-    return option(help, metavar, parser=read)
 
 
 def _switch(help: str, *names: str) -> Any:
@@ -57,14 +45,14 @@ def run(
     info: Annotated[
         list[str] | None, option("Log this entry of info, as info/KEY. Repeatable.", "KEY")
     ] = None,
-    num_envs: Annotated[int | None, _count("A learner's environments side by side (1).")] = None,
-    env_workers: Annotated[int | None, _count("Processes that step them (0).", least=0)] = None,
+    num_envs: Annotated[int | None, count("A learner's environments side by side (1).")] = None,
+    env_workers: Annotated[int | None, count("Processes that step them (0).", least=0)] = None,
     ray_actors: Annotated[
-        int | None, _count("Such vectors on the Ray cluster at RAY_ADDRESS.")
+        int | None, count("Such vectors on the Ray cluster at RAY_ADDRESS.")
     ] = None,
-    episodes: Annotated[int | None, _count("Episodes in all (100 with no other limit).")] = None,
-    steps: Annotated[int | None, _count("Steps in all, to an episode's or batch's end.")] = None,
-    heatup_steps: Annotated[int | None, _count("Random actions first.", least=0)] = None,
+    episodes: Annotated[int | None, count("Episodes in all (100 with no other limit).")] = None,
+    steps: Annotated[int | None, count("Steps in all, to an episode's or batch's end.")] = None,
+    heatup_steps: Annotated[int | None, count("Random actions first.", least=0)] = None,
     stop_at: Annotated[
         float | None, option("Stop when the smoothed evaluation return gets here.", "RETURN")
     ] = None,
@@ -76,14 +64,14 @@ def run(
         bool, _switch("Run the code that a stored run or checkpoint names.", "--trust")
     ] = False,
     seed: Seed = None,
-    num_runs: Annotated[int | None, _count("Independent runs (1).")] = None,
-    num_workers: Annotated[int | None, _count("Processes that share them (0).", least=0)] = None,
-    save_freq: Annotated[int | None, _count("Steps between checkpoints.", "STEPS")] = None,
+    num_runs: Annotated[int | None, count("Independent runs (1).")] = None,
+    num_workers: Annotated[int | None, count("Processes that share them (0).", least=0)] = None,
+    save_freq: Annotated[int | None, count("Steps between checkpoints.", "STEPS")] = None,
     checkpoint_secs: Annotated[
         float | None, option("Seconds between checkpoints (300).", "SECONDS")
     ] = None,
     keep_checkpoints: Annotated[
-        int | None, _count("Checkpoints to keep (5). 0 writes none.", least=0)
+        int | None, count("Checkpoints to keep (5). 0 writes none.", least=0)
     ] = None,
     restore: Annotated[
         Path | None, option("Start from another run's checkpoint or folder.", "PATH")
@@ -92,9 +80,9 @@ def run(
         bool | None, _switch("No learning, and frozen statistics.", "--evaluate")
     ] = None,
     eval_every: Annotated[
-        int | None, _count("Evaluate after this many training episodes.", "EPISODES")
+        int | None, count("Evaluate after this many training episodes.", "EPISODES")
     ] = None,
-    eval_episodes: Annotated[int | None, _count("Episodes in each evaluation (5).")] = None,
+    eval_episodes: Annotated[int | None, count("Episodes in each evaluation (5).")] = None,
     eval_opponent: Annotated[
         str | None, option("Evaluate against random, module:factory or a run's folder.", "WHO")
     ] = None,
@@ -103,7 +91,7 @@ def run(
     dump_mp4: Annotated[bool | None, _switch("The same, as MP4.")] = None,
     sampler: Annotated[Path | None, option("Environment arguments to draw.", "FILE")] = None,
     curriculum: Annotated[Path | None, option("Environment arguments by lesson.", "FILE")] = None,
-    lesson: Annotated[int | None, _count("The first lesson (0).", least=0)] = None,
+    lesson: Annotated[int | None, count("The first lesson (0).", least=0)] = None,
     no_summary: Annotated[bool, _switch("No closing summary.", "--no-summary")] = False,
     quiet: Quiet = False,
     no_color: NoColor = False,

@@ -86,6 +86,11 @@ class CheckpointedExecutor:
     def export(self) -> tuple[str, dict[str, np.ndarray]]:
         """The form in which the executor is stored, and its arrays. A pickle is the last resort."""
         state = self._executor.state_dict() if self._has_state else self._executor
+        if state is None and self.role == "learner":  # most likely a forgotten `return`
+            raise ValueError(
+                f"The state_dict() of the learner {self.name} returned None, so its checkpoints "
+                "would hold nothing. Return its state, or {} if it has none."
+            )
         if self._has_state and _is_flat(state):
             return ARRAYS, dict(state)
         with contextlib.suppress(NotANestError):

@@ -45,14 +45,17 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     """A run's `settings.json`, or None if nothing has been written there yet."""
     if not folder.exists() or set(os.listdir(folder)) <= {_LOCK, ".draft.json"}:
         return None
+    mend = ""
     try:
         record = json.loads((folder / SETTINGS).read_bytes())
+    except json.JSONDecodeError as error:
+        record, mend = None, f", or mend that file ({error})"
     except (FileNotFoundError, ValueError, RecursionError):
         record = None
     if not isinstance(record, dict) or record.get("format") != _FORMAT:
         raise ValueError(
             f"{folder} has files but no readable {SETTINGS} of a run, so it is left alone, even "
-            "with --force. Choose another --run-id."
+            f"with --force. Choose another --run-id{mend}."
         )
     _check_entry(record, "version", int, folder)
     if record["version"] > VERSION:

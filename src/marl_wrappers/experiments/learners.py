@@ -79,6 +79,8 @@ class WorkerOptions:
     def for_vector(self, settings: Settings) -> dict[str, Any]:
         flags = {"num_envs": settings.num_envs, "num_workers": settings.env_workers}
         given = {name: value for name, value in flags.items() if value is not None}
+        if settings.env_workers == 0:
+            given["restart"] = False  # there is no process to replace
         wrappers = [*wrapper_entries(settings.wrappers), *(self.vector["vector_wrappers"] or ())]
         return self.vector | given | {"vector_wrappers": wrappers}
 

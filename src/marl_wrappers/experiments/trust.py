@@ -18,6 +18,8 @@ from marl_wrappers.experiments.states import names_in_pickle
 # An argument such as `module:function`, `module.Class` or a path: its receiver may run that.
 _REFERENCE = re.compile(r"\w[:.][^\W\d]|[/\\]")
 _PICKLE = "a pickle that imports"
+_NETWORK = "allow_network"
+"""With this argument, a game downloads files or calls a service on the user's account."""
 
 
 class Code(NamedTuple):
@@ -112,3 +114,8 @@ def _references(value: object) -> Iterator[Code]:
     elif isinstance(value, Collection):
         for item in value.items() if isinstance(value, Mapping) else value:
             yield from _references(item)
+    if isinstance(value, Mapping):
+        for key, given in value.items():
+            # The value is part of the name, so that a caller's "no" allows no file's True.
+            if str(key).replace("-", "_") == _NETWORK and given:
+                yield Code("a use of the network, by", f"{_NETWORK}={given!r}")

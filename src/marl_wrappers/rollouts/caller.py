@@ -156,7 +156,13 @@ class PolicyCaller:
             raise TypeError(f"Policy {self.name!r} must give a dict of columns: {columns!r:.100}.")
 
         def copy(value: Raw) -> np.ndarray:
-            array = plain_array(value).copy()
+            try:
+                array = plain_array(value).copy()
+            except ValueError as error:
+                raise ValueError(
+                    f"One of the columns {list(columns)} of policy {self.name!r} is no plain array "
+                    f"with rows of one shape. Pad the rows, or give a str for each. ({error})"
+                ) from None
             if array.shape[:1] != (count,):
                 raise ValueError(
                     f"Policy {self.name!r} was given {count} rows, but one of its columns "
@@ -169,12 +175,18 @@ class PolicyCaller:
 
 def initial_memory_of(policy: AnyPolicy) -> Nest:
     memory = policy.initial_memory() if isinstance(policy, Policy) else None
-    return None if memory is None else map_leaves(lambda leaf: np.asarray(leaf).copy(), memory)
+    return None if memory is None else map_leaves(_initial_array, memory)
+
+
+def _initial_array(leaf: Raw) -> np.ndarray:
+    """Text is held as objects, since NumPy's own strings could never grow."""
+    array = np.asarray(leaf)
+    return np.array(leaf, object) if array.dtype.kind == "U" else array.copy()
 
 
 def _like(leading: Shape, model: np.ndarray, value: Raw) -> np.ndarray:
     """A copy with the model's dtype."""
-    array = np.asarray(value)
+    array = np.asarray(value, object if model.dtype == object else None)
     if value is None or array.shape != leading + model.shape:
         found = "none" if value is None else f"the shape {array.shape}"
         raise ValueError(f"it gave {found} for the shape {leading + model.shape}")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from marl_wrappers.arrays.errors import WorkerError
+from marl_wrappers.core.interrupts import STOP_SIGNALS
 from marl_wrappers.vector.shared_memory import SharedMemory
 from marl_wrappers.vector.spawning import Process
 from marl_wrappers.vector.worker import serve
@@ -37,7 +38,8 @@ class Worker:
         self.rows = rows
         self._numbers = itertools.count()
         self._unanswered: dict[int, Request] = {}
-        self.process = Process(serve, memory, (rows, spin))
+        # A scheduler's `kill` hits the whole job, and the owner may need more steps to save.
+        self.process = Process(serve, memory, (rows, spin), STOP_SIGNALS)
         self.channel = self.process.channel
 
     def __str__(self) -> str:

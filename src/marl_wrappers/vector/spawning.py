@@ -123,13 +123,23 @@ def _main() -> None:
         settings, _tracker._fd, ignored_signals = channel.receive()
         multiprocessing.spawn.prepare(settings)
         for number in ignored_signals:
-            signal.signal(number, signal.SIG_IGN)
+            _ignore(number)
         if sys.platform != "win32":  # so that Ctrl-Z and the shell's `kill` reach the whole job
             os.setpgid(0, os.getpgid(os.getppid()))
         target, memory, arguments = channel.receive()
     except ConnectionError:
         return  # the owner was interrupted, and has given this process up
     target(channel, memory.map(), *arguments)
+
+
+def _ignore(number: int) -> None:
+    """An environment's own children ignore Ctrl-C too, but it must be able to `terminate` them."""
+    if number == signal.SIGINT:
+        signal.signal(number, signal.SIG_IGN)
+        return
+    signal.signal(number, lambda *_: None)  # unlike SIG_IGN, no new program inherits a handler
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=lambda: signal.signal(number, signal.SIG_DFL))
 
 
 def _end_with(lifeline: socket.socket) -> None:
