@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from marl_wrappers.arrays.errors import BackendError
-from marl_wrappers.arrays.kernels import any_in_row
 from marl_wrappers.arrays.nests import Nest, Raw, map_leaves
 from marl_wrappers.arrays.spaces import blank, spec_of
 from marl_wrappers.core.seeding import RowSeeds
 from marl_wrappers.core.types import Agent
 from marl_wrappers.stepping.adapter import JointStep, Turn
+from marl_wrappers.stepping.batched.books import Orders
 from marl_wrappers.stepping.batched.reports import read_movers, read_outcome
 from marl_wrappers.stepping.turn_taking import PATIENCE
 from marl_wrappers.testing.probes.probe import Probe
@@ -111,9 +111,9 @@ class BatchedProbe(Probe):
     def note(self, steps: Sequence[RawStep], moved: np.ndarray, started: np.ndarray) -> None:
         """Fills in each row's step from the adapter's report."""
         agents = self.layout.agents
-        playing = np.array([[agent in step.before for agent in agents] for step in steps])
+        playing = np.array([[agent in step.before for step in steps] for agent in agents])
         report = self.adapter.report()
-        outcome = read_outcome(report, playing, moved, started)
+        outcome = read_outcome(report, playing, Orders(moved | started, moved, started))
         staying = outcome.staying
         for number, agent in enumerate(agents):
             if self.layout.sequential:
@@ -121,16 +121,16 @@ class BatchedProbe(Probe):
             else:
                 views = report.observations.get(agent), report.legal_actions.get(agent)
             for row, step in enumerate(steps):
-                step.pay({agent: outcome.rewards[row, number]})
-                if playing[row, number] or staying[row, number]:
+                step.pay({agent: outcome.rewards[number, row]})
+                if playing[number, row] or staying[number, row]:
                     step.see(agent, *(self._row_of(view, row) for view in views))
                     step.flag(
-                        agent, outcome.terminated[row, number], outcome.truncated[row, number]
+                        agent, outcome.terminated[number, row], outcome.truncated[number, row]
                     )
-        for step, row in zip(steps, staying, strict=True):
+        for step, row in zip(steps, staying.T, strict=True):
             step.agents = step.movers = tuple(agents[number] for number in np.flatnonzero(row))
         if self.layout.sequential:
-            movers = read_movers(report, staying, any_in_row(staying))
+            movers = read_movers(report, staying, staying.any(0))
             for step, mover in zip(steps, movers, strict=True):
                 step.movers = (agents[mover],) if step.agents else ()
 
