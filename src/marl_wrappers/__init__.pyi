@@ -23,6 +23,7 @@ from .exports.behaviors import to_behaviors as to_behaviors
 from .exports.dm_env import to_dm_env as to_dm_env
 from .exports.gymnasium import to_gymnasium as to_gymnasium
 from .exports.gymnasium_vector import to_gymnasium_vector as to_gymnasium_vector
+from .exports.jax import to_jax as to_jax
 from .exports.openspiel import OpenSpielExecutor as OpenSpielExecutor
 from .exports.openspiel import to_openspiel_policy as to_openspiel_policy
 from .exports.pettingzoo import to_pettingzoo as to_pettingzoo

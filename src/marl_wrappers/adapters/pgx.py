@@ -7,20 +7,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pgx
 from gymnasium import spaces
 
 from marl_wrappers.adapters.inspection import redefines
-from marl_wrappers.adapters.jax_rows import JaxRows
-from marl_wrappers.adapters.refusals import refuse_options
+from marl_wrappers.adapters.jax_games import SequentialGame, real_space
+from marl_wrappers.adapters.jax_rows import SequentialRows
 from marl_wrappers.arrays.errors import suggest
-from marl_wrappers.arrays.spaces import unbounded_box
-from marl_wrappers.core.attributes import mark_compiled
-from marl_wrappers.core.types import EnvType, ResetOptions
-from marl_wrappers.stepping.batched.adapter import BatchedSequentialAdapter, BatchedTurn
-
-_ROWS_PER_EXTRA_VIEW = 8
+from marl_wrappers.core.types import EnvType
+from marl_wrappers.stepping.batched.books import Report
 
 
 def known_ids() -> list[str]:
@@ -47,11 +42,15 @@ def _make(name: str, /, **options: Any) -> pgx.Env:
     return pgx.make(name)
 
 
-def adapt(env: pgx.Env) -> "PgxAdapter":
-    return PgxAdapter(env)
+def adapt(env: pgx.Env) -> SequentialRows:
+    return SequentialRows(PgxGame(env))
 
 
-class PgxAdapter(BatchedSequentialAdapter):
+class PgxGame(SequentialGame):
+    """A frame is Pgx's own state."""
+
+    backend_name = "Pgx"
+    rare_starts = False
     environment: pgx.Env
 
     def __init__(self, env: pgx.Env) -> None:
@@ -60,71 +59,27 @@ class PgxAdapter(BatchedSequentialAdapter):
                 f"{type(env).__name__} overrides observe(), which cannot give the closing views of "
                 "the players who did not move. Override _observe() instead."
             )
-        mark_compiled(env)
+        super().__init__(env)
         state = jax.eval_shape(env.init, jax.random.PRNGKey(0))
-        seen = state.observation
         agents = [f"player_{number}" for number in range(env.num_players)]
-        super().__init__(
-            dict.fromkeys(agents, unbounded_box(seen.shape, seen.dtype)),
-            dict.fromkeys(agents, spaces.Discrete(state.legal_action_mask.shape[0])),
-            env,
-        )
+        self.observation_spaces = dict.fromkeys(agents, real_space(state.observation))
+        self.action_spaces = dict.fromkeys(agents, spaces.Discrete(len(state.legal_action_mask)))
 
-    def allocate(self, num_envs: int) -> None:
-        idle = np.zeros(num_envs, np.int32)
-        start = jax.vmap(self.environment.init)
-        self._rows = JaxRows(start, self._move, self._show, idle, rare_starts=False)
-        self._views_now = self._rows.query(self._views)
-        self._views_per_call = -(-num_envs // _ROWS_PER_EXTRA_VIEW)
+    def start(self, key: jax.Array) -> pgx.State:
+        return self.environment.init(key)
 
-    def _move(self, keys: jax.Array, states: pgx.State, actions: jax.Array) -> pgx.State:
-        return jax.vmap(self.environment.step)(states, actions, keys)
+    def move(self, key: jax.Array, frame: pgx.State, actions: jax.Array) -> pgx.State:
+        return self.environment.step(frame, actions, key)
 
-    def _show(self, states: pgx.State, rests: jax.Array) -> tuple[jax.Array, ...]:
-        """A finished game shows its players' views in turn, as its closing turns will want them."""
-        ended = states.terminated | states.truncated
-        viewers = jnp.where(ended, rests % self.environment.num_players, states.current_player)
+    def report(self, frame: pgx.State) -> Report:
+        return Report(frame.rewards, frame.terminated, frame.truncated)
+
+    def mover(self, frame: pgx.State) -> jax.Array:
+        return frame.current_player
+
+    def view(self, frame: pgx.State, agent: jax.Array) -> tuple[jax.Array, jax.Array]:
+        moves_next = agent == frame.current_player
         # Every game implements `_observe`, while `observe` is about to lose its player.
-        views = jax.vmap(self.environment._observe)(states, viewers)
-        observations = jax.vmap(jnp.where)(ended, views, states.observation)
-        # One array, since each result of a compiled call takes time.
-        turn = jnp.stack([viewers, states.current_player, states.terminated, states.truncated])
-        return turn, states.rewards, observations, states.legal_action_mask
-
-    def _views(self, states: pgx.State, wanted: jax.Array) -> jax.Array:
-        rows, players = wanted
-        chosen = jax.tree.map(lambda leaf: leaf[rows], states)
-        return jax.vmap(self.environment._observe)(chosen, players)
-
-    def reset(self, rows: np.ndarray, seeds: np.ndarray, options: ResetOptions) -> None:
-        refuse_options(options, "Pgx takes none.")
-        self._rows.reset(rows, seeds)
-
-    def step(self, actions: np.ndarray, rows: np.ndarray) -> None:
-        self._rows.step(actions, rows)
-
-    def report(self) -> BatchedTurn:
-        turn, rewards, self._observations, self._masks = self._rows.advance()
-        self._viewers, self._movers = turn[:2]
-        terminated, truncated = turn[2:] != 0
-        return BatchedTurn(self._movers, rewards, terminated, truncated)
-
-    def snapshot(self) -> Any:
-        return self._rows.snapshot(), self._viewers, self._movers, self._observations, self._masks
-
-    def restore(self, snapshot: Any, seeds: np.ndarray | None) -> None:
-        rows, self._viewers, self._movers, self._observations, self._masks = snapshot
-        self._rows.restore(rows, seeds)
-
-    def observe(self, agents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        masks = self._masks.copy()
-        masks[agents != self._movers] = True  # Pgx knows only the mover's, which may show its cards
-        (unseen,) = (agents != self._viewers).nonzero()
-        observations = self._observations.copy() if len(unseen) else self._observations
-        # These are few, as under a time limit. They go in parts of one size, which compile once.
-        for first in range(0, len(unseen), self._views_per_call):
-            rows = unseen[first : first + self._views_per_call]
-            wanted = np.zeros((2, self._views_per_call), np.int32)
-            wanted[:, : len(rows)] = rows, agents[rows]
-            observations[rows] = np.asarray(self._views_now(wanted))[: len(rows)]
-        return observations, masks
+        seen = jnp.where(moves_next, frame.observation, self.environment._observe(frame, agent))
+        # Pgx knows only the mover's mask, which may show its cards.
+        return seen, frame.legal_action_mask | ~moves_next

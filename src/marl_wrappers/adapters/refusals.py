@@ -12,7 +12,8 @@ from marl_wrappers.core.types import ResetOptions
 _OWN_ADAPTER = "subclass ParallelAdapter or SequentialAdapter, and pass that to wrap()"
 _OWN_BATCH = "subclass BatchedParallelAdapter"
 NO_OPTION_SPLITS = (
-    "No option splits arrays with an axis of agents: for those, subclass ParallelAdapter."
+    "No option splits arrays with an axis of agents: for those, subclass ParallelAdapter. If this "
+    "is a wrapper of Jumanji, pass its `unwrapped` instead."
 )
 
 is_jaxmarl = instance_of("jaxmarl.environments.multi_agent_env", "MultiAgentEnv")
@@ -30,7 +31,7 @@ def unknown_kind(env: object) -> TypeError:
     return _cannot_wrap(
         env,
         "it is no PettingZoo, OpenSpiel, Gym, RLlib, SMAC, dm_env or Unity environment, nor one of "
-        f"JaxMARL, Pgx or VMAS. {way_out}",
+        f"JaxMARL, Pgx, Jumanji or VMAS. {way_out}",
     )
 
 

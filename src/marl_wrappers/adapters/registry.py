@@ -144,6 +144,9 @@ _BY_CLASS = (
     _PETTINGZOO,
     _simulator("jaxmarl", is_jaxmarl, stateless=True, keeps_agents=True),
     _simulator("pgx", instance_of("pgx.core", "Env"), stateless=True),
+    _simulator(
+        "jumanji", instance_of("jumanji.env", "Environment"), stateless=True, keeps_agents=True
+    ),
     _simulator("vmas", is_vmas),
 )
 _BEFORE_GYM = (_LIKE_PETTINGZOO, _RLLIB, _SMAC)  # they often have Gym's base class too

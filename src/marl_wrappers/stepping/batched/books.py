@@ -170,7 +170,7 @@ class Rules(abc.ABC):
 
         def pad(leaf: Array, blank: Array) -> Array:
             flags = missing.reshape(missing.shape + (1,) * (leaf.ndim - missing.ndim))
-            return self.xp.where(flags, blank, leaf)
+            return self.xp.where(flags, np.asarray(blank, leaf.dtype), leaf)
 
         return map_leaves(pad, values, padding)
 
