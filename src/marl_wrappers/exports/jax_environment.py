@@ -14,6 +14,7 @@ from marl_wrappers.adapters.jax_games import JaxGame, ParallelGame, SequentialGa
 from marl_wrappers.adapters.jax_rows import JaxRows
 from marl_wrappers.arrays.errors import IllegalActionError
 from marl_wrappers.arrays.nests import Nest, Raw, Shape, leaves, map_leaves
+from marl_wrappers.arrays.reading import read_one
 from marl_wrappers.arrays.spaces import KnownSpace, Space, batched_spec, bounds, space_parts
 from marl_wrappers.core.array_env import beneath
 from marl_wrappers.core.environment import (
@@ -268,6 +269,15 @@ def _allowed(space: Space, action: jax.Array, mask: Nest) -> jax.Array:
     return fine.all(tuple(range(-low.ndim, 0)))
 
 
+def _mask_of(agent: Agent, group: Group, given: Nest) -> Nest:
+    """None allows every action. Zeros of the same shapes go through a vector's check of masks."""
+    if given is None:
+        return group.mask_reader.one(None)
+    like = map_leaves(lambda leaf: np.zeros(leaf.shape, bool), given)
+    read = read_one(group.mask_reader, like, f"The shape of the action mask of agent {agent!r}")
+    return map_leaves(lambda leaf, fitted: leaf.reshape(fitted.shape), given, read)
+
+
 class _Together(_Form[ParallelGame, ParallelRules]):
     """Actions and timesteps are dicts by group."""
 
@@ -301,8 +311,7 @@ class _Together(_Form[ParallelGame, ParallelRules]):
         observations, masks = self.game.views(state.frame)
         seen = {}
         for name, group in self.layout.groups.items():
-            everything = group.mask_reader.filled((), True)
-            own = [(observations[agent], masks.get(agent, everything)) for agent in group.agents]
+            own = [(observations[a], _mask_of(a, group, masks.get(a))) for a in group.agents]
             seen[name] = rules.seen(name, by_group[name], *rules.stacked(own))
         timestep = TimeStep(
             step_type=rules.step_type(books, orders),
@@ -321,19 +330,15 @@ class _Together(_Form[ParallelGame, ParallelRules]):
 class _InTurns(_Form[SequentialGame, SequentialRules]):
     """All agents finish together, so each closing turn sees the final frame."""
 
-    @property
-    def _group(self) -> Group:
-        return next(iter(self.layout.groups.values()))
-
     def _checked(self, state: State, action: Raw) -> tuple[Nest, jax.Array]:
-        played, allowed = self._read("a turn", self._group, action, state.legal_actions, ())
+        played, allowed = self._read("a turn", self.rules.group, action, state.legal_actions, ())
         return played, allowed | ~self.rules.orders(state.books, jnp.bool(True)).moving
 
     def _advanced(self, state: State, outcome: Outcome, orders: Orders) -> tuple[State, TimeStep]:
         rules = self.rules
         books, visit = rules.advance(state.books, outcome, orders, self.game.mover(state.frame))
         observation, legal = self.game.view(state.frame, visit.agent)
-        legal = rules.final_masks(self._group, legal, visit.terminal, visit.live)
+        legal = rules.final_masks(rules.group, legal, visit.terminal, visit.live)
         timestep = TimeStep(
             step_type=rules.step_type(books, orders),
             reward=visit.reward,

@@ -40,6 +40,8 @@ class SequentialRules(Rules):
 
     def __init__(self, layout: Layout, options: WrapOptions, xp: ModuleType) -> None:
         super().__init__(layout, options, xp)
+        self.group = next(iter(layout.groups.values()))
+        """Any group, since all have equal spaces."""
         self._count = len(layout.agents)
         self._numbers = np.arange(self._count).reshape(-1, *[1] * len(layout.batch_shape))
 
