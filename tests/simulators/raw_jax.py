@@ -109,3 +109,54 @@ def compare_with_jaxmarl(venv, raw, seeds, steps):
             break
         timestep = venv.step(actions)
     return endings
+
+
+def _jumanjis_action(venv, raw, actions, row):
+    own = np.array([of_agent(venv, actions, agent)[row] for agent in venv.possible_agents])
+    if own.size < np.prod(raw.action_spec.shape):  # one number for a combination of branches
+        own = np.array(np.unravel_index(own[0], np.asarray(raw.action_spec.num_values)))
+    return own.reshape(raw.action_spec.shape).astype(raw.action_spec.dtype)
+
+
+def _assert_sees(seen, observation, number):
+    """`number` is the agent's, or () in a game of one."""
+    fields = observation._asdict()
+    mask = fields.pop("action_mask", None)
+    assert set(seen.observation) == set(fields)
+    for name, value in fields.items():
+        value = value[number] if name in ("agents_view", "searcher_views") else value
+        if not hasattr(value, "shape"):
+            value = value._asdict() if hasattr(value, "_asdict") else vars(value)
+        assert_close(seen.observation[name], value)
+    if mask is not None and not seen.terminal and mask[number].any():
+        assert_close(np.ravel(seen.legal_actions), np.ravel(mask[number]))
+
+
+def compare_with_jumanji(venv, raw, seeds, steps):
+    """`venv` must keep all agents. Returns each ended episode's length and last discounts."""
+    reset, step = jax.jit(raw.reset), jax.jit(raw.step)
+    rng = np.random.default_rng(0)
+    agents = venv.possible_agents
+    games = {row: reset(key_of(seed, 0)) for row, seed in enumerate(seeds)}
+    endings = []
+    timestep = venv.reset(seed=seeds)
+    for move in range(steps):
+        actions = random_actions(venv, timestep, rng)
+        for row, (state, theirs) in list(games.items()):
+            theirs = jax.device_get(theirs)
+            assert timestep.step_type[row] == theirs.step_type
+            assert_close(timestep.reward["agent"][row], theirs.reward * np.ones(len(agents)))
+            assert_close(venv.infos[row]["agent_0"], theirs.extras)
+            for number, agent in enumerate(agents):
+                if np.size(theirs.discount) == 1 or theirs.discount[number] > 0:
+                    seen = of_row(of_agent(venv, timestep.observation, agent), row)
+                    _assert_sees(seen, theirs.observation, number if len(agents) > 1 else ())
+            if theirs.last():
+                endings.append((move, timestep.discount["agent"][row].tolist()))
+                del games[row]
+            else:
+                games[row] = step(state, _jumanjis_action(venv, raw, actions, row))
+        if not games:
+            break
+        timestep = venv.step(actions)
+    return endings

@@ -2,21 +2,23 @@
 
     .venv-all/bin/python -m tests.simulators.sweep [START_OF_ID ...]
 
-It prints a line for each id, and fails if any differs from its backend.
+A JAX game is played as a vector and through `to_jax`. It prints a line for each id, and fails if any differs from its backend.
 """
 
 import sys
 import traceback
 
 import jax
+import jumanji
 import pgx
 import vmas
 
 import marl_wrappers as mw
 from marl_wrappers.adapters.jaxmarl import jaxmarl
 from marl_wrappers.adapters.registry import known_ids
-from tests.simulators.raw_jax import compare_with_jaxmarl, compare_with_pgx
+from tests.simulators.raw_jax import compare_with_jaxmarl, compare_with_jumanji, compare_with_pgx
 from tests.simulators.raw_vmas import compare_with_vmas
+from tests.simulators.twins import Twins
 
 SEEDS = [1, 2]
 JAX_STEPS = 600
@@ -24,7 +26,7 @@ VMAS_STEPS = 20
 
 
 def sweep_pgx(name):
-    venv = mw.make_vector(f"pgx:{name}", len(SEEDS))
+    venv = Twins(f"pgx:{name}", len(SEEDS))
     return f"equal, {compare_with_pgx(venv, pgx.make(name), SEEDS, JAX_STEPS)} episodes ended"
 
 
@@ -36,7 +38,7 @@ def sweep_jaxmarl(name):
         return f"JaxMARL cannot make it: {error}"
     with_state = isinstance(seen, dict) and "world_state" in seen
     try:
-        venv = mw.make_vector(lambda: raw, len(SEEDS), keep_all_agents=True, with_state=with_state)
+        venv = Twins(lambda: raw, len(SEEDS), keep_all_agents=True, with_state=with_state)
     except ValueError as error:
         if "is not supported" not in str(error):
             raise
@@ -44,6 +46,12 @@ def sweep_jaxmarl(name):
     endings = compare_with_jaxmarl(venv, raw, SEEDS, JAX_STEPS)
     truncated = sum(any(discounts.values()) for discounts in endings)
     return f"equal, {len(endings)} episodes ended, {truncated} truncated"
+
+
+def sweep_jumanji(name):
+    raw = jumanji.make(name)
+    endings = compare_with_jumanji(Twins(lambda: raw, len(SEEDS)), raw, SEEDS, JAX_STEPS)
+    return f"equal, {len(endings)} episodes ended, {sum(any(d) for _, d in endings)} truncated"
 
 
 def sweep_vmas(name):
@@ -56,7 +64,12 @@ def sweep_vmas(name):
 
 
 def main(starts):
-    sweeps = {"jaxmarl": sweep_jaxmarl, "pgx": sweep_pgx, "vmas": sweep_vmas}
+    sweeps = {
+        "jaxmarl": sweep_jaxmarl,
+        "jumanji": sweep_jumanji,
+        "pgx": sweep_pgx,
+        "vmas": sweep_vmas,
+    }
     failed = []
     for env_id in known_ids():
         scheme, _, name = env_id.partition(":")

@@ -17,6 +17,7 @@ from tests.simulators.playing import (
     play,
 )
 from tests.simulators.raw_jax import compare_with_jaxmarl, counted_compilations, key_of
+from tests.simulators.twins import Twins
 
 SEEDS = [11, 12, 13, 14, 15, 16]
 SPREAD = "jaxmarl:MPE_simple_spread_v3"
@@ -165,14 +166,15 @@ def test_a_subclass_must_override_step_env_and_not_step():
 
 
 def test_smax_has_masks_and_a_state_and_pays_dead_units():
-    options = {"num_allies": 2, "num_enemies": 3, "max_steps": 14}
-    venv = mw.make_vector("jaxmarl:HeuristicEnemySMAX", len(SEEDS), with_state=True, **options)
-    endings = compare_with_jaxmarl(venv, jaxmarl.make("HeuristicEnemySMAX", **options), SEEDS, 17)
+    raw = jaxmarl.make("HeuristicEnemySMAX", num_allies=2, num_enemies=3, max_steps=14)
+    twins = Twins(lambda: raw, len(SEEDS), with_state=True)
+    endings = compare_with_jaxmarl(twins, raw, SEEDS, 17)
     assert len(endings) == len(SEEDS)
     assert {max(ending.values()) for ending in endings} == {0, 1}  # defeats and time limits
+    assert "battle_won" in twins.infos[0]["ally_0"]
     paid_while_dead = [
         timestep.reward["ally"][~timestep.observation["ally"].observation.any(-1)].sum()
-        for timestep in play(venv, 0, 200)[0]
+        for timestep in play(twins.vector, 0, 200)[0]
     ]
     assert sum(paid_while_dead) > 0
 

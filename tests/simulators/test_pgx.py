@@ -62,13 +62,13 @@ def test_a_row_is_what_a_wrapped_game_gives_alone(venv):
         alone = env.reset() if alone.last() else env.step(action[5])
 
 
-def test_nothing_is_compiled_after_the_first_closing_turn():
+def test_a_vector_compiles_once():
     venv = mw.make_vector("pgx:kuhn_poker", 5)
     with counted_compilations() as first:
         play(venv, 0, 6)
     with counted_compilations() as later:
         play(venv, 1, 50)
-    assert len(first) == 2  # the step, and the view of a player out of turn
+    assert len(first) == 1
     assert not later
 
 

@@ -94,7 +94,9 @@ class SequentialRows(JaxRows[SequentialGame], BatchedSequentialAdapter):
                 packed = parcels.packed(np, (books, no_visit))
             latest = None  # in case of an interrupt
             packed, view = advance(orders.asked, packed)
-            books, visit = parcels.unpacked({kind: np.asarray(each) for kind, each in packed.items()})
+            books, visit = parcels.unpacked(
+                {kind: np.asarray(each) for kind, each in packed.items()}
+            )
             latest = books
             return books, visit, jax.tree.map(np.array, view)
 
