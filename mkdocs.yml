@@ -33,6 +33,7 @@ nav:
       - loops.md
       - vector.md
       - batched.md
+      - jax.md
       - rollouts.md
       - ray.md
       - exports.md

@@ -5,10 +5,12 @@ actions, and keep what a learner would. Only moves count: closing timesteps and 
 """
 
 import contextlib
-import io
+import itertools
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
+from unittest import mock
 
 import numpy as np
 
@@ -19,6 +21,9 @@ ROWS = 1024
 STEPS = 52
 """Two episodes of simple_spread, whose rows all end together."""
 GOAL = -16.5
+SPREAD = "jaxmarl:MPE_simple_spread_v3"
+LEARNING_ROWS = 128
+"""As in the manual. Both learners are tuned for about as many."""
 
 
 def random_legal(key, masks):
@@ -138,7 +143,7 @@ def connect_four() -> Iterator[Row]:
 
 
 def simple_spread() -> Iterator[Row]:
-    yield compare("jaxmarl:MPE_simple_spread_v3", jaxmarl_scan, 0.9, 1)
+    yield compare(SPREAD, jaxmarl_scan, 0.9, 1)
 
 
 def smax() -> Iterator[Row]:
@@ -148,7 +153,52 @@ def smax() -> Iterator[Row]:
     yield compare("jaxmarl:HeuristicEnemySMAX", jaxmarl_scan, 0.9, 1, scenario=scenario)
 
 
-PARTS = {part.__name__: part for part in (connect_four, simple_spread, smax)}
+class GoalReachedError(Exception):
+    """Stops a learner. Its argument is the latest row."""
+
+
+class Finish:
+    """A logger that stops the learner once the mean return of about 1,280 episodes is `GOAL`."""
+
+    def __init__(self) -> None:
+        self._returns = deque(maxlen=1280 // LEARNING_ROWS)
+
+    def write(self, row: dict) -> None:
+        self._returns.append(row["mean_raw_return"])
+        if len(self._returns) == self._returns.maxlen and np.mean(self._returns) >= GOAL:
+            raise GoalReachedError(row)
+
+
+def at_goal(train: Callable[[Finish], None]) -> dict:
+    try:
+        train(Finish())
+    except GoalReachedError as reached:
+        return reached.args[0]
+    raise RuntimeError(f"The learner did not reach a return of {GOAL}.")
+
+
+def learning() -> Iterator[Row]:
+    from examples import ippo, ippo_jax
+
+    def stepped(finish: Finish) -> None:
+        with mock.patch.object(mw, "TerminalLogger", return_value=finish):
+            ippo.train(SPREAD, LEARNING_ROWS, 1000, workers=0, log=None)
+
+    def compiled(finish: Finish) -> None:
+        for row in itertools.islice(ippo_jax.train(SPREAD, LEARNING_ROWS, seed=0), 1000):
+            finish.write(row)
+
+    ours, theirs = at_goal(compiled), at_goal(stepped)
+    detail = (
+        f"{ours['seconds']:.1f} s for {ours['steps']:,} steps, after "
+        f"{ours['seconds_to_compile']:.1f} s to compile; `ippo.py` {theirs['seconds']:.1f} s for "
+        f"{theirs['steps']:,} steps"
+    )
+    work = f"`ippo_jax.py` to a return of {GOAL}, against `ippo.py` on JaxMARL"
+    yield Row(work, ours["seconds"] / theirs["seconds"], 0.25, 0.1, detail, cost=True)
+
+
+PARTS = {part.__name__: part for part in (connect_four, simple_spread, smax, learning)}
 
 if __name__ == "__main__":
     print_table(PARTS[name] for name in sys.argv[1:] or PARTS)

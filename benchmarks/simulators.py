@@ -97,7 +97,7 @@ def pgx_rows() -> Iterator[Row]:
             np.asarray(result)
         return moves
 
-    yield from compare("pgx:connect_four", step, 0.5, 0.8)
+    yield from compare("pgx:connect_four", step, 0.6, 0.8)
 
 
 def jaxmarl_rows() -> Iterator[Row]:

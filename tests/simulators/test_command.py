@@ -18,8 +18,15 @@ def test_collect_takes_each_kind_of_id(env_id, agents, tmp_path):
     assert (batch.env_steps, batch.agent_steps) == (40, 40 * agents)
 
 
-def test_the_example_of_the_manual_runs():
-    page = (Path(__file__).parents[2] / "docs" / "batched.md").read_text(encoding="utf-8")
+def example(page, title):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")
     namespace = {}
-    exec(re.search(r'title="batched.py"\n(.*?)```', page, re.DOTALL)[1], namespace)
-    assert namespace["robots"].possible_agents == [f"agent_{n}" for n in range(4)]
+    exec(re.search(rf'title="{title}"\n(.*?)```', text, re.DOTALL)[1], namespace)
+    return namespace
+
+
+def test_the_examples_of_the_manual_run():
+    robots = example("batched.md", "batched.py")["robots"]
+    assert robots.possible_agents == [f"agent_{n}" for n in range(4)]
+    rewards = example("jax.md", "compiled.py")["timesteps"].reward
+    assert set(rewards.ravel().tolist()) == {-1, 0, 1}

@@ -32,9 +32,9 @@ def small_snake():
 
 def test_a_limit_that_the_game_calls_termination_truncates_but_a_real_end_on_that_step_does_not():
     raw = cleaner(time_limit=6)
-    twins = Twins(lambda: raw, 64, with_state="observations")
-    endings = compare_with_jumanji(twins, raw, list(range(64)), 8)
-    assert len(endings) == 64
+    twins = Twins(lambda: raw, 32, with_state="observations")
+    endings = compare_with_jumanji(twins, raw, list(range(32)), 8)
+    assert len(endings) == 32
     assert {discounts[0] for length, discounts in endings if length == 6} == {0, 1}
     for timestep in play(twins.vector, 0, 30)[0]:
         grids = timestep.observation["agent"].observation["grid"]

@@ -143,7 +143,7 @@ def test_a_scan_plays_episode_after_episode_as_the_raw_game_does(board):
     )
     # The first player takes 0, 2, 4 and 6, and wins with the seventh move.
     episode = [StepType.FIRST, *[StepType.MID] * 7, StepType.LAST]
-    assert (timesteps.step_type.T == episode * 5).all()
+    assert (episode * 5 == timesteps.step_type.T).all()
     assert (timesteps.observation.terminal.T == ([False] * 7 + [True] * 2) * 5).all()
     init = jax.jit(pgx.make("tic_tac_toe").init)
     for row, seed in enumerate(SEEDS):
@@ -158,7 +158,7 @@ def test_a_scan_plays_episode_after_episode_as_the_raw_game_does(board):
 def test_a_row_is_the_same_alone_in_nested_batches_and_with_a_typed_key(patrol):
     def episodes(key):
         def play(state, _):
-            state, timestep = patrol.step(state, patrol_actions((1, 0)))
+            state, timestep = patrol.step(state, patrol_actions(aim=(0.5, 0.0)))
             return state, (timestep, state)
 
         return jax.lax.scan(play, patrol.reset(key)[0], length=12)[1]
@@ -196,7 +196,7 @@ def patrols(key):
 for play in (jax.vmap(patrols), lambda keys: rollout(board, keys, 12)[1].T):
     expected = jax.jit(play)(keys_of(SEEDS))
     sharded = jax.jit(play)(jax.device_put(keys_of(SEEDS), NamedSharding(mesh, by_row)))
-    assert len({shard.index for shard in jax.tree.leaves(sharded)[0].addressable_shards}) == 2
+    assert len({str(shard.index) for shard in jax.tree.leaves(sharded)[0].addressable_shards}) == 2
     assert_close(sharded, expected, 0)
     by_device = jax.pmap(play)(keys_of(SEEDS).reshape(2, -1, 2))
     assert_close(jax.tree.map(np.concatenate, jax.device_get(by_device)), expected, 0)
@@ -316,9 +316,8 @@ def test_a_jitted_policy_with_a_fixed_shape_compiles_once():
         players = {"player_0": Jitted(), "player_1": None}
         with mw.RolloutWorker(
             "openspiel:tic_tac_toe", players, lambda agent: agent, 200, num_envs=8, seed=0
-        ) as worker:
-            with counted_compilations() as durations:
-                worker.sample()
+        ) as worker, counted_compilations() as durations:
+            worker.sample()
         return len(durations)
 
     assert compilations(True) == 1

@@ -97,6 +97,7 @@ def _pogema():
 OPTIONAL = {
     "pgx": lambda: _simulator("pgx"),
     "jaxmarl": lambda: _simulator("jaxmarl"),
+    "jumanji": lambda: _simulator("jumanji"),
     "vmas": _vmas,
     "rllib": _rllib,
     "dm_control": _dm_control,

@@ -17,7 +17,6 @@ from marl_wrappers.arrays.nests import Array, Raw, Shape
 T = TypeVar("T")
 _BOOL = np.dtype(bool)
 _FLOAT32 = np.dtype(np.float32)
-_FEW_COLUMNS = 12
 _FEW_VECTORS = 16
 _dtype_of = operator.attrgetter("dtype")
 
@@ -32,23 +31,6 @@ float32 = functools.lru_cache(maxsize=256)(np.float32)
 def any_true(flags: Array) -> bool:
     """`flags.any()`, by a search of the bytes."""
     return 1 in flags.tobytes()
-
-
-def any_in_row(flags: np.ndarray) -> np.ndarray:
-    """`flags.any(1)`, column by column. NumPy reduces a short last axis row by row."""
-    if flags.shape[1] > _FEW_COLUMNS:
-        return flags.any(1)  # type: ignore[return-value]
-    return functools.reduce(np.logical_or, flags.T[1:], flags[:, 0].copy())
-
-
-def for_agents(values: np.ndarray, count: int) -> np.ndarray:
-    """`[rows]` as `[rows, agents]`. NumPy broadcasts and repeats slowly along a short last axis."""
-    if count > _FEW_COLUMNS:
-        return values.repeat(count).reshape(len(values), count)
-    table = np.empty((len(values), count), values.dtype)
-    for column in range(count):
-        table[:, column] = values
-    return table
 
 
 def all_equal(values: Array, value: int) -> bool:
