@@ -124,10 +124,10 @@ def _assert_sees(seen, observation, number):
     mask = fields.pop("action_mask", None)
     assert set(seen.observation) == set(fields)
     for name, value in fields.items():
-        value = value[number] if name in ("agents_view", "searcher_views") else value
-        if not hasattr(value, "shape"):
-            value = value._asdict() if hasattr(value, "_asdict") else vars(value)
-        assert_close(seen.observation[name], value)
+        own = value[number] if name in ("agents_view", "searcher_views") else value
+        if not hasattr(own, "shape"):
+            own = own._asdict() if hasattr(own, "_asdict") else vars(own)
+        assert_close(seen.observation[name], own)
     if mask is not None and not seen.terminal and mask[number].any():
         assert_close(np.ravel(seen.legal_actions), np.ravel(mask[number]))
 
@@ -142,8 +142,7 @@ def compare_with_jumanji(venv, raw, seeds, steps):
     timestep = venv.reset(seed=seeds)
     for move in range(steps):
         actions = random_actions(venv, timestep, rng)
-        for row, (state, theirs) in list(games.items()):
-            theirs = jax.device_get(theirs)
+        for row, (state, theirs) in jax.device_get(games).items():
             assert timestep.step_type[row] == theirs.step_type
             assert_close(timestep.reward["agent"][row], theirs.reward * np.ones(len(agents)))
             assert_close(venv.infos[row]["agent_0"], theirs.extras)

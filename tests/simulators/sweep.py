@@ -2,7 +2,8 @@
 
     .venv-all/bin/python -m tests.simulators.sweep [START_OF_ID ...]
 
-A JAX game is played as a vector and through `to_jax`. It prints a line for each id, and fails if any differs from its backend.
+A JAX game is played as a vector and through `to_jax`. It prints a line for each id, and fails
+if any differs from its backend.
 """
 
 import sys

@@ -314,9 +314,12 @@ def test_a_jitted_policy_with_a_fixed_shape_compiles_once():
                 return np.asarray(first_legal(seen.legal_actions))
 
         players = {"player_0": Jitted(), "player_1": None}
-        with mw.RolloutWorker(
-            "openspiel:tic_tac_toe", players, lambda agent: agent, 200, num_envs=8, seed=0
-        ) as worker, counted_compilations() as durations:
+        with (
+            mw.RolloutWorker(
+                "openspiel:tic_tac_toe", players, lambda agent: agent, 200, num_envs=8, seed=0
+            ) as worker,
+            counted_compilations() as durations,
+        ):
             worker.sample()
         return len(durations)
 

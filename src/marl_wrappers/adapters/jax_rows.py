@@ -22,9 +22,8 @@ from marl_wrappers.stepping.batched.adapter import (
 GameType = TypeVar("GameType", bound=JaxGame)
 
 
-@jax.vmap
-def _keys(seed: jax.Array, move: jax.Array) -> jax.Array:
-    return jax.random.fold_in(jax.random.PRNGKey(seed), move)
+def _keys(seeds: jax.Array, moves: jax.Array) -> jax.Array:
+    return jax.vmap(jax.random.fold_in)(jax.vmap(jax.random.PRNGKey)(seeds), moves)
 
 
 class JaxRows(BatchedAdapter, Generic[GameType]):
@@ -86,8 +85,7 @@ class JaxRows(BatchedAdapter, Generic[GameType]):
         `show` gets the frames, who has moved, who has started, and the arguments of the call.
         """
 
-        @jax.jit
-        def compiled(leaves: Nest, counts: Nest, actions: Nest, orders: Nest, *more: Nest) -> Nest:
+        def advanced(leaves: Nest, counts: Nest, actions: Nest, orders: Nest, *more: Nest) -> Nest:
             moving, starting = orders[:2] != 0
             seeds = jnp.where(starting, orders[2], counts[0])
             moves = jnp.where(starting, 0, counts[1] + moving)
@@ -96,6 +94,8 @@ class JaxRows(BatchedAdapter, Generic[GameType]):
             )
             shown = show(frames, moving, starting, *more)
             return jax.tree.leaves(frames), jnp.stack([seeds, moves]), shown
+
+        compiled = jax.jit(advanced)
 
         def advance(*arguments: Nest) -> Any:
             orders = self._orders

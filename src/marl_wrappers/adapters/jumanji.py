@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -86,11 +86,13 @@ def _plain(value: Raw) -> Nest:
     return value
 
 
-def _observation_space(real: Nest, spec: Raw, axes: int = 0) -> Space:
-    """With the bounds of the spec where that fits, and without the first `axes` axes."""
+def _observation_space(
+    real: Nest, spec: Raw, by_agent: Collection[str] = (), axes: int = 0
+) -> Space:
+    """With the bounds of the spec where that fits. The fields `by_agent` lose their first axis."""
     if isinstance(real, dict):
         parts = {
-            name: _observation_space(part, getattr(spec, name, None), axes)
+            name: _observation_space(part, getattr(spec, name, None), (), axes + (name in by_agent))
             for name, part in real.items()
         }
         return spaces.Dict(parts)
@@ -124,7 +126,7 @@ class _Actions:
             fits = mask_shape is None
         elif not declared.shape:
             self.space = spaces.Discrete(int(declared.high) + 1)
-            fits = mask_shape in (None, (self.space.n,))
+            fits = mask_shape in (None, (int(declared.high) + 1,))
         elif mask_shape is None:
             self.space = spaces.MultiDiscrete(declared.high.astype(int) + 1)
             fits = True
@@ -151,8 +153,9 @@ class _Actions:
     def mask(self, given: jax.Array) -> Nest:
         """An agent with nothing to do still has to act, so an empty mask allows every action."""
         flags = given.astype(bool)
-        branched = isinstance(self.space, spaces.MultiDiscrete)
-        return with_a_choice(self.space, tuple(flags) if branched else flags.ravel(), np.True_)
+        if isinstance(self.space, spaces.MultiDiscrete):
+            return with_a_choice(self.space, tuple(flags.reshape(-1, flags.shape[-1])), np.True_)
+        return with_a_choice(self.space, flags.ravel(), np.True_)
 
 
 class JumanjiGame(ParallelGame):
@@ -168,11 +171,11 @@ class JumanjiGame(ParallelGame):
         for level in _levels(env):
             if isinstance(level, _UNFIT_WRAPPERS):
                 raise ValueError(
-                    f"This library makes the batches and the resets itself, and keeps the final "
+                    "This library makes the batches and the resets itself, and keeps the final "
                     f"observation. Leave {type(level).__name__} out, or pass its `unwrapped`."
                 )
         super().__init__(env)
-        count = getattr(env, "num_agents", None)
+        count = getattr(env, "num_agents", 0)
         self._agent_axes = int(env.action_spec.shape[:1] == (count,))
         self._agents = [f"agent_{number}" for number in range(count if self._agent_axes else 1)]
         _, timestep = jax.eval_shape(env.reset, jax.random.PRNGKey(0))
@@ -187,10 +190,7 @@ class JumanjiGame(ParallelGame):
             for name in (seen if isinstance(seen, dict) and self._agent_axes else ())
             if name.endswith(_OWN_VIEW)
         }
-        space = _observation_space(seen, env.observation_spec)
-        for name in self._own_fields:
-            own = _observation_space(seen[name], getattr(env.observation_spec, name, None), 1)
-            space = spaces.Dict({**space, name: own})
+        space = _observation_space(seen, env.observation_spec, self._own_fields)
         self.observation_spaces = dict.fromkeys(self._agents, space)
         self.action_spaces = dict.fromkeys(self._agents, self._actions.space)
 
