@@ -147,9 +147,9 @@ def simple_spread() -> Iterator[Row]:
 
 
 def smax() -> Iterator[Row]:
-    from jaxmarl.environments.smax import map_name_to_scenario
+    from marl_wrappers.adapters.jaxmarl import jaxmarl  # which imports it quietly
 
-    scenario = map_name_to_scenario("3m")
+    scenario = jaxmarl.environments.smax.map_name_to_scenario("3m")
     yield compare("jaxmarl:HeuristicEnemySMAX", jaxmarl_scan, 0.9, 1, scenario=scenario)
 
 

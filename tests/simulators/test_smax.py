@@ -55,7 +55,7 @@ def test_returns_and_discounts_are_those_of_the_raw_backend(name, path):
 def test_battle_won_is_the_bonus_that_smax_pays_to_the_winning_team():
     def attack(seen):  # the last legal action shoots if an enemy is in range. Else it closes in
         last = seen.legal_actions.shape[1] - 1 - seen.legal_actions[:, ::-1].argmax(1)
-        return np.where(last > 4, last, np.where(seen.legal_actions[:, 1], 1, 4))
+        return np.where(last > 4, last, seen.legal_actions[:, 1])
 
     scenario = map_name_to_scenario("3m")
     with mw.RolloutWorker(
