@@ -16,6 +16,9 @@ from marl_wrappers.core.attributes import mark_compiled
 from marl_wrappers.core.types import Agent, Infos
 from marl_wrappers.stepping.batched.books import Report
 
+_PARTS = 16
+"""Into how many parts `where_needed` divides the rows, if all of them need it."""
+
 
 def _in_any_row(flag: jax.Array) -> jax.Array:
     """The flag. Under `vmap` it is one flag for all rows, so a `cond` on it still skips work."""
@@ -35,11 +38,38 @@ def _chosen(condition: jax.Array, new: Nest, old: Nest) -> Nest:
     return jax.tree.map(lambda a, b: jnp.where(condition, _fitted(a, b), b), new, old)
 
 
-def where_needed(needed: jax.Array, compute: Callable[[], Nest], otherwise: Nest) -> Nest:
-    """`compute()` or `otherwise`. A batch of rows skips the call if none of them needs it."""
-    return jax.lax.cond(
-        _in_any_row(needed), lambda: _chosen(needed, compute(), otherwise), lambda: otherwise
-    )
+def where_needed(
+    needed: jax.Array, flags_of: Callable[..., jax.Array], arguments: Nest, otherwise: jax.Array
+) -> jax.Array:
+    """`flags_of(*arguments)` if it is `needed`, for a costly test that few rows need at a time.
+
+    A plain `vmap` would run it on all rows. This runs it on those that need it, part by part.
+    """
+
+    def one_row(needed: jax.Array, arguments: Nest, otherwise: jax.Array) -> jax.Array:
+        return jax.lax.cond(needed, lambda: flags_of(*arguments), lambda: otherwise)
+
+    def all_rows(count: int, batched: list[Nest], *given: Nest) -> tuple[jax.Array, bool]:
+        needed, arguments, otherwise = jax.tree.map(
+            lambda has_rows, leaf: (
+                leaf if has_rows else jnp.broadcast_to(leaf, (count, *leaf.shape))
+            ),
+            tuple(batched),
+            given,
+        )
+
+        def next_part(progress: Nest) -> Nest:
+            waiting, flags = progress
+            (rows,) = jnp.nonzero(waiting, size=-(-count // _PARTS), fill_value=waiting.argmax())
+            found = jax.vmap(flags_of)(*jax.tree.map(lambda leaf: leaf[rows], arguments))
+            return waiting.at[rows].set(False), flags.at[rows].set(found)
+
+        _, flags = jax.lax.while_loop(lambda each: each[0].any(), next_part, (needed, otherwise))
+        return flags, True
+
+    test = jax.custom_batching.custom_vmap(one_row)
+    test.def_vmap(all_rows)
+    return test(needed, jax.lax.stop_gradient(arguments), otherwise)
 
 
 def fields_named(name: str, state: Nest) -> list[jax.Array]:
@@ -136,11 +166,15 @@ class JaxGame(abc.ABC):
         self, key: jax.Array, frame: Nest, actions: Nest, moving: jax.Array, starting: jax.Array
     ) -> Nest:
         """Moves, starts an episode, or stands still."""
+
+        def started(frame: Nest) -> Nest:
+            return _chosen(starting, self.start(key), frame)
+
         # Every row is moved, whether the result is kept or not, so it must have started first.
         if self.rare_starts:
-            frame = where_needed(starting, lambda: self.start(key), frame)
+            frame = jax.lax.cond(_in_any_row(starting), started, lambda same: same, frame)
         else:
-            frame = _chosen(starting, self.start(key), frame)
+            frame = started(frame)
         return _chosen(moving, self.move(key, frame, actions), frame)
 
 

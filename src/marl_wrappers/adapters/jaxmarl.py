@@ -150,7 +150,8 @@ class JaxMarlGame(ParallelGame):
             # move with time to spare are truncated.
             terminated = finished & where_needed(
                 jnp.any(dones[EVERYONE]) & self._may_be_late(state),
-                lambda: self._finished(self._dones_with_time_left(key, frame.state, actions)),
+                self._finished_with_time_left,
+                (key, frame.state, actions),
                 finished,
             )
         elif hasattr(env, "episode_length") and _BRAX_TRUNCATION in infos:
@@ -202,14 +203,14 @@ class JaxMarlGame(ParallelGame):
         near = [jnp.any(clock + 1 >= limit) for clock in fields_named(_CLOCK, state)]
         return jnp.array(near or [True]).any()
 
-    def _dones_with_time_left(self, key: jax.Array, state: Nest, actions: Nest) -> Raw:
+    def _finished_with_time_left(self, key: jax.Array, state: Nest, actions: Nest) -> jax.Array:
         env = self.environment
         if fields_named(_CLOCK, state):
             state = with_fields(_CLOCK, state, jnp.zeros_like)
         else:  # second best, since the limit may also be kept in an environment inside it
             env = copy.copy(env)
             env.max_steps = 2 * env.max_steps
-        return env.step_env(key, state, actions)[3]
+        return self._finished(env.step_env(key, state, actions)[3])
 
     def _masks(self, state: Nest) -> dict[Agent, jax.Array]:
         for get_masks in self._mask_methods:

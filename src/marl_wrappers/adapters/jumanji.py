@@ -213,7 +213,8 @@ class JumanjiGame(ParallelGame):
             # time to spare are truncated.
             terminated &= where_needed(
                 timestep.last() & (moves + 1 >= limit),
-                lambda: self._by_agent(_with_more_time(env).step(before, action)[1].discount) == 0,
+                self._terminated_with_time_left,
+                (before, action),
                 terminated,
             )
         # No timestep can carry another discount, and compiled code cannot raise.
@@ -247,6 +248,10 @@ class JumanjiGame(ParallelGame):
 
     def reseeded(self, key: jax.Array, frame: JointFrame) -> JointFrame:
         return frame._replace(state=with_fields("key", frame.state, lambda _: key))
+
+    def _terminated_with_time_left(self, state: Nest, action: jax.Array) -> jax.Array:
+        _, timestep = _with_more_time(self.environment).step(state, action)
+        return self._by_agent(timestep.discount) == 0
 
     def _by_agent(self, value: jax.Array) -> jax.Array:
         return jnp.broadcast_to(value, len(self._agents))
