@@ -1,5 +1,7 @@
 """Independent PPO in which play and learning are one compiled function. It needs JAX and Optax.
 
+The agents must act together, each with one discrete action. Each group has its own networks.
+
 python examples/ippo_jax.py [--env ID] [--envs N] [--iterations N] [--seed N] [--log FILE.csv]
 """
 
@@ -76,8 +78,9 @@ def loss(net: Tree, seen: mw.OLT, action: Tree, old: Tree, advantage: Tree, targ
     return (error**2 - gain - ENTROPY * entropy).mean(where=acted)
 
 
-def learn(net: Tree, moments: Tree, first: mw.OLT, steps: Tree) -> Tree:
+def learn(learner: Tree, first: mw.OLT, steps: Tree) -> Tree:
     """One PPO update of a group. The arrays of `steps` are `[time, envs, agents, ...]`."""
+    net, _ = learner
     action, old, reward, discount, after = steps
     seen = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), first, after)
     value = value_of(net, seen)
@@ -94,7 +97,7 @@ def learn(net: Tree, moments: Tree, first: mw.OLT, steps: Tree) -> Tree:
     def epoch(_: int, learner: Tree) -> Tree:
         return jax.lax.scan(descend, learner, data)[0]
 
-    return jax.lax.fori_loop(0, EPOCHS, epoch, (net, moments))
+    return jax.lax.fori_loop(0, EPOCHS, epoch, learner)
 
 
 def train(env_id: str, num_envs: int, seed: int) -> Iterator[dict[str, float]]:
@@ -130,7 +133,7 @@ def train(env_id: str, num_envs: int, seed: int) -> Iterator[dict[str, float]]:
         games, (steps, returns, last) = jax.lax.scan(
             play, games, jax.random.split(for_steps, HORIZON)
         )
-        learners = {name: learn(*learners[name], first[name], steps[name]) for name in learners}
+        learners = {name: learn(learners[name], first[name], steps[name]) for name in learners}
         return (key, learners, games), returns.mean(where=last)
 
     started = time.monotonic()
