@@ -16,8 +16,10 @@ from marl_wrappers.core.attributes import mark_compiled
 from marl_wrappers.core.types import Agent, Infos
 from marl_wrappers.stepping.batched.books import Report
 
-_PARTS = 16
-"""Into how many parts `where_needed` divides the rows, if all of them need it."""
+
+def part_size(rows: int) -> int:
+    """On how many rows at a time to do work that only some of them need, such as a reset."""
+    return -(-rows // 16)
 
 
 def _in_any_row(flag: jax.Array) -> jax.Array:
@@ -60,7 +62,7 @@ def where_needed(
 
         def next_part(progress: Nest) -> Nest:
             waiting, flags = progress
-            (rows,) = jnp.nonzero(waiting, size=-(-count // _PARTS), fill_value=waiting.argmax())
+            (rows,) = jnp.nonzero(waiting, size=part_size(count), fill_value=waiting.argmax())
             found = jax.vmap(flags_of)(*jax.tree.map(lambda leaf: leaf[rows], arguments))
             return waiting.at[rows].set(False), flags.at[rows].set(found)
 
@@ -115,8 +117,8 @@ class JaxGame(abc.ABC):
 
     backend_name: str
     rare_starts = True
-    """Whether a batch skips `start` on the steps that need none. Deciding that takes longer than
-    starting a board game, and less time than starting a simulated world."""
+    """Whether `started` skips the work if no row of a batch starts. Deciding that takes longer
+    than starting a board game, and less time than starting a simulated world."""
     observation_spaces: dict[Agent, Space]
     action_spaces: dict[Agent, Space]
     state_space: Space | None = None
@@ -162,20 +164,19 @@ class JaxGame(abc.ABC):
     def first_frame(self, key: jax.Array) -> Nest:
         return jax.tree.map(_fitted, self.start(key), self.frame_shapes)
 
-    def next_frame(
-        self, key: jax.Array, frame: Nest, actions: Nest, moving: jax.Array, starting: jax.Array
-    ) -> Nest:
-        """Moves, starts an episode, or stands still."""
+    def moved(self, key: jax.Array, frame: Nest, actions: Nest, moving: jax.Array) -> Nest:
+        """The frame after a move, or the same one."""
+        return _chosen(moving, self.move(key, frame, actions), frame)
 
-        def started(frame: Nest) -> Nest:
+    def started(self, key: jax.Array, frame: Nest, starting: jax.Array) -> Nest:
+        """The first frame of an episode, or the same one."""
+
+        def start(frame: Nest) -> Nest:
             return _chosen(starting, self.start(key), frame)
 
-        # Every row is moved, whether the result is kept or not, so it must have started first.
         if self.rare_starts:
-            frame = jax.lax.cond(_in_any_row(starting), started, lambda same: same, frame)
-        else:
-            frame = started(frame)
-        return _chosen(moving, self.move(key, frame, actions), frame)
+            return jax.lax.cond(_in_any_row(starting), start, lambda same: same, frame)
+        return start(frame)
 
 
 class JointFrame(NamedTuple):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from marl_wrappers.adapters.jax_games import JaxGame, JointFrame, ParallelGame
+from marl_wrappers.adapters.jax_games import JaxGame, JointFrame, ParallelGame, part_size
 from marl_wrappers.adapters.refusals import refuse_options
 from marl_wrappers.arrays.nests import Nest, map_leaves
 from marl_wrappers.arrays.spaces import Space
@@ -41,8 +41,11 @@ class JaxRows(BatchedAdapter, Generic[GameType]):
         self._actions = map_leaves(
             lambda leaf: np.full((num_envs, *leaf.shape), leaf), self.game.blank_actions()
         )
-        self._orders = np.zeros((3, num_envs), np.int32)
-        """Who moves, who starts, and their seeds: one array, since each transfer takes time."""
+        self._orders = np.zeros((4, num_envs), np.int32)
+        """Who moves, who starts, their seeds, and the numbers of those who start.
+
+        It is one array, since each transfer takes time.
+        """
         self._counts = jax.device_put(np.zeros((2, num_envs), np.int32))
         """Each row's seed, and its number of moves."""
         likes, self._structure = jax.tree.flatten(self.game.frame_shapes)
@@ -53,6 +56,9 @@ class JaxRows(BatchedAdapter, Generic[GameType]):
         refuse_options(options, f"{self.game.backend_name} takes none.")
         self._orders[1] = rows
         self._orders[2] = seeds
+        (numbers,) = rows.nonzero()
+        self._orders[3] = rows.argmax()
+        self._orders[3, : len(numbers)] = numbers
 
     def step(self, actions: Nest, rows: np.ndarray) -> None:
         self._actions = map_leaves(
@@ -89,9 +95,11 @@ class JaxRows(BatchedAdapter, Generic[GameType]):
             moving, starting = orders[:2] != 0
             seeds = jnp.where(starting, orders[2], counts[0])
             moves = jnp.where(starting, 0, counts[1] + moving)
-            frames = jax.vmap(self.game.next_frame)(
-                _keys(seeds, moves), self._structure.unflatten(leaves), actions, moving, starting
+            # Every row is moved, whether the result is kept or not, so it must have started first.
+            frames = self._started(
+                self._structure.unflatten(leaves), seeds, orders[3], starting.sum()
             )
+            frames = jax.vmap(self.game.moved)(_keys(seeds, moves), frames, actions, moving)
             shown = show(frames, moving, starting, *more)
             return jax.tree.leaves(frames), jnp.stack([seeds, moves]), shown
 
@@ -106,6 +114,17 @@ class JaxRows(BatchedAdapter, Generic[GameType]):
             return shown
 
         return advance
+
+    def _started(self, frames: Nest, seeds: jax.Array, rows: jax.Array, count: jax.Array) -> Nest:
+        """Starts the first `count` of `rows`, part by part. On most steps, one part holds all."""
+        size = part_size(len(rows))
+
+        def next_part(number: jax.Array, frames: Nest) -> Nest:
+            own = jax.lax.dynamic_slice_in_dim(rows, number * size, size)
+            fresh = jax.vmap(self.game.first_frame)(_keys(seeds[own], jnp.zeros_like(own)))
+            return jax.tree.map(lambda leaf, new: leaf.at[own].set(new), frames, fresh)
+
+        return jax.lax.fori_loop(0, -(-count // size), next_part, frames)
 
     @cached_property
     def _reseeded(self) -> Callable[..., Nest]:

@@ -21,7 +21,11 @@ class EpisodeTally(Layer):
 
     def on_step(self, step: ArrayStep) -> ArrayStep:
         for block in step.blocks:
-            self.memory[block.group][block.index] += block.raw_reward.astype(np.float64)
+            index, reward = block.index, block.raw_reward
+            if self.layout.sequential:  # indexing by two arrays is slow, and few turns pay
+                (paid,) = (reward != 0).nonzero()
+                index, reward = (index[0][paid], index[1][paid]), reward[paid]
+            self.memory[block.group][index] += reward.astype(np.float64)
         if all_equal(step.step_type, MID):
             return step
         rows = row_numbers(self.layout, step.rows)
