@@ -1,94 +1,64 @@
-"""The rows of a JAX simulator, which one compiled call moves and resets."""
+"""The rows of a JAX game, which one compiled call moves and resets."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from marl_wrappers.adapters.jax_games import JaxGame, JointFrame, ParallelGame, part_size
+from marl_wrappers.adapters.refusals import refuse_options
 from marl_wrappers.arrays.nests import Nest, map_leaves
+from marl_wrappers.arrays.spaces import Space
+from marl_wrappers.core.types import Agent, ResetOptions
+from marl_wrappers.stepping.batched.adapter import (
+    BatchedAdapter,
+    BatchedParallelAdapter,
+    BatchedStep,
+)
+
+GameType = TypeVar("GameType", bound=JaxGame)
 
 
 def _keys(seeds: jax.Array, moves: jax.Array) -> jax.Array:
-    return jax.vmap(lambda seed, move: jax.random.fold_in(jax.random.PRNGKey(seed), move))(
-        seeds, moves
-    )
+    return jax.vmap(jax.random.fold_in)(jax.vmap(jax.random.PRNGKey)(seeds), moves)
 
 
-def _replace_rows(rows: jax.Array, changed: Nest, frame: Nest) -> Nest:
-    def choose(new: jax.Array, old: jax.Array) -> jax.Array:
-        # A dtype that drifted from call to call would make JAX compile again.
-        fitted = new if new.dtype == old.dtype else new.astype(old.dtype)
-        return jnp.where(rows.reshape(-1, *[1] * (old.ndim - 1)), fitted.reshape(old.shape), old)
-
-    return jax.tree.map(choose, changed, frame)
-
-
-class JaxRows:
-    """Notes the moves and the resets of a step, and carries them out together in `advance`.
+class JaxRows(BatchedAdapter, Generic[GameType]):
+    """Notes the moves and the resets of a step, and carries them out together in one call.
 
     A row's reset gets the key `fold_in(PRNGKey(seed), 0)`, and its nth move `fold_in(..., n)`, so
-    no row depends on another. A frame is any pytree with a first axis of rows.
-
-    Args:
-        start: `keys -> frame`.
-        move: `(keys, frame, actions) -> frame`.
-        show: `(frame, rests) -> arrays` that are needed on the host after every step. `rests`
-            tells for how many calls each row has stood still.
-        idle_actions: Actions for all rows, in the dtypes that `move` takes.
-        rare_starts: Whether to skip `start` on steps that need none. Deciding that takes longer
-            than starting a board game, and less time than starting a simulated world.
+    no row depends on another.
     """
 
-    def __init__(
-        self,
-        start: Callable[..., Nest],
-        move: Callable[..., Nest],
-        show: Callable[..., Nest],
-        idle_actions: Nest,
-        rare_starts: bool,
-    ) -> None:
-        self._start = start
-        self._move = move
-        self._show = show
-        self._rare_starts = rare_starts
-        self._actions = idle_actions
-        count = len(jax.tree.leaves(idle_actions)[0])
-        self._orders = np.zeros((3, count), np.int32)
-        """Who moves, who starts, and their seeds: one array, since each transfer takes time."""
-        self._counts = jnp.zeros((3, count), np.int32)
-        """Each row's seed, its number of moves, and its rests."""
+    def __init__(self, game: GameType) -> None:
+        super().__init__(game.observation_spaces, game.action_spaces, game.environment)
+        self.game = game
 
-        def after_one_move(seeds: jax.Array) -> Nest:
-            keys = _keys(seeds, seeds)
-            return move(keys, start(keys), idle_actions)
+    def allocate(self, num_envs: int) -> None:
+        self._actions = map_leaves(
+            lambda leaf: np.full((num_envs, *leaf.shape), leaf), self.game.blank_actions()
+        )
+        self._orders = np.zeros((4, num_envs), np.int32)
+        """Who moves, who starts, their seeds, and the numbers of those who start.
 
-        shapes = jax.eval_shape(after_one_move, self._orders[2])
-        likes, self._structure = jax.tree.flatten(shapes)
-        self._leaves = [jnp.zeros(like.shape, like.dtype) for like in likes]
-        """The frame, kept flat, since taking a backend's classes apart on each call is slow."""
-        self._compiled = jax.jit(self._advanced)
+        It is one array, since each transfer takes time.
+        """
+        self._counts = jax.device_put(np.zeros((2, num_envs), np.int32))
+        """Each row's seed, and its number of moves."""
+        likes, self._structure = jax.tree.flatten(self.game.frame_shapes)
+        self._leaves = [jnp.zeros((num_envs, *like.shape), like.dtype) for like in likes]
+        """The frames, kept flat, since taking a backend's classes apart on each call is slow."""
 
-    @property
-    def frame(self) -> Any:
-        return self._structure.unflatten(self._leaves)
-
-    def query(self, function: Callable[[Nest, jax.Array], Nest]) -> Callable[[np.ndarray], Any]:
-        """Compiles `(frame, argument) -> arrays` into a function of the latest frame."""
-        compiled = jax.jit(lambda leaves, given: function(self._structure.unflatten(leaves), given))
-        return lambda given: compiled(self._leaves, given)
-
-    def snapshot(self) -> tuple[list[jax.Array], jax.Array]:
-        return self._leaves, self._counts  # JAX's arrays never change
-
-    def restore(
-        self, snapshot: tuple[list[jax.Array], jax.Array], seeds: np.ndarray | None
-    ) -> None:
-        self._leaves, self._counts = snapshot
-        self._orders[:] = 0
-        if seeds is not None:
-            self._counts = jnp.asarray(np.vstack([seeds, np.asarray(self._counts)[1:]]), np.int32)
+    def reset(self, rows: np.ndarray, seeds: np.ndarray, options: ResetOptions) -> None:
+        refuse_options(options, f"{self.game.backend_name} takes none.")
+        self._orders[1] = rows
+        self._orders[2] = seeds
+        (numbers,) = rows.nonzero()
+        self._orders[3] = rows.argmax()
+        self._orders[3, : len(numbers)] = numbers
 
     def step(self, actions: Nest, rows: np.ndarray) -> None:
         self._actions = map_leaves(
@@ -96,30 +66,88 @@ class JaxRows:
         )
         self._orders[0] = rows
 
-    def reset(self, rows: np.ndarray, seeds: np.ndarray) -> None:
-        self._orders[1] = rows
-        self._orders[2] = seeds
+    def snapshot(self) -> Any:
+        return self._leaves, self._counts  # JAX's arrays never change
 
-    def advance(self) -> Any:
-        """Gives what `show` makes of the new frame, as NumPy arrays."""
-        orders = self._orders
-        self._orders = np.zeros(orders.shape, np.int32)
-        self._leaves, self._counts, shown = self._compiled(
-            self._leaves, self._counts, self._actions, orders
-        )
-        return jax.tree.map(np.asarray, shown)
+    def restore(self, snapshot: Any, seeds: np.ndarray | None) -> None:
+        self._leaves, self._counts = snapshot
+        self._orders[:] = 0
+        if seeds is not None:
+            self._counts = jnp.asarray(np.vstack([seeds, np.asarray(self._counts)[1:]]), np.int32)
+            self._leaves = self._reseeded(self._leaves, self._counts)
 
-    def _advanced(self, leaves: Nest, counts: jax.Array, actions: Nest, orders: jax.Array) -> Nest:
-        frame = self._structure.unflatten(leaves)
-        moving, starting = orders[:2] != 0
-        seeds = jnp.where(starting, orders[2], counts[0])
-        moves = jnp.where(starting, 0, counts[1] + moving)
-        rests = jnp.where(starting | moving, 0, counts[2] + 1)
+    def state_space(self) -> Space | None:
+        return self.game.state_space
 
-        def start() -> Nest:
-            return _replace_rows(starting, self._start(_keys(seeds, moves)), frame)
+    def state(self) -> Any:
+        return jax.device_get(self.game.state(self._frames()))
 
-        # Every row is moved, whether the result is kept or not, so it must have started first.
-        begun = jax.lax.cond(starting.any(), start, lambda: frame) if self._rare_starts else start()
-        moved = _replace_rows(moving, self._move(_keys(seeds, moves), begun, actions), begun)
-        return jax.tree.leaves(moved), jnp.stack([seeds, moves, rests]), self._show(moved, rests)
+    def _frames(self) -> Any:
+        return self._structure.unflatten(self._leaves)
+
+    def _compile(self, show: Callable[..., Nest]) -> Callable[..., Any]:
+        """A function that carries out the orders, and gives what `show` makes of the result.
+
+        `show` gets the frames, who has moved, who has started, and the arguments of the call.
+        """
+
+        def advanced(leaves: Nest, counts: Nest, actions: Nest, orders: Nest, *more: Nest) -> Nest:
+            moving, starting = orders[:2] != 0
+            seeds = jnp.where(starting, orders[2], counts[0])
+            moves = jnp.where(starting, 0, counts[1] + moving)
+            # Every row is moved, whether the result is kept or not, so it must have started first.
+            frames = self._started(
+                self._structure.unflatten(leaves), seeds, orders[3], starting.sum()
+            )
+            frames = jax.vmap(self.game.moved)(_keys(seeds, moves), frames, actions, moving)
+            shown = show(frames, moving, starting, *more)
+            return jax.tree.leaves(frames), jnp.stack([seeds, moves]), shown
+
+        compiled = jax.jit(advanced)
+
+        def advance(*arguments: Nest) -> Any:
+            orders = self._orders
+            self._orders = np.zeros(orders.shape, np.int32)
+            self._leaves, self._counts, shown = compiled(
+                self._leaves, self._counts, self._actions, orders, *arguments
+            )
+            return shown
+
+        return advance
+
+    def _started(self, frames: Nest, seeds: jax.Array, rows: jax.Array, count: jax.Array) -> Nest:
+        """Starts the first `count` of `rows`, part by part. On most steps, one part holds all."""
+        size = part_size(len(rows))
+
+        def next_part(number: jax.Array, frames: Nest) -> Nest:
+            own = jax.lax.dynamic_slice_in_dim(rows, number * size, size)
+            fresh = jax.vmap(self.game.first_frame)(_keys(seeds[own], jnp.zeros_like(own)))
+            return jax.tree.map(lambda leaf, new: leaf.at[own].set(new), frames, fresh)
+
+        return jax.lax.fori_loop(0, -(-count // size), next_part, frames)
+
+    @cached_property
+    def _reseeded(self) -> Callable[..., Nest]:
+        def reseeded(leaves: Nest, counts: jax.Array) -> Nest:
+            frames = self._structure.unflatten(leaves)
+            return jax.tree.leaves(jax.vmap(self.game.reseeded)(_keys(*counts), frames))
+
+        return jax.jit(reseeded)  # type: ignore[no-any-return]
+
+
+class ParallelRows(JaxRows[ParallelGame], BatchedParallelAdapter):
+    """The rows of a game whose agents act together."""
+
+    def __init__(self, game: ParallelGame) -> None:
+        super().__init__(game)
+        self._advance = self._compile(self._shown)
+
+    def report(self) -> BatchedStep:
+        return BatchedStep(*jax.tree.map(np.asarray, self._advance()))
+
+    def infos(self) -> Mapping[Agent, Mapping[str, Any]]:
+        return self.game.infos(jax.device_get(self._frames().infos), row_axes=1)
+
+    def _shown(self, frames: JointFrame, *_: jax.Array) -> Nest:
+        observations, masks = jax.vmap(self.game.views)(frames)
+        return observations, frames.rewards, frames.terminations, frames.truncations, masks
