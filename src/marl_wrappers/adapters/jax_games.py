@@ -22,13 +22,6 @@ def part_size(rows: int) -> int:
     return -(-rows // 16)
 
 
-def _in_any_row(flag: jax.Array) -> jax.Array:
-    """The flag. Under `vmap` it is one flag for all rows, so a `cond` on it still skips work."""
-    identity = jax.custom_batching.custom_vmap(lambda flag: flag)
-    identity.def_vmap(lambda size, batched, flags: (_in_any_row(flags.any()), False))
-    return identity(flag)
-
-
 def _fitted(value: jax.Array, like: Raw) -> jax.Array:
     """A dtype that drifted from step to step would break a scan, or make JAX compile again."""
     if jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
@@ -41,17 +34,18 @@ def _chosen(condition: jax.Array, new: Nest, old: Nest) -> Nest:
 
 
 def where_needed(
-    needed: jax.Array, flags_of: Callable[..., jax.Array], arguments: Nest, otherwise: jax.Array
-) -> jax.Array:
-    """`flags_of(*arguments)` if it is `needed`, for a costly test that few rows need at a time.
+    needed: jax.Array, work: Callable[..., Nest], arguments: Nest, otherwise: Nest
+) -> Nest:
+    """`work(*arguments)` if it is `needed`, for costly work that few rows need at a time.
 
-    A plain `vmap` would run it on all rows. This runs it on those that need it, part by part.
+    A plain `vmap` would do it in all rows. This does it in those that need it, part by part.
+    No gradient flows through it.
     """
 
-    def one_row(needed: jax.Array, arguments: Nest, otherwise: jax.Array) -> jax.Array:
-        return jax.lax.cond(needed, lambda: flags_of(*arguments), lambda: otherwise)
+    def one_row(needed: jax.Array, arguments: Nest, otherwise: Nest) -> Nest:
+        return jax.lax.cond(needed, lambda: work(*arguments), lambda: otherwise)
 
-    def all_rows(count: int, batched: list[Nest], *given: Nest) -> tuple[jax.Array, bool]:
+    def all_rows(count: int, batched: list[Nest], *given: Nest) -> tuple[Nest, Nest]:
         needed, arguments, otherwise = jax.tree.map(
             lambda has_rows, leaf: (
                 leaf if has_rows else jnp.broadcast_to(leaf, (count, *leaf.shape))
@@ -61,17 +55,18 @@ def where_needed(
         )
 
         def next_part(progress: Nest) -> Nest:
-            waiting, flags = progress
+            waiting, results = progress
             (rows,) = jnp.nonzero(waiting, size=part_size(count), fill_value=waiting.argmax())
-            found = jax.vmap(flags_of)(*jax.tree.map(lambda leaf: leaf[rows], arguments))
-            return waiting.at[rows].set(False), flags.at[rows].set(found)
+            found = jax.vmap(work)(*jax.tree.map(lambda leaf: leaf[rows], arguments))
+            results = jax.tree.map(lambda leaf, new: leaf.at[rows].set(new), results, found)
+            return waiting.at[rows].set(False), results
 
-        _, flags = jax.lax.while_loop(lambda each: each[0].any(), next_part, (needed, otherwise))
-        return flags, True
+        _, results = jax.lax.while_loop(lambda each: each[0].any(), next_part, (needed, otherwise))
+        return results, jax.tree.map(lambda _: True, results)
 
-    test = jax.custom_batching.custom_vmap(one_row)
-    test.def_vmap(all_rows)
-    return test(needed, jax.lax.stop_gradient(arguments), otherwise)
+    by_rows = jax.custom_batching.custom_vmap(one_row)
+    by_rows.def_vmap(all_rows)
+    return by_rows(needed, *jax.lax.stop_gradient((arguments, otherwise)))
 
 
 def fields_named(name: str, state: Nest) -> list[jax.Array]:
@@ -117,7 +112,7 @@ class JaxGame(abc.ABC):
 
     backend_name: str
     rare_starts = True
-    """Whether `started` skips the work if no row of a batch starts. Deciding that takes longer
+    """Whether `started` does its work only in the rows that start. Picking them takes longer
     than starting a board game, and less time than starting a simulated world."""
     observation_spaces: dict[Agent, Space]
     action_spaces: dict[Agent, Space]
@@ -170,13 +165,10 @@ class JaxGame(abc.ABC):
 
     def started(self, key: jax.Array, frame: Nest, starting: jax.Array) -> Nest:
         """The first frame of an episode, or the same one."""
-
-        def start(frame: Nest) -> Nest:
+        if not self.rare_starts:
             return _chosen(starting, self.start(key), frame)
-
-        if self.rare_starts:
-            return jax.lax.cond(_in_any_row(starting), start, lambda same: same, frame)
-        return start(frame)
+        unused = jax.tree.map(jnp.zeros_like, frame)
+        return _chosen(starting, where_needed(starting, self.first_frame, (key,), unused), frame)
 
 
 class JointFrame(NamedTuple):
