@@ -6,6 +6,8 @@ import pickle
 import numpy as np
 import torch
 
+import marl_wrappers as mw
+from marl_wrappers.experiments import collect, run_experiment
 from marl_wrappers.rollouts.held_generators import reseed_held_generators
 from tests.support.futures import assert_a_restore_reseeds
 
@@ -35,6 +37,23 @@ def test_each_copy_draws_its_own_numbers_and_keeps_its_weights():
 
     assert len({*draws(0), *draws(1)}) == 6
     assert draws(0) == draws(0)
+
+
+class Dice(mw.Executor):
+    def select_action(self, agent, observation):
+        return torch.randint(3, ()).item()
+
+
+def test_collecting_from_a_run_leaves_the_callers_generator_where_it_was(tmp_path):
+    game = "openspiel:matrix_rps"
+    (run,) = run_experiment(game, executor=f"{__name__}:Dice", episodes=1, output_dir=tmp_path)
+    played = []
+    for own_seed in (1, 2):
+        before = torch.manual_seed(own_seed).get_state()
+        batch = collect(game, tmp_path / "a.npz", steps=20, from_run=run.folder, seed=0, trust=True)
+        assert torch.equal(torch.get_rng_state(), before)
+        played.append(batch["default"]["action"].tolist())
+    assert played[0] == played[1]
 
 
 def test_the_seed_of_a_restore_reaches_a_generator_of_pytorch():

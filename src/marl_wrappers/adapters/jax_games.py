@@ -167,8 +167,8 @@ class JaxGame(abc.ABC):
         """The first frame of an episode, or the same one."""
         if not self.rare_starts:
             return _chosen(starting, self.start(key), frame)
-        unused = jax.tree.map(jnp.zeros_like, frame)
-        return _chosen(starting, where_needed(starting, self.first_frame, (key,), unused), frame)
+        # Chosen again, so that a gradient flows through the rows that go on.
+        return _chosen(starting, where_needed(starting, self.first_frame, (key,), frame), frame)
 
 
 class JointFrame(NamedTuple):

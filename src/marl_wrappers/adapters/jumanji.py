@@ -23,10 +23,10 @@ from marl_wrappers.adapters.jax_games import (
 from marl_wrappers.adapters.jax_rows import ParallelRows
 from marl_wrappers.adapters.refusals import refuse_seed
 from marl_wrappers.arrays.errors import suggest
+from marl_wrappers.arrays.masks import with_a_choice
 from marl_wrappers.arrays.nests import Nest, Raw, Shape, take
 from marl_wrappers.arrays.spaces import Space, box
 from marl_wrappers.core.types import Agent, EnvType
-from marl_wrappers.stepping.books import with_a_choice
 
 _MASK = "action_mask"
 _OWN_VIEW = ("_view", "_views")

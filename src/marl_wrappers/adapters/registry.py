@@ -127,7 +127,7 @@ _DM_ENV = Backend(
 )
 
 
-def _simulator(package: str, recognises: Callable[[Raw], bool], **traits: Any) -> Backend:
+def _of_extra(package: str, recognises: Callable[[Raw], bool], **traits: Any) -> Backend:
     """One that an extra installs. Its package, extra, scheme and our module have one name."""
     ids = _later(f"adapters.{package}:known_ids")
     return Backend(
@@ -145,13 +145,13 @@ _BY_CLASS = (
     _OPENSPIEL,
     _CONTINUING_EXPORT,
     _PETTINGZOO,
-    _simulator("jaxmarl", is_jaxmarl, stateless=True, keeps_agents=True),
-    _simulator("pgx", instance_of("pgx.core", "Env"), stateless=True),
-    _simulator(
+    _of_extra("jaxmarl", is_jaxmarl, stateless=True, keeps_agents=True),
+    _of_extra("pgx", instance_of("pgx.core", "Env"), stateless=True),
+    _of_extra(
         "jumanji", instance_of("jumanji.env", "Environment"), stateless=True, keeps_agents=True
     ),
-    _simulator("vmas", is_vmas),
-    _simulator(
+    _of_extra("vmas", is_vmas),
+    _of_extra(
         "textarena",
         instance_of("textarena.core", "Env"),
         options=["num_players"],

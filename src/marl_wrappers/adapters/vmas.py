@@ -1,7 +1,5 @@
 """VMAS's scenarios, each with random numbers apart from the user's and from other ones'."""
 
-# ruff: noqa: NPY002 (VMAS draws from the global generator)
-
 import contextlib
 import functools
 import random
@@ -15,6 +13,7 @@ import vmas
 from marl_wrappers.adapters.refusals import refuse_options, refuse_seed
 from marl_wrappers.arrays.errors import suggest
 from marl_wrappers.arrays.nests import Nest, Raw, map_leaves, select
+from marl_wrappers.core.global_generators import globals_kept
 from marl_wrappers.core.types import Agent, EnvType, ResetOptions
 from marl_wrappers.stepping.batched.adapter import BatchedParallelAdapter, BatchedStep
 
@@ -133,13 +132,11 @@ class VmasAdapter(BatchedParallelAdapter):
 @contextlib.contextmanager
 def _users_generators_kept(device: torch.device) -> Iterator[None]:
     """VMAS puts back only the CPU's generators, and not even those after an exception."""
-    numpy_state, python_state = np.random.get_state(legacy=False), random.getstate()
     cpu_state, device_state = torch.get_rng_state(), _get_device_state(device)
     try:
-        yield
+        with globals_kept():
+            yield
     finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
         torch.set_rng_state(cpu_state)
         _set_device_state(device, device_state)
 

@@ -1,7 +1,6 @@
 """Checks actions against a space and its masks, and says who gave a bad one."""
 
 import abc
-import functools
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,10 +10,10 @@ from gymnasium import spaces
 
 from marl_wrappers.arrays.errors import CONVERSION_ERRORS, IllegalActionError
 from marl_wrappers.arrays.kernels import all_equal, any_true, places_in_masks
-from marl_wrappers.arrays.nests import Array, Nest, Raw, Shape, leaves, map_leaves, take
+from marl_wrappers.arrays.nests import Array, Nest, Raw, Shape, leaves, take
 from marl_wrappers.arrays.reading import reader_for
 from marl_wrappers.arrays.sizes import MAX_ACTION_CHARACTERS
-from marl_wrappers.arrays.spaces import AnyText, Space, blank, bounds, space_parts, spec_of
+from marl_wrappers.arrays.spaces import AnyText, Space, blank, bounds, spec_of
 
 _MOST_LISTED = 30
 Whose = Callable[[tuple[int, ...]], str]
@@ -314,28 +313,3 @@ class _NestChecker(ActionChecker):
     def allowed(self, legal: Nest) -> str:
         parts = self._checkers.items()
         return "; ".join(f"[{key!r}] {part.allowed(legal and legal[key])}" for key, part in parts)
-
-
-def allowed(space: Space, actions: Nest, legal: Nest, ignore_bits: bool = False) -> Array:
-    """A flag for each action. The leading axes of actions and masks broadcast together.
-
-    With `ignore_bits`, the masks of `MultiBinary` parts forbid nothing.
-    """
-
-    def part_allowed(part: Space, action: Array, mask: Nest) -> Array:
-        if isinstance(part, spaces.Discrete):
-            return _chosen(mask, action - part.start)
-        if isinstance(part, spaces.MultiDiscrete):
-            choices = (action - part.start).reshape(*action.shape[: -part.nvec.ndim], -1)
-            branches = map(_chosen, mask, np.moveaxis(choices, -1, 0))
-            return functools.reduce(np.logical_and, branches)
-        axes = tuple(range(-len(part.shape or ()), 0))
-        enforced = isinstance(part, spaces.MultiBinary) and not ignore_bits
-        return np.all(action <= mask, axes) if enforced else np.True_
-
-    flags = map_leaves(part_allowed, space_parts(space), actions, legal)
-    return functools.reduce(np.logical_and, leaves(flags))
-
-
-def _chosen(mask: np.ndarray, choices: Array) -> Array:
-    return np.take_along_axis(mask, np.asarray(choices)[..., None], -1)[..., 0]

@@ -19,6 +19,11 @@ def json_bytes(value: object) -> bytes:
     return json.dumps(value, ensure_ascii=False).encode("utf-8", "surrogatepass")
 
 
+def has_foreign_dtype(array: np.ndarray) -> bool:
+    """Whether another package has added it, as JAX adds bfloat16. It would load as raw bytes."""
+    return array.dtype.isbuiltin == 2
+
+
 def write_arrays(
     file: Path | BinaryIO, arrays: Mapping[str, np.ndarray], *, compress: bool = False
 ) -> None:

@@ -92,6 +92,12 @@ def zeros(spec: Nest, leading: Shape) -> Nest:
     return map_leaves(lambda leaf: np.zeros(leading + leaf.shape, leaf.dtype), spec)
 
 
+def zeros_like_rows(rows: np.ndarray, leading: Shape) -> np.ndarray:
+    """Padding in the form of these rows, under other leading axes. That of text is ""."""
+    shape = leading + rows.shape[1:]
+    return np.full(shape, "", object) if rows.dtype == object else np.zeros(shape, rows.dtype)
+
+
 def constant(shape: Shape, value: ArrayLike, dtype: DTypeLike) -> np.ndarray:
     """Builds a read-only array, which is safe to hand out on every step."""
     array = np.full(shape, value, dtype)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from dm_env import specs
 
-from marl_wrappers.arrays.nests import Nest, Shape, map_leaves
+from marl_wrappers.arrays.nests import Nest, Shape, map_leaves, zeros_like_rows
 from marl_wrappers.arrays.sizes import bytes_of, check_size
 from marl_wrappers.batches.trajectories import Lives
 
@@ -76,9 +76,7 @@ def _table(
 
 def _placed(column: Nest, index: tuple[np.ndarray, ...], shape: Shape) -> Nest:
     def place(leaf: np.ndarray) -> np.ndarray:
-        padded = np.zeros(shape + leaf.shape[1:], leaf.dtype)
-        if leaf.dtype == object:
-            padded[...] = ""
+        padded = zeros_like_rows(leaf, shape)
         padded[index] = leaf
         return padded
 

@@ -1,4 +1,4 @@
-"""The stored form of a batch, which docs/rollouts.md specifies.
+"""The stored form of a batch, which docs/formats.md specifies.
 
 An `.npz` file holds numbered arrays and a `header`: the bytes of a JSON object in which trees of
 nodes say what each array is.
@@ -14,7 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from marl_wrappers.arrays.archives import json_bytes, read_array, replacing, write_arrays
+from marl_wrappers.arrays.archives import (
+    has_foreign_dtype,
+    json_bytes,
+    read_array,
+    replacing,
+    write_arrays,
+)
 from marl_wrappers.arrays.nests import Nest
 from marl_wrappers.batches.columns import plain_array
 from marl_wrappers.batches.description import Description
@@ -23,8 +29,6 @@ from marl_wrappers.batches.summaries import EpisodeSummary, EpisodeTable, compar
 
 FORMAT = "marl_wrappers.SampleBatch"
 VERSION = 3
-_ADDED_DTYPE = 2
-"""The `isbuiltin` of a dtype from another package, such as JAX's bfloat16."""
 
 
 class BatchParts(NamedTuple):
@@ -46,7 +50,7 @@ def check_storable(array: np.ndarray | None, place: str) -> None:
             f"Cannot save {place} without pickle: it holds objects other than strings. "
             "Turn them into numbers or text, or delete the column."
         )
-    if array.dtype.isbuiltin == _ADDED_DTYPE:
+    if has_foreign_dtype(array):
         raise ValueError(
             f"Cannot save {place}: NumPy itself has no {array.dtype}, so it would load as raw "
             "bytes. Convert it first, as with astype(np.float32)."

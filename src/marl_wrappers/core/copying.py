@@ -185,13 +185,18 @@ def _is_code(value: object) -> bool:
     return isinstance(value, (type, types.ModuleType)) or type(value) is object  # a marker
 
 
+def pickles_by_default(kind: type) -> bool:
+    """Whether a class has none of pickle's hooks. A dict or a list has its own `__new__`."""
+    hooks = "__new__", "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__"
+    return all(getattr(kind, name, None) is getattr(object, name, None) for name in hooks)
+
+
 def _needs_own_recipe(value: object) -> bool:
     kind = type(value)
-    if hasattr(kind, "__getattr__") and kind.__basicsize__ <= _Plain.__basicsize__:
+    forwards = hasattr(kind, "__getattr__") and kind.__basicsize__ <= _Plain.__basicsize__
+    if forwards and pickles_by_default(kind):
         # Unpickling asks the empty object for `__setstate__`, which a forwarding one asks itself.
-        hooks = "__new__", "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__"
-        if all(getattr(kind, name, None) is getattr(object, name, None) for name in hooks):
-            return hasattr(value, "__dict__")
+        return hasattr(value, "__dict__")
     return "_ezpickle_args" in getattr(value, "__dict__", ())  # it would become a new game
 
 

@@ -405,13 +405,17 @@ class Environment(_Base):
 
     def _specs(self, spec: Callable[[Group], Nest]) -> Any:
         layout = self._layout
-        by_group = {
-            name: batched_spec(spec(group), layout.leading_shape(name) if self.num_envs else ())
-            for name, group in layout.groups.items()
-        }
-        if self.num_envs is None:
-            return {agent: by_group[seat.group] for agent, seat in layout.seats.items()}
-        return next(iter(by_group.values())) if layout.sequential else by_group
+        if self.num_envs is not None:
+            return specs_of_blocks(layout, spec)
+        by_group = {name: spec(group) for name, group in layout.groups.items()}
+        return {agent: by_group[seat.group] for agent, seat in layout.seats.items()}
+
+
+def specs_of_blocks(layout: Layout, spec: Callable[[Group], Nest]) -> Nest:
+    """With the leading axes of a step's arrays: by group, or just once if agents take turns."""
+    groups = layout.groups.items()
+    by_group = {name: batched_spec(spec(each), layout.leading_shape(name)) for name, each in groups}
+    return next(iter(by_group.values())) if layout.sequential else by_group
 
 
 def _row_seeds(env: Environment, seed: Seeds) -> list[int]:

@@ -3,6 +3,7 @@
 # ruff: noqa: NPY002 (the global generator is what this module is about)
 
 import abc
+import contextlib
 import functools
 import itertools
 import operator
@@ -12,7 +13,7 @@ import threading
 import types
 import weakref
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
@@ -276,15 +277,28 @@ def call_backend(backend: object, function: Callable[[], Result]) -> Result:
     return function() if generators is None else generators.call(function)
 
 
-def _call_under(python_state: Any, numpy_state: Any, function: Callable[[], Result]) -> Result:
-    before = random.getstate(), np.random.get_state(legacy=False)
+def seed_globals(seed: int) -> None:
+    """Makes code that draws from `random` or `np.random` repeat, and so resume, too."""
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+@contextlib.contextmanager
+def globals_kept() -> Iterator[None]:
+    """Puts the caller's states of both generators back afterwards."""
+    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
     try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _call_under(python_state: Any, numpy_state: Any, function: Callable[[], Result]) -> Result:
+    with globals_kept():
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         return function()
-    finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])
 
 
 def _seed_from_the_callers_streams() -> int:

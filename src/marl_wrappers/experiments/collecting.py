@@ -18,14 +18,13 @@ from marl_wrappers.core.interrupts import deferring_ctrl_c
 from marl_wrappers.experiments.building import NamedWrappers
 from marl_wrappers.experiments.experiment import open_run
 from marl_wrappers.experiments.learners import WorkerOptions, policies_of
-from marl_wrappers.experiments.scheduled_environment import globals_kept
 from marl_wrappers.experiments.settings import Settings
 from marl_wrappers.experiments.text_arguments import typed_options_for_make
 from marl_wrappers.experiments.trust import Code, Trust
 from marl_wrappers.factory import Recipe
 from marl_wrappers.rollouts.batch_size import BatchSize
 from marl_wrappers.rollouts.executor_sampler import ExecutorSampler
-from marl_wrappers.rollouts.held_generators import reseed_held_generators
+from marl_wrappers.rollouts.held_generators import reseeded_for_a_while
 from marl_wrappers.rollouts.sampler import Sampler
 from marl_wrappers.rollouts.worker import RolloutWorker, sampler_of
 
@@ -109,7 +108,7 @@ def collect(
             return dataset
         sampler.resize(steps)
         path.parent.mkdir(parents=True, exist_ok=True)
-        batch = _sample(sampler)
+        batch = sampler.next_batch()
     batch.save(path)
     on_stored(batch)
     return batch
@@ -117,12 +116,6 @@ def collect(
 
 def _ignore(_: object) -> None:
     pass
-
-
-def _sample(sampler: Sampler) -> SampleBatch:
-    while (batch := sampler.advance()) is None:
-        pass
-    return batch
 
 
 def _fill(
@@ -148,7 +141,7 @@ def _fill(
     try:
         while done < steps:
             sampler.resize(min(length, steps - done))
-            fragment = _sample(sampler)
+            fragment = sampler.next_batch()
             if not done:
                 check_fits(dataset, fragment)  # now, and not after a whole part has been played
             size = sum(int(row_bytes(leaf).sum()) for leaf in by_path(dict(fragment)).values())
@@ -179,15 +172,14 @@ def _trained(
     seed = None if seed is None else whole_number("seed", seed, 0)
     trusted = Trust(trust, frozenset([Code("the environment", env_id)]))
     settings, (env, player) = open_run(run, trusted, "--from-run")
-    with env, globals_kept():
+    # With the generators of its checkpoint, it would play the same episodes every time.
+    with env, reseeded_for_a_while(player, np.random.SeedSequence(seed)):
         if settings.env != env_id:
             raise ValueError(
                 f"The run {run} played {settings.env!r}, not {env_id!r}. Give that as ENV."
             )
         if hasattr(player, "set_phase"):
             player.set_phase("eval")
-        # With the generators of its checkpoint, it would play the same episodes every time.
-        reseed_held_generators(player, np.random.SeedSequence(seed))
         if settings.role == "learner":
             with _worker_for(player, settings, env, num_envs, num_workers, seed) as worker:
                 yield sampler_of(worker)

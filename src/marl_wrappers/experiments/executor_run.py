@@ -5,9 +5,9 @@ from typing import Any
 
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.seeding import derive_seed
-from marl_wrappers.experiments.checkpointed_executor import CheckpointedExecutor
 from marl_wrappers.experiments.checkpoints import Checkpoint
 from marl_wrappers.experiments.learners import has_policies
+from marl_wrappers.experiments.player import Player
 from marl_wrappers.experiments.run import ENVIRONMENT, Run
 from marl_wrappers.experiments.scheduled_environment import ScheduledEnvironment
 from marl_wrappers.experiments.videos import VideoRecorder
@@ -17,15 +17,15 @@ from marl_wrappers.loops.executor import Phase, complete, is_executor
 class ExecutorRun(Run):
     """Each episode is a round with its own seeds, so a resumed run repeats exactly."""
 
-    def _build(self) -> tuple[Environment, CheckpointedExecutor]:
+    def _build(self) -> tuple[Environment, Player]:
         self._scheduled = ScheduledEnvironment(self._settings, derive_seed(self._seed, ENVIRONMENT))
         env = self._opened.enter_context(self._scheduled.env)
-        made = self._make_executor(env)
-        if has_policies(made.executor) and not is_executor(made.executor):
+        made = self._make_player(env)
+        if has_policies(made.own) and not is_executor(made.own):
             raise ValueError(
                 f"{made.name} has policies, and no select_action(). Give it with --learner."
             )
-        complete(made.executor)  # refuses anything that cannot act
+        complete(made.own)  # refuses anything that cannot act
         return env, made
 
     def _single_env(self) -> Environment:

@@ -14,13 +14,14 @@ from typing import Any, Unpack
 
 from marl_wrappers.arrays.errors import suggest
 from marl_wrappers.core.environment import Environment
+from marl_wrappers.core.global_generators import globals_kept
 from marl_wrappers.core.interrupts import stop_requests
 from marl_wrappers.experiments import checkpoints, folder
 from marl_wrappers.experiments.executor_run import ExecutorRun
 from marl_wrappers.experiments.learner_run import LearnerRun
 from marl_wrappers.experiments.progress import RunSummary
 from marl_wrappers.experiments.run import Run
-from marl_wrappers.experiments.scheduled_environment import ScheduledArgumentsError, globals_kept
+from marl_wrappers.experiments.scheduled_environment import ScheduledArgumentsError
 from marl_wrappers.experiments.settings import GivenSettings, Settings, names_a_run
 from marl_wrappers.experiments.text_arguments import typed_settings
 from marl_wrappers.experiments.trust import (

@@ -9,10 +9,10 @@ import numpy as np
 
 from marl_wrappers.batches.sample_batch import SampleBatch, episode_tables
 from marl_wrappers.core.environment import Environment, refuse_overrides, stack_of
+from marl_wrappers.core.global_generators import seed_globals
 from marl_wrappers.core.labels import labels_of
 from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.experiments.building import factory_named
-from marl_wrappers.experiments.checkpointed_executor import CheckpointedExecutor
 from marl_wrappers.experiments.learners import (
     WorkerOptions,
     check_learner,
@@ -20,9 +20,9 @@ from marl_wrappers.experiments.learners import (
     policies_of,
 )
 from marl_wrappers.experiments.no_effect import watch_for_zero_sum
+from marl_wrappers.experiments.player import Player
 from marl_wrappers.experiments.ray_cluster import check_sendable, joined_cluster
 from marl_wrappers.experiments.run import BATCHES, ENVIRONMENT, Result, Run
-from marl_wrappers.experiments.scheduled_environment import seed_globals
 from marl_wrappers.factory import closed_on_failure, wrap
 from marl_wrappers.loops.executor import Phase
 from marl_wrappers.rollouts.evaluation import play_in_vector
@@ -41,19 +41,19 @@ class LearnerRun(Run):
     Open episodes are not saved. So training starts new ones after a resume, and after the heatup.
     """
 
-    def _build(self) -> tuple[Environment, CheckpointedExecutor]:
+    def _build(self) -> tuple[Environment, Player]:
         settings = self._settings
         self._options = WorkerOptions.of(factory_named("learner", settings.player))
         env = self._make_vector()
-        made = self._make_executor(env)
-        expected, self._options = self._options, WorkerOptions.of(made.executor)
+        made = self._make_player(env)
+        expected, self._options = self._options, WorkerOptions.of(made.own)
         # A function shows the options of its learner only now, and they may ask for another vector.
         if (expected.make, expected.vector) != (self._options.make, self._options.vector):
             env.close()
             env = self._make_vector()
-            made = self._make_executor(env)
-            self._options = WorkerOptions.of(made.executor)
-        check_learner(made.name, made.executor, is_saved=settings.keep_checkpoints > 0)
+            made = self._make_player(env)
+            self._options = WorkerOptions.of(made.own)
+        check_learner(made.name, made.own, is_saved=settings.keep_checkpoints > 0)
         self._info_keys = self._options.info_keys(settings)
         refuse_overrides(env, ["step", "reset"], "a learner's run")
         refuse_overrides(env, ["infos"] if self._info_keys else [], "--info")
@@ -71,7 +71,7 @@ class LearnerRun(Run):
         super().try_out(resuming)
         self._options.batch_size().check(self._roster())
         if self._settings.ray_actors and not self._settings.evaluate:
-            check_sendable(self._executor.name, self._policies("train"))
+            check_sendable(self._player.name, self._policies("train"))
             self._opened.enter_context(joined_cluster())
 
     def _make_vector(self) -> Environment:
@@ -104,7 +104,7 @@ class LearnerRun(Run):
 
     def _roster(self) -> Roster:
         """It checks the policies, and tells who is seated."""
-        policies = policies_of(self._executor.executor)
+        policies = policies_of(self._player.own)
         return self._options.roster(self._env, policies, seed=0, records=True)
 
     @functools.cached_property
@@ -114,7 +114,7 @@ class LearnerRun(Run):
         return None if roster.fixed is None else roster.names
 
     def _policies(self, phase: Phase) -> Policies:
-        policies = policies_of(self._executor.executor)
+        policies = policies_of(self._player.own)
         if phase == "heatup" or policies is None:
             return dict.fromkeys(self._roster().names)
         named = by_name(policies)
@@ -135,10 +135,10 @@ class LearnerRun(Run):
     def _play_batch(self, phase: Phase) -> None:
         started = time.perf_counter()
         seed_globals(derive_seed(self._seed, BATCHES, self._progress.steps, _GLOBALS))
-        self._executor.set_phase(phase)
+        self._player.set_phase(phase)
         batch = self._sample(phase)
         steps, tables = batch.env_steps, episode_tables(batch)
-        self._learned |= checked_metrics(self._executor.executor.learn(batch))
+        self._learned |= checked_metrics(self._player.own.learn(batch))
         speed = steps / (time.perf_counter() - started)
         results = []
         for table in tables:
@@ -165,9 +165,7 @@ class LearnerRun(Run):
             gathered = self._source.sample()
             self._env.load_state_dict(self._source.state_dict())
             return gathered
-        while (batch := self._source.advance()) is None:
-            pass
-        return batch
+        return self._source.next_batch()
 
     def _start_sampler(self, policies: Policies, seed: int) -> VectorSampler:
         self._seed_env(self._env, seed, is_first=not self._progress.steps)
@@ -221,7 +219,7 @@ class LearnerRun(Run):
         for_env, for_globals, for_policies, _ = self._seeds_of_next_episode()
         self._seed_env(env, for_env, self._is_first_evaluation())
         seed_globals(for_globals)
-        self._executor.set_phase("eval")
+        self._player.set_phase("eval")
         roster = self._options.roster(env, self._policies("eval"), for_policies, records=False)
         started = time.perf_counter()
         steps = 0

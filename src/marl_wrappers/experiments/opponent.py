@@ -12,9 +12,9 @@ from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.labels import labels_of
 from marl_wrappers.experiments import checkpoints
 from marl_wrappers.experiments.building import our_wrapper
-from marl_wrappers.experiments.checkpointed_executor import CheckpointedExecutor
 from marl_wrappers.experiments.checkpoints import Checkpoint
 from marl_wrappers.experiments.learners import has_policies, own_wrappers
+from marl_wrappers.experiments.player import Player
 from marl_wrappers.experiments.restoring import check_fit, earlier_settings, wrapper_meanings
 from marl_wrappers.experiments.settings import Role, Settings, names_a_run
 from marl_wrappers.experiments.trust import Trust, code_in_player, code_in_state
@@ -43,7 +43,7 @@ class Opponent:
         self,
         settings: Settings,
         env: Environment,
-        rival: CheckpointedExecutor,
+        rival: Player,
         seed: int,
         saved: Checkpoint | None,
         trust: Trust,
@@ -82,14 +82,14 @@ class Opponent:
         trust.check([*code_in_player(role, name, arguments), *pickled], f"the opponent {source}")
         stored = settings.model_copy(update={"executor_args": arguments}).model_dump()
         self._arguments = stored["executor_args"]
-        self._executor = CheckpointedExecutor(role, name, arguments, env, seed)
-        player = self._executor.executor
+        self._player = Player(role, name, arguments, env, seed)
+        player = self._player.own
         if not has_policies(player):
             complete(player)  # refuses anything that cannot act
         if state or own_wrappers(player):
-            _check_wrappers(source, own_wrappers(player), own_wrappers(rival.executor))
+            _check_wrappers(source, own_wrappers(player), own_wrappers(rival.own))
         if state:
-            self._executor.load(state, source, trust, keep_random=not resuming)
+            self._player.load(state, source, trust, keep_random=not resuming)
 
     def _take_statistics(self, checkpoint: Checkpoint, path: Path) -> Settings | None:
         """Makes sure that the opponent observes as it did in its run, whose settings it returns."""
@@ -118,7 +118,7 @@ class Opponent:
     ) -> dict[str, Any]:
         """One episode in all seats but one. The means in its result are those of that seat."""
         agents = self._env.possible_agents
-        players = dict.fromkeys(agents, self._executor.for_episode(self._env, "eval", seed))
+        players = dict.fromkeys(agents, self._player.for_episode(self._env, "eval", seed))
         players[agents[seat]] = executor
         loop = make_loop(self._env, players, observers=observers)
         with self._own_scaling(players.keys() - {agents[seat]}):
@@ -131,10 +131,10 @@ class Opponent:
         }
 
     def added_to(self, checkpoint: Checkpoint) -> Checkpoint:
-        form, arrays = self._executor.export()
+        form, arrays = self._player.export()
         header = {
-            "role": self._executor.role,
-            "name": self._executor.name,
+            "role": self._player.role,
+            "name": self._player.name,
             "arguments": self._arguments,
             "form": form,
         }

@@ -15,10 +15,10 @@ from typing import Any
 from marl_wrappers.arrays.archives import sync
 from marl_wrappers.arrays.nests import take
 from marl_wrappers.core.environment import Environment, frozen, stack_of
+from marl_wrappers.core.global_generators import seed_globals
 from marl_wrappers.core.infos import PREFIX, checked_keys
 from marl_wrappers.core.seeding import DerivedSeed, derive_seed
 from marl_wrappers.experiments import checkpoints
-from marl_wrappers.experiments.checkpointed_executor import CheckpointedExecutor
 from marl_wrappers.experiments.episodes_file import EPISODES, EventLog, cut_back, read_rows
 from marl_wrappers.experiments.folder import locked
 from marl_wrappers.experiments.no_effect import (
@@ -27,13 +27,13 @@ from marl_wrappers.experiments.no_effect import (
     watch_for_zero_sum,
 )
 from marl_wrappers.experiments.opponent import SEAT, Opponent, check_opponent_fits
+from marl_wrappers.experiments.player import Player
 from marl_wrappers.experiments.progress import Progress, RunSummary
 from marl_wrappers.experiments.restoring import (
     check_fit,
     refuse_overruled_arguments,
     settings_to_store,
 )
-from marl_wrappers.experiments.scheduled_environment import seed_globals
 from marl_wrappers.experiments.schedules import Lesson
 from marl_wrappers.experiments.settings import Settings
 from marl_wrappers.experiments.trust import Trust
@@ -70,11 +70,11 @@ class Run(abc.ABC):
         self._info_keys = checked_keys(settings.info)
         self._opened = contextlib.ExitStack()
         with closed_on_failure(self):
-            self._env, self._executor = self._build()
+            self._env, self._player = self._build()
         self._infos = InfoObserver(self._info_keys)
 
     @abc.abstractmethod
-    def _build(self) -> tuple[Environment, CheckpointedExecutor]:
+    def _build(self) -> tuple[Environment, Player]:
         """The environment that holds the statistics of training, and who learns in it."""
 
     @abc.abstractmethod
@@ -85,13 +85,11 @@ class Run(abc.ABC):
     def _play_round(self, phase: Phase) -> None:
         """Plays an episode or a batch, and calls `_record`."""
 
-    def _make_executor(self, env: Environment) -> CheckpointedExecutor:
+    def _make_player(self, env: Environment) -> Player:
         settings = self._settings
         seed_globals(derive_seed(self._seed, _EXECUTOR, 0))
         seed = derive_seed(self._seed, _EXECUTOR, 1)
-        return CheckpointedExecutor(
-            settings.role, settings.player, settings.executor_args, env, seed
-        )
+        return Player(settings.role, settings.player, settings.executor_args, env, seed)
 
     def close(self) -> None:
         self._opened.close()
@@ -117,7 +115,7 @@ class Run(abc.ABC):
     def as_saved(self, checkpoint: checkpoints.Checkpoint) -> tuple[Environment, Any]:
         """The environment and the executor as they were at a checkpoint of this run."""
         self._load(checkpoint, self._folder, keep_random=False)
-        return self._env, self._executor.executor
+        return self._env, self._player.own
 
     def play(self, report: Reporter, should_stop: Callable[[], bool]) -> None:
         """Goes on from the folder's newest checkpoint, until the run is over or asked to stop."""
@@ -184,7 +182,7 @@ class Run(abc.ABC):
         for_env, for_globals, for_executor, for_opponent = self._seeds_of_next_episode()
         self._seed_env(env, for_env, is_first)
         seed_globals(for_globals)
-        executor = self._executor.for_episode(env, phase, for_executor)
+        executor = self._player.for_episode(env, phase, for_executor)
         observers = [*observers, self._infos] if self._info_keys else observers
         with frozen(env) if phase == "eval" else contextlib.nullcontext():
             if self._opponent and phase == "eval":
@@ -220,7 +218,7 @@ class Run(abc.ABC):
         trained = progress.training_episodes
         progress.count_steps(steps)
         progress.seconds = time.monotonic() - self._began
-        metrics = {**learned, **self._executor.metrics()} if results else {}
+        metrics = {**learned, **self._player.metrics()} if results else {}
         rows = []
         for result in results:
             progress.count_episode(settings, phase, result["mean_raw_return"])
@@ -251,11 +249,11 @@ class Run(abc.ABC):
         self._saved = progress.rows, progress.steps
 
     def _checkpoint(self) -> checkpoints.Checkpoint:
-        form, arrays = self._executor.export()
+        form, arrays = self._player.export()
         checkpoint = checkpoints.Checkpoint(
             progress=self._progress,
-            role=self._executor.role,
-            executor_name=self._executor.name,
+            role=self._player.role,
+            executor_name=self._player.name,
             executor_form=form,
             executor=arrays,
             statistics=self._env.state_dict(),
@@ -287,7 +285,7 @@ class Run(abc.ABC):
         env = self._single_env()
         seed_globals(derive_seed(self._seed, _OPPONENT, 0))
         seed = derive_seed(self._seed, _OPPONENT, 1)
-        return Opponent(self._settings, env, self._executor, seed, saved, self._trust)
+        return Opponent(self._settings, env, self._player, seed, saved, self._trust)
 
     def _restore(self, checkpoint: checkpoints.Checkpoint, path: Path) -> None:
         settings = self._settings
@@ -297,5 +295,5 @@ class Run(abc.ABC):
             self._progress.lesson = Lesson(number=min(checkpoint.progress.lesson.number, last))
 
     def _load(self, checkpoint: checkpoints.Checkpoint, source: Path, keep_random: bool) -> None:
-        self._executor.load(checkpoint, source, self._trust, keep_random)
+        self._player.load(checkpoint, source, self._trust, keep_random)
         self._env.load_state_dict(checkpoint.statistics)

@@ -1,12 +1,9 @@
 """A run's environment, which is made again whenever its arguments change."""
 
 import contextlib
-import random
-from collections.abc import Iterator
-
-import numpy as np
 
 from marl_wrappers.core.environment import Environment, stack_of
+from marl_wrappers.core.global_generators import seed_globals
 from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.experiments.building import options_for_make
 from marl_wrappers.experiments.settings import Settings
@@ -16,23 +13,6 @@ from marl_wrappers.factory import closed_on_failure, make
 
 _MAKING, _DRAWS = range(2)
 _INTEGER_HINT = " For an integer, write no decimal point, or give the sampler `integer: true`."
-
-
-def seed_globals(seed: int) -> None:
-    """Makes code that draws from `random` or `np.random` repeat, and so resume, too."""
-    random.seed(seed)
-    np.random.seed(seed)  # noqa: NPY002
-
-
-@contextlib.contextmanager
-def globals_kept() -> Iterator[None]:
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()  # noqa: NPY002
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)  # noqa: NPY002
 
 
 class ScheduledArgumentsError(ValueError):

@@ -22,7 +22,7 @@ from typing import Any, Literal
 import cloudpickle
 import numpy as np
 
-from marl_wrappers.arrays.archives import json_bytes
+from marl_wrappers.arrays.archives import has_foreign_dtype, json_bytes
 from marl_wrappers.arrays.errors import require
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.types import OLT
@@ -34,7 +34,6 @@ _PLAIN = (type(None), bool, int, float, str)
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _DEFAULTS = {kind.__name__: kind for kind in (int, float, list, dict)}
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
-_USER_DEFINED = 2  # as `dtype.isbuiltin` says of bfloat16, which would load as raw bytes
 
 
 class NotANestError(Exception):
@@ -43,11 +42,7 @@ class NotANestError(Exception):
 
 def is_plain_array(value: object) -> bool:
     """Whether an `.npz` gives it back as it is."""
-    return (
-        type(value) is np.ndarray
-        and not value.dtype.hasobject
-        and value.dtype.isbuiltin != _USER_DEFINED
-    )
+    return type(value) is np.ndarray and not value.dtype.hasobject and not has_foreign_dtype(value)
 
 
 def nest_to_arrays(state: object, env: Environment) -> dict[str, np.ndarray]:

@@ -25,7 +25,7 @@ class AgentFormat:
     """Converts one agent's values. Its action space is a copy, which users seed and sample."""
 
     def __init__(self, layout: Layout, agent: Agent, info_keys: InfoKeys) -> None:
-        self.info_keys = checked_keys(info_keys)
+        self.info_keys = keys_to_pass_on(info_keys)
         observation_space = layout.group_of(agent).observation_space
         action_space = layout.group_of(agent).action_space
         self._padded_bits = layout.group_of(agent).padded_bits
@@ -71,7 +71,7 @@ class AgentFormat:
         return info
 
 
-def checked_keys(info_keys: InfoKeys) -> tuple[str, ...] | None:
+def keys_to_pass_on(info_keys: InfoKeys) -> tuple[str, ...] | None:
     if isinstance(info_keys, str) or not isinstance(info_keys, Iterable | None):
         raise ValueError(f"info_keys must be a list of keys, or None for all, not {info_keys!r}.")
     return None if info_keys is None else tuple(info_keys)

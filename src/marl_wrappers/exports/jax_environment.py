@@ -15,13 +15,14 @@ from marl_wrappers.adapters.jax_rows import JaxRows
 from marl_wrappers.arrays.errors import IllegalActionError
 from marl_wrappers.arrays.nests import Nest, Raw, Shape, leaves, map_leaves
 from marl_wrappers.arrays.reading import read_one
-from marl_wrappers.arrays.spaces import KnownSpace, Space, batched_spec, bounds, space_parts
+from marl_wrappers.arrays.spaces import KnownSpace, Space, bounds, space_parts
 from marl_wrappers.core.array_env import beneath
 from marl_wrappers.core.environment import (
     DISCOUNT_SPEC,
     REWARD_SPEC,
     Environment,
     olt_spec,
+    specs_of_blocks,
     stack_of,
 )
 from marl_wrappers.core.layout import Group
@@ -108,19 +109,19 @@ class JaxEnvironment:
 
     def observation_spec(self) -> Any:
         """An `OLT` of dm_env specs. If agents act together, there is one for each group."""
-        return self._specs(olt_spec)
+        return specs_of_blocks(self._layout, olt_spec)
 
     def action_spec(self) -> Any:
         """The specs of the actions, arranged like those of `observation_spec`."""
-        return self._specs(lambda group: group.action_spec)
+        return specs_of_blocks(self._layout, lambda group: group.action_spec)
 
     def reward_spec(self) -> Any:
         """The specs of the rewards, arranged like those of `observation_spec`."""
-        return self._specs(lambda _: REWARD_SPEC)
+        return specs_of_blocks(self._layout, lambda _: REWARD_SPEC)
 
     def discount_spec(self) -> Any:
         """The specs of the discounts, arranged like those of `observation_spec`."""
-        return self._specs(lambda _: DISCOUNT_SPEC)
+        return specs_of_blocks(self._layout, lambda _: DISCOUNT_SPEC)
 
     def extra_spec(self) -> dict[str, Any]:
         """The specs of `extras`."""
@@ -128,14 +129,6 @@ class JaxEnvironment:
 
     def __repr__(self) -> str:
         return f"to_jax({self._single!r})"
-
-    def _specs(self, spec: Callable[[Group], Nest]) -> Any:
-        layout = self._layout
-        by_group = {
-            name: batched_spec(spec(group), layout.leading_shape(name))
-            for name, group in layout.groups.items()
-        }
-        return next(iter(by_group.values())) if layout.sequential else by_group
 
 
 def _for_each_row(function: Callable[[State], Nest], state: State) -> Nest:

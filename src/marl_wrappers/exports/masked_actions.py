@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from marl_wrappers.arrays.actions import ActionChecker, allowed
+from marl_wrappers.arrays.actions import ActionChecker
 from marl_wrappers.arrays.errors import CONVERSION_ERRORS, IllegalActionError
+from marl_wrappers.arrays.masks import allowed
 from marl_wrappers.arrays.nests import Nest, Raw, select
 from marl_wrappers.arrays.spaces import Space
 from marl_wrappers.core.layout import Layout

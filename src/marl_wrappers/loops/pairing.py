@@ -1,4 +1,4 @@
-"""Pairs each action with its outcome, as timesteps come. `rollouts/pairing.py` does it in bulk."""
+"""Pairs each action with its outcome, as timesteps come. `rollouts/recorder.py` does it in bulk."""
 
 from typing import Generic, NamedTuple, TypeVar
 

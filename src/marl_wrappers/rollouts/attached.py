@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from marl_wrappers.arrays.nests import map_leaves, put, take_rows
+from marl_wrappers.arrays.nests import map_leaves, put, take_rows, zeros_like_rows
 from marl_wrappers.batches.columns import Columns, form_of
 from marl_wrappers.rollouts.table import Table
 
@@ -35,9 +35,7 @@ class AttachedColumns(Table):
             return columns
 
         def unknown(leaf: np.ndarray) -> np.ndarray:
-            nothing = np.zeros((len(numbers), *leaf.shape[1:]), leaf.dtype)
-            if leaf.dtype.hasobject:
-                nothing[...] = ""
+            nothing = zeros_like_rows(leaf, numbers.shape)
             return nothing + np.nan if leaf.dtype.kind == "f" else nothing
 
         filled: Columns = map_leaves(unknown, columns)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from marl_wrappers.arrays.nests import Nest, map_leaves, put
+from marl_wrappers.arrays.nests import Nest, map_leaves, put, zeros_like_rows
 from marl_wrappers.arrays.sizes import bytes_of, check_size
 from marl_wrappers.core.layout import Group, Layout
 from marl_wrappers.core.types import OLT
@@ -40,13 +40,9 @@ class FixedRows:
             places = places + self._seats.searchsorted(context.agent_index)
 
         def spread(values: Nest, padding: Nest = None) -> Nest:
-            if padding is None:
-                padding = map_leaves(lambda leaf: "" if leaf.dtype.hasobject else 0, values)
-            rows = map_leaves(
-                lambda leaf, value: np.full((count, *leaf.shape[1:]), value, leaf.dtype),
-                values,
-                padding,
-            )
+            rows = map_leaves(lambda leaf: zeros_like_rows(leaf, (count,)), values)
+            if padding is not None:
+                put(rows, ..., padding)
             put(rows, places, values)
             return rows
 

@@ -1,5 +1,6 @@
 """Finds and reseeds the random generators that a policy holds, so that its copies differ."""
 
+import contextlib
 import gc
 import random
 import sys
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from marl_wrappers.arrays.nests import Raw
+from marl_wrappers.core.global_generators import globals_kept
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
@@ -32,6 +34,17 @@ def reseed_held_generators(holder: Raw, seeds: np.random.SeedSequence) -> None:
     np.random.seed(for_numpy)  # noqa: NPY002
     if torch:
         torch.manual_seed(for_torch.item(0))
+
+
+@contextlib.contextmanager
+def reseeded_for_a_while(holder: Raw, seeds: np.random.SeedSequence) -> Iterator[None]:
+    """The same in the caller's own process, whose global generators go on afterwards."""
+    with contextlib.ExitStack() as kept:
+        kept.enter_context(globals_kept())
+        if torch := sys.modules.get("torch"):
+            kept.enter_context(torch.random.fork_rng(range(torch.cuda.device_count())))
+        reseed_held_generators(holder, seeds)
+        yield
 
 
 def _held_by(holder: Raw, kinds: tuple[type, ...]) -> Iterator[Raw]:

@@ -38,6 +38,11 @@ class Sampler(abc.ABC):
     def advance(self) -> SampleBatch | None:
         """Returns a batch if one is full. Otherwise it plays one step, or waits a little."""
 
+    def next_batch(self) -> SampleBatch:
+        while (batch := self.advance()) is None:
+            pass
+        return batch
+
     def set_policies(self, policies: Policies) -> None:
         if forgetful := self.roster.set_policies(policies):
             line_ups = self._recorder.episodes.latest.line_ups

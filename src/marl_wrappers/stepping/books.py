@@ -12,20 +12,19 @@ from operator import attrgetter
 from typing import Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
-from gymnasium import spaces
 
 from marl_wrappers.arrays.errors import BackendError
-from marl_wrappers.arrays.nests import Array, Nest, Raw, map_leaves
+from marl_wrappers.arrays.nests import Nest, Raw
 from marl_wrappers.arrays.reading import read_one
-from marl_wrappers.arrays.spaces import Space, blank, space_parts, spec_of
+from marl_wrappers.arrays.spaces import blank, spec_of
 from marl_wrappers.core.global_generators import GlobalGenerators
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.seeding import SeedStream, note_derived_seed
 from marl_wrappers.core.step import FIRST
 from marl_wrappers.core.types import Agent, Infos, ResetOptions, Saved
 from marl_wrappers.stepping.adapter import Adapter, Backend
-from marl_wrappers.stepping.options import ObservedState, WrapOptions
-from marl_wrappers.stepping.state_entries import shared_entries
+from marl_wrappers.stepping.global_state import ObservedState, shared_entries
+from marl_wrappers.stepping.options import WrapOptions
 from marl_wrappers.stepping.time_limit import Round, TimeLimitTest, Trial
 
 # An agent's fate is what became of it on a step. It is an index into the two tables.
@@ -380,32 +379,3 @@ def detached(value: Raw) -> Raw:
     if type(value) in (list, tuple):
         return type(value)(map(detached, value))
     return value.copy() if isinstance(value, np.ndarray) else value
-
-
-def idle_mask(action_space: Space) -> Nest:
-    """For an agent that is kept while the backend lacks it: only its first choice is legal."""
-
-    def first_only(space: Space) -> Nest:
-        if isinstance(space, spaces.Discrete):
-            return np.arange(space.n) == 0
-        if isinstance(space, spaces.MultiDiscrete):
-            return tuple(np.arange(size) == 0 for size in space.nvec.flat)
-        return np.full(space.shape or (), not isinstance(space, spaces.MultiBinary))
-
-    return map_leaves(first_only, space_parts(action_space))
-
-
-def with_a_choice(action_space: Space, legal: Nest, truncated: Array) -> Nest:
-    """Allows every choice where a truncated agent has none.
-
-    Games offer no move out of turn or after their end, but a learner must bootstrap from some.
-    """
-
-    def opened(mask: np.ndarray) -> Array:
-        return mask | (truncated & ~mask.any(-1))[..., None]
-
-    def part(space: Space, mask: Nest) -> Nest:
-        has_choices = isinstance(space, (spaces.Discrete, spaces.MultiDiscrete))
-        return map_leaves(opened, mask) if has_choices else mask
-
-    return map_leaves(part, space_parts(action_space), legal)

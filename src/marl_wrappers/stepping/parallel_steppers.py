@@ -8,12 +8,13 @@ import numpy as np
 
 from marl_wrappers.arrays.errors import CONVERSION_ERRORS
 from marl_wrappers.arrays.kernels import any_true, byte_array, chained, float32_array
+from marl_wrappers.arrays.masks import with_a_choice
 from marl_wrappers.arrays.nests import Nest, constant, map_leaves, select, take
 from marl_wrappers.arrays.reading import read_all, reward_amount
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.step import ArrayStep, Block
 from marl_wrappers.core.types import Rows
-from marl_wrappers.stepping.books import ABSENT, DISCOUNT, TERMINAL, with_a_choice
+from marl_wrappers.stepping.books import ABSENT, DISCOUNT, TERMINAL
 from marl_wrappers.stepping.parallel import ParallelBooks
 from marl_wrappers.stepping.stepper import Stepper
 

@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
-from gymnasium import spaces
 
 from marl_wrappers.arrays.errors import CONVERSION_ERRORS
-from marl_wrappers.arrays.nests import Nest, leaves, map_leaves
-from marl_wrappers.arrays.spaces import Space, space_parts
+from marl_wrappers.arrays.masks import offers_a_choice
+from marl_wrappers.arrays.nests import Nest
 from marl_wrappers.core.environment import Environment, stack_of
 from marl_wrappers.core.seeding import SeedStream, derive_seed, note_derived_seed
 from marl_wrappers.core.types import Agent
@@ -257,13 +256,3 @@ def choose(step: RawStep, policy: Chooser) -> JointAction:
             return {}
         actions[agent] = probe.native(agent, policy(step, agent, legal))
     return actions
-
-
-def offers_a_choice(space: Space, legal: Nest) -> bool:
-    """Whether every discrete part of an action has something that its mask allows."""
-
-    def offers(part: Space, mask: Nest) -> bool:
-        discrete = isinstance(part, (spaces.Discrete, spaces.MultiDiscrete))
-        return not discrete or all(branch.any() for branch in leaves(mask))
-
-    return all(leaves(map_leaves(offers, space_parts(space), legal)))

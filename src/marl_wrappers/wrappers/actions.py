@@ -6,8 +6,8 @@ from typing import Any, TypeGuard
 import numpy as np
 from gymnasium import spaces
 
-from marl_wrappers.arrays.actions import allowed
 from marl_wrappers.arrays.errors import CONVERSION_ERRORS
+from marl_wrappers.arrays.masks import allowed
 from marl_wrappers.arrays.nests import Array, Nest, leaves, map_leaves
 from marl_wrappers.arrays.reading import reader_for
 from marl_wrappers.arrays.spaces import KnownSpace, Space, box, map_space, space_parts

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from gymnasium import spaces
 
-from marl_wrappers.arrays.actions import allowed
 from marl_wrappers.arrays.errors import BackendError, IllegalActionError, whole_number
 from marl_wrappers.arrays.kernels import all_equal, any_true
+from marl_wrappers.arrays.masks import allowed
 from marl_wrappers.arrays.nests import Array, Nest, leaves, map_leaves, select, take, zeros
 from marl_wrappers.arrays.spaces import Space, space_parts
 from marl_wrappers.core.array_env import ArrayEnv, Layer

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from marl_wrappers.arrays.actions import allowed
 from marl_wrappers.arrays.errors import IllegalActionError, whole_number
 from marl_wrappers.arrays.kernels import any_true
+from marl_wrappers.arrays.masks import allowed
 from marl_wrappers.arrays.nests import Array, Nest, map_leaves, put, select, take, zeros
 from marl_wrappers.arrays.spaces import Space, batched_spec, space_parts
 from marl_wrappers.core.array_env import ArrayEnv, Layer

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from marl_wrappers.arrays.kernels import any_true
+from marl_wrappers.arrays.masks import with_a_choice
 from marl_wrappers.arrays.nests import Array, Nest, map_leaves
 from marl_wrappers.core.layout import Group, Layout
-from marl_wrappers.stepping.books import with_a_choice
 from marl_wrappers.stepping.options import WrapOptions
 
 

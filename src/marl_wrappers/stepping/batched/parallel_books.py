@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from marl_wrappers.arrays.masks import idle_mask
 from marl_wrappers.arrays.nests import Array, Nest, map_leaves, take
 from marl_wrappers.core.layout import Layout
 from marl_wrappers.core.types import OLT, Agent
 from marl_wrappers.stepping.batched.books import ArrayBooks, Orders, Outcome, Rules
-from marl_wrappers.stepping.books import idle_mask
 from marl_wrappers.stepping.options import WrapOptions
 
 

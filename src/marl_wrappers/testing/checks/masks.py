@@ -8,11 +8,12 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_wrappers.arrays.errors import CONVERSION_ERRORS
+from marl_wrappers.arrays.masks import offers_a_choice
 from marl_wrappers.arrays.nests import Nest
 from marl_wrappers.core.types import Agent
 from marl_wrappers.testing.check import Fault, Skip, check, step_check
 from marl_wrappers.testing.steps import RawStep
-from marl_wrappers.testing.subject import Subject, offers_a_choice
+from marl_wrappers.testing.subject import Subject
 
 _NO_MASKS = "there is no mask to read"
 _OWN_MASKS = " make(..., legal_actions_fn=...) gives masks without a change to the game."

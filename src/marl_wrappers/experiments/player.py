@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from marl_wrappers.core.copying import pickles_by_default
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.experiments.building import BUILT_IN_EXECUTORS, is_our_executor, make_player
 from marl_wrappers.experiments.checkpoints import (
@@ -36,30 +37,29 @@ from marl_wrappers.loops.random import RandomExecutor
 from marl_wrappers.rollouts.executor import Contexts
 
 
-class CheckpointedExecutor:
-    """Makes an executor or a learner by name, and moves its state to and from checkpoints."""
+class Player:
+    """Makes an executor or a learner by name, and moves its state to and from checkpoints.
+
+    Attributes:
+        own: The user's own object.
+    """
 
     def __init__(
         self, role: Role, name: str, arguments: Mapping[str, object], env: Environment, seed: int
     ) -> None:
-        self._executor = make_player(role, name, arguments, env, seed)
+        self.own = make_player(role, name, arguments, env, seed)
         self.role = role
         self._env = env
         self._contexts: Contexts | None = None
         kinds = {kind: known for known, kind in BUILT_IN_EXECUTORS.items()}
-        self.name = kinds.get(type(self._executor), name)
-        self._has_state = hasattr(self._executor, "state_dict")
-        if self._has_state != hasattr(self._executor, "load_state_dict"):
+        self.name = kinds.get(type(self.own), name)
+        self._has_state = hasattr(self.own, "state_dict")
+        if self._has_state != hasattr(self.own, "load_state_dict"):
             raise ValueError(f"{name} needs both state_dict() and load_state_dict(), or neither.")
 
-    @property
-    def executor(self) -> Any:
-        """The user's own object."""
-        return self._executor
-
     def set_phase(self, phase: Phase) -> None:
-        if hasattr(self._executor, "set_phase"):
-            self._executor.set_phase(phase)
+        if hasattr(self.own, "set_phase"):
+            self.own.set_phase(phase)
 
     def for_episode(self, env: Environment, phase: Phase, seed: int) -> Executor:
         """What the loop drives. Heatup only shows the executor outcomes; evaluation shows none.
@@ -67,12 +67,12 @@ class CheckpointedExecutor:
         A learner plays a single environment only in an evaluation against another player.
         """
         self.set_phase(phase)
-        if self.role == "learner" or not is_executor(self._executor):
+        if self.role == "learner" or not is_executor(self.own):
             self._contexts = self._contexts or Contexts(env)
-            return as_executor(self._executor, env, self._contexts, seed)
+            return as_executor(self.own, env, self._contexts, seed)
         if phase == "eval":
-            return for_evaluation(self._executor)
-        executor = complete(self._executor)
+            return for_evaluation(self.own)
+        executor = complete(self.own)
         if phase == "train":
             return executor
         view = RandomExecutor(env, seed)
@@ -81,11 +81,11 @@ class CheckpointedExecutor:
         return view
 
     def metrics(self) -> Mapping[str, object]:
-        return getattr(self._executor, "get_metrics", dict)()
+        return getattr(self.own, "get_metrics", dict)()
 
     def export(self) -> tuple[str, dict[str, np.ndarray]]:
         """The form in which the executor is stored, and its arrays. A pickle is the last resort."""
-        state = self._executor.state_dict() if self._has_state else self._executor
+        state = self.own.state_dict() if self._has_state else self.own
         if state is None and self.role == "learner":  # most likely a forgotten `return`
             raise ValueError(
                 f"The state_dict() of the learner {self.name} returned None, so its checkpoints "
@@ -118,23 +118,23 @@ class CheckpointedExecutor:
         elif form != ARRAYS:
             state = nest_from_arrays(state, self._env)
         if form == PICKLED_EXECUTOR:
-            self._executor = state
+            self.own = state
         elif form == ATTRIBUTES:
             self._set_attributes(*state)
         else:
             if keep_random and isinstance(state, dict):
-                own = self._executor.state_dict()
+                own = self.own.state_dict()
                 state.update({key: own[key] for key in own if str(key).startswith("random/")})
-            self._executor.load_state_dict(state)
+            self.own.load_state_dict(state)
 
     def _set_attributes(self, class_name: str, attributes: dict[str, object]) -> None:
-        if class_name != type(self._executor).__name__:
+        if class_name != type(self.own).__name__:
             raise ValueError(
                 f"The checkpoint holds a {class_name}, but {self.name} has made a "
-                f"{type(self._executor).__name__}. Give the --set that it was learned with."
+                f"{type(self.own).__name__}. Give the --set that it was learned with."
             )
-        vars(self._executor).clear()
-        vars(self._executor).update(attributes)
+        vars(self.own).clear()
+        vars(self.own).update(attributes)
 
     def _check_saver(self, role: Role, saver: str, form: str) -> None:
         built_in = bool({saver, self.name} & BUILT_IN_EXECUTORS.keys())
@@ -162,11 +162,9 @@ def _is_only_attributes(executor: object) -> bool:
     importable = kind.__module__ != "__main__" and kind is getattr(
         sys.modules.get(kind.__module__), kind.__qualname__, None
     )
-    # A dict or a list, which has items too, has its own `__new__`.
-    hooks = ("__new__", "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
     return (
         importable
         and hasattr(executor, "__dict__")
-        and all(getattr(kind, name, None) is getattr(object, name, None) for name in hooks)
+        and pickles_by_default(kind)
         and not any(vars(base).get("__slots__") for base in kind.__mro__)
     )
