@@ -94,3 +94,5 @@ from .wrappers.standardize import StandardizeObservation as StandardizeObservati
 from .wrappers.standardize import StandardizeReward as StandardizeReward
 from .wrappers.timing import DelayObservation as DelayObservation
 from .wrappers.timing import StickyActions as StickyActions
+
+__version__: str
