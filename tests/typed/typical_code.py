@@ -22,6 +22,10 @@ def total_reward(timestep: mw.TimeStep) -> float:
     return float(sum(rewards.values()))
 
 
+def use_the_version(folder: Path) -> None:
+    assert assert_type(mw.__version__, str).count(".") == 2
+
+
 def use_a_parallel_environment(folder: Path) -> None:
     options: dict[str, Any] = {"local_ratio": 0.5}
     env = mw.make(TOGETHER, with_state=True, max_cycles=3, **options)
