@@ -1,3 +1,4 @@
+import functools
 import subprocess
 import sys
 
@@ -26,8 +27,9 @@ def test_importing_loads_no_backend():
     ("module", "name", "package"),
     [
         ("pyspiel", "openspiel:chess", "open_spiel"),
-        ("mpe2", "pettingzoo:mpe/simple-v3", "mpe2"),
-        ("rlcard", "pettingzoo:classic/leduc_holdem-v4", "pettingzoo[classic]"),
+        ("mpe2", "pettingzoo:mpe/simple-v3", ".[games]"),
+        ("rlcard", "pettingzoo:classic/leduc_holdem-v4", ".[games]"),
+        ("jumanji", "jumanji:Snake-v1", ".[jumanji]"),
         ("gym", "gym:CartPole-v1", "gym==0.26.2"),
         ("rware", "gymnasium:rware:rware-tiny-2ag-v2", "rware"),
     ],
@@ -159,3 +161,12 @@ def test_a_file_name_is_no_id(name, tmp_path, monkeypatch):
     (tmp_path / "games.py").touch()
     with pytest.raises(ValueError, match=r"without the \.py"):
         mw.make(name)
+
+
+def test_a_factorys_keyword_with_the_name_of_an_option_of_ours_can_be_bound():
+    def cart(max_agents=1):
+        return mw.make("gymnasium:CartPole-v1", max_episode_steps=max_agents).environment
+
+    with pytest.raises(TypeError, match=r"functools\.partial\(factory, max_agents=\.\.\.\)"):
+        mw.make(cart, max_agents=3)
+    assert mw.make(functools.partial(cart, max_agents=3)).environment.spec.max_episode_steps == 3

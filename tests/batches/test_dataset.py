@@ -302,7 +302,7 @@ def test_a_minibatch_keeps_the_rule_on_sizes(tmp_path, monkeypatch):
 def test_without_pyarrow_the_error_names_the_extra():
     code = "import sys; sys.modules['pyarrow'] = None; import marl_wrappers as mw; mw.Dataset('a')"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, check=False)
-    assert b"marl-wrappers[datasets]" in result.stderr
+    assert b"pip install '.[datasets]'" in result.stderr
 
 
 def test_version_1_opens_and_grows(tmp_path):

@@ -203,7 +203,7 @@ def test_bad_settings_are_refused_before_any_file(run, tmp_path, settings, messa
 )
 def test_a_missing_extra_is_named_before_any_file(run, tmp_path, monkeypatch, flag, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImportError, match=rf"pip install .*marl-wrappers\[{extra}\]"):
+    with pytest.raises(ImportError, match=rf"pip install '\.\[{extra}\]'"):
         run(**{flag: True})
     assert not list(tmp_path.iterdir())
 

@@ -48,17 +48,27 @@ def exactly(arrays):
     return [(name, each.dtype, each.shape, each.tobytes()) for name, each in arrays.items()]
 
 
-@both_kinds
+def batch_as_older_versions_stored_it(folder, arrays):
+    path, load = saved_batch(folder, arrays)
+    with zipfile.ZipFile(io.BytesIO(path.read_bytes())) as old, zipfile.ZipFile(path, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    return path, load
+
+
+@pytest.mark.parametrize("save", [saved_batch, batch_as_older_versions_stored_it, saved_checkpoint])
 def test_a_flipped_bit_or_a_cut_is_refused_or_changes_nothing(tmp_path, save):
     # Longer than one read of zipfile, which would reach the checksum by chance.
     arrays = {"large": np.arange(3000.0).reshape(3, 1000), "small": np.arange(3)}
     path, load = save(tmp_path, arrays)
     whole = path.read_bytes()
     rng = random.Random(0)
-    header = whole.rindex(b"{'descr': '<f8'")
-    places = [*range(header - 10, header + 70), *range(len(whole) - 300, len(whole))]
+    with zipfile.ZipFile(path) as archive:
+        start = max(archive.infolist(), key=lambda entry: entry.file_size).header_offset
+    places = [*range(start, start + 150), *range(len(whole) - 300, len(whole))]
     flips = [(place, rng.randrange(8)) for place in places + rng.sample(range(len(whole)), 100)]
-    flips.append((whole.index(b"(3, 1000)") + 4, 0))  # to (3, 0000)
+    if save is not saved_batch:  # which compresses the shape too
+        flips.append((whole.index(b"(3, 1000)") + 4, 0))  # to (3, 0000)
     for place, bit in flips:
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :])
         try:

@@ -195,7 +195,7 @@ def test_what_it_cannot_show_is_refused(monkeypatch):
     with pytest.raises(ValueError, match="reset_mask"):
         venv.reset(options={"reset_mask": np.ones(8, bool)})
     monkeypatch.setitem(sys.modules, "stable_baselines3", None)
-    with pytest.raises(ImportError, match=r"marl-wrappers\[sb3\]"):
+    with pytest.raises(ImportError, match=r"pip install .\.\[sb3\]"):
         mw.to_sb3(padded)
 
 

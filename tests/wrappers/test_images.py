@@ -177,5 +177,5 @@ def test_what_is_no_image_is_refused(monkeypatch):
     with pytest.raises(ValueError, match="width must be"):
         mw.ResizeObservation(mw.wrap(pictures((4, 4))), 2, 0.5)
     monkeypatch.setitem(sys.modules, "cv2", None)
-    with pytest.raises(ImportError, match=r"marl-wrappers\[images\]"):
+    with pytest.raises(ImportError, match=r"pip install .\.\[images\]"):
         mw.ResizeObservation(mw.wrap(pictures((4, 4))), 2, 2)

@@ -25,7 +25,7 @@ from marl_wrappers.adapters.conventions import (
 )
 from marl_wrappers.adapters.masks import NO_MASKS, MaskSplitter
 from marl_wrappers.adapters.undeclared import declares_observations, spaces_from_reset
-from marl_wrappers.arrays.errors import BackendError, require, suggest
+from marl_wrappers.arrays.errors import BackendError, install_extra, require_extra, suggest
 from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.arrays.reading import reward_amount
 from marl_wrappers.arrays.spaces import Space
@@ -299,7 +299,7 @@ def known_ids() -> list[str]:
 def resolve(name: str, env_type: EnvType | None) -> Callable[..., Raw]:
     """A function that makes the environment, and that works in another process too."""
     if name.startswith("mpe/"):
-        require("mpe2", "mpe2", "games")
+        require_extra("mpe2", "games")
     found = _from_registry(name) if _HAS_REGISTRY else _from_module(name)
     if not found:
         ids = known_ids()
@@ -358,6 +358,8 @@ def _make(registry: str, spec: Any, /, **options: object) -> Raw:
 
 def _missing(name: str, cause: BaseException | None) -> ImportError:
     family = name.partition("/")[0]
+    if family == "classic":
+        return ImportError(f"{name} needs more packages ({cause}). {install_extra('games')}")
     has_extra = _PACKAGES.get(family, "").startswith("pettingzoo.")
     command = f" with: pip install 'pettingzoo[{family}]'" if has_extra else "."
     return ImportError(f"{name} needs more packages ({cause}). Install them{command}")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from marl_wrappers.adapters.inspection import has, instance_of
 from marl_wrappers.adapters.refusals import is_jaxmarl, is_vmas, refuse_lookalike, unknown_kind
-from marl_wrappers.arrays.errors import import_name, is_import_name, require, suggest
+from marl_wrappers.arrays.errors import import_name, is_import_name, require, require_extra, suggest
 from marl_wrappers.arrays.nests import Raw
 from marl_wrappers.core.snapshots import setting_text
 from marl_wrappers.core.types import EnvType
@@ -23,15 +23,13 @@ _UNITY_METHODS = ("behavior_specs", "get_steps", "set_actions", "reset", "step")
 
 
 def _later(
-    name: str, package: str = "marl-wrappers", extra: str | None = None
+    name: str, load: Callable[[str], object] = importlib.import_module
 ) -> Callable[..., Any]:
-    """One of our functions. Its module, which needs `package`, is imported when it is called."""
+    """One of our functions. Its module is imported by `load` when it is called."""
     module, _, function = name.partition(":")
 
     def call(*args: object, **kwargs: object) -> Any:
-        return getattr(require(f"marl_wrappers.{module}", package, extra), function)(
-            *args, **kwargs
-        )
+        return getattr(load(f"marl_wrappers.{module}"), function)(*args, **kwargs)
 
     return call
 
@@ -56,7 +54,7 @@ _ADAPTER = Backend(
 )
 _OPENSPIEL = Backend(
     scheme="openspiel",
-    resolve=_later("adapters.openspiel.games:resolve", "open_spiel"),
+    resolve=_later("adapters.openspiel.games:resolve", lambda ours: require(ours, "open_spiel")),
     ids=_later("adapters.openspiel.games:known_ids"),
     recognises=lambda env: _is_game(env) or _is_rl_environment(env),
     adapt=_later("adapters.openspiel.adapter:adapt"),
@@ -69,7 +67,7 @@ _OPENSPIEL = Backend(
 )
 _PETTINGZOO = Backend(
     scheme="pettingzoo",
-    resolve=_later("adapters.pettingzoo:resolve", "pettingzoo"),
+    resolve=_later("adapters.pettingzoo:resolve", lambda ours: require(ours, "pettingzoo")),
     ids=_later("adapters.pettingzoo:known_ids"),
     recognises=_is_pettingzoo,
     adapt=_later("adapters.pettingzoo:adapt"),
@@ -132,7 +130,7 @@ def _of_extra(package: str, recognises: Callable[[Raw], bool], **traits: Any) ->
     ids = _later(f"adapters.{package}:known_ids")
     return Backend(
         scheme=package,
-        resolve=_later(f"adapters.{package}:resolve", package, package),
+        resolve=_later(f"adapters.{package}:resolve", lambda ours: require_extra(ours, package)),
         ids=lambda: ids() if importlib.util.find_spec(package) else (),
         recognises=recognises,
         adapt=_later(f"adapters.{package}:adapt"),
@@ -316,6 +314,7 @@ def adapt(env: object, backend: Backend, options: dict[str, Any]) -> Adapter:
     for option in options.keys() - known:
         raise TypeError(
             f"The option {option!r} does not apply to {type(env).__name__}, whose own options "
-            f"are {known}.{suggest(option, known)} Arguments of the backend go to make()."
+            f"are {known}.{suggest(option, known)} If it is an argument of the backend or of your "
+            f"factory, give make() a factory that has it: functools.partial(factory, {option}=...)."
         )
     return backend.adapt(env, **options)

@@ -63,15 +63,25 @@ def with_notes(error: BaseException) -> str:
     return " ".join([str(error), *getattr(error, "__notes__", ())])
 
 
-def require(module: str, package: str, extra: str | None = None) -> ModuleType:
+def require(module: str, package: str) -> ModuleType:
     """Imports an optional module, or says which package provides it."""
+    return _imported(module, f"Install it with: pip install '{package}'")
+
+
+def require_extra(module: str, extra: str) -> ModuleType:
+    """The same for one that an extra installs. The package alone may have unfit versions."""
+    return _imported(module, install_extra(extra))
+
+
+def install_extra(extra: str) -> str:
+    return f"Install the extra `{extra}`. In a clone of this library, run: pip install '.[{extra}]'"
+
+
+def _imported(module: str, way_out: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        also = f" (it is in the extra marl-wrappers[{extra}])" if extra else ""
-        raise ImportError(
-            f"Cannot import {module} ({error}). Install it with: pip install '{package}'{also}"
-        ) from error
+        raise ImportError(f"Cannot import {module} ({error}). {way_out}") from error
 
 
 def whole_number(name: str, value: object, minimum: int = 1) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from marl_wrappers.arrays.errors import require, suggest, whole_number
+from marl_wrappers.arrays.errors import require_extra, suggest, whole_number
 from marl_wrappers.arrays.nests import map_leaves
 from marl_wrappers.arrays.sizes import bytes_of, check_size
 from marl_wrappers.batches.columns import Columns, by_path, from_paths
@@ -31,7 +31,7 @@ class Dataset:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        require("pyarrow", "pyarrow", "datasets")
+        require_extra("pyarrow", "datasets")
         self.path = Path(path).absolute()
         if self.path.is_file():
             raise ValueError(

@@ -13,6 +13,7 @@ from typing import Any
 
 import filelock
 
+import marl_wrappers
 from marl_wrappers.experiments.checkpoints import CHECKPOINTS, DAMAGED
 from marl_wrappers.experiments.episodes_file import EPISODES, TENSORBOARD
 from marl_wrappers.experiments.settings import Settings
@@ -23,7 +24,7 @@ VERSION = 3
 SETTINGS = "settings.json"
 _FORMAT = "marl-wrappers run"
 _LOCK = ".lock"
-_PACKAGES = ("marl-wrappers", "numpy", "pettingzoo", "open_spiel", "gymnasium")
+_PACKAGES = ("numpy", "pettingzoo", "open_spiel", "gymnasium")
 
 
 def folder_for(output_dir: Path, run_id: str) -> Path:
@@ -80,7 +81,8 @@ def _check_entry(entries: dict[str, object], key: str, kind: type, folder: Path)
 
 def write_record(folder: Path, settings: Settings, earlier: dict[str, Any] | None) -> None:
     """Stores the settings, with the versions under which the run began."""
-    now = {name: importlib.metadata.version(name) for name in _PACKAGES}
+    now = {"marl-wrappers": marl_wrappers.__version__}
+    now |= {name: importlib.metadata.version(name) for name in _PACKAGES}
     now["python"] = platform.python_version()
     versions = earlier["versions"] if earlier else now
     if changed := [f"{name} {old}" for name, old in versions.items() if now.get(name, old) != old]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from marl_wrappers.arrays.errors import require, suggest, whole_number
+from marl_wrappers.arrays.errors import require_extra, suggest, whole_number
 from marl_wrappers.experiments.aggregates import Band, Curve, iqm_band, mean_band
 from marl_wrappers.experiments.episodes_file import (
     EPISODES,
@@ -59,7 +59,7 @@ def plot_runs(
     whole_number("smooth", smooth)
     if aggregate not in _AGGREGATES:
         raise ValueError(f"aggregate must be 'mean' or 'iqm', not {aggregate!r}.")
-    figure: Figure = require("matplotlib.figure", "matplotlib", "plot").Figure(layout="constrained")
+    figure: Figure = require_extra("matplotlib.figure", "plot").Figure(layout="constrained")
     axes = figure.add_subplot()
     lines = []
     labels = []

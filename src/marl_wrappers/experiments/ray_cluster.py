@@ -5,7 +5,7 @@ import os
 import signal
 from collections.abc import Iterator
 
-from marl_wrappers.arrays.errors import require
+from marl_wrappers.arrays.errors import require_extra
 from marl_wrappers.core.interrupts import handled_by
 from marl_wrappers.rollouts.policy import Policies
 
@@ -15,7 +15,7 @@ _ADDRESS = "RAY_ADDRESS"
 @contextlib.contextmanager
 def joined_cluster() -> Iterator[None]:
     """A program that has called `ray.init` itself stays in its cluster, also afterwards."""
-    ray = require("ray", "ray", "ray")
+    ray = require_extra("ray", "ray")
     if ray.is_initialized():
         yield
         return
@@ -36,7 +36,7 @@ def joined_cluster() -> Iterator[None]:
 
 def check_sendable(name: str, policies: Policies) -> None:
     try:
-        require("ray", "ray", "ray").cloudpickle.dumps(policies)
+        require_extra("ray", "ray").cloudpickle.dumps(policies)
     except Exception as error:
         raise ValueError(
             f"The policies of {name} cannot be sent to Ray's actors ({error}). Give the learner "

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from marl_wrappers.arrays.errors import require
+from marl_wrappers.arrays.errors import require_extra
 from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.types import TimeStep
 from marl_wrappers.experiments.writing import place_aside, replacing, writing
@@ -26,9 +26,9 @@ _TEXT_SCALE = 2
 
 
 def require_video(mp4: bool) -> None:
-    require("PIL", "pillow", "video")
+    require_extra("PIL", "video")
     if mp4:
-        require("imageio_ffmpeg", "imageio-ffmpeg", "video").get_ffmpeg_exe()
+        require_extra("imageio_ffmpeg", "video").get_ffmpeg_exe()
 
 
 def picture_of(env: Environment) -> "Picture":
@@ -138,7 +138,7 @@ def _write_gif(path: Path, frames: Iterator["Picture"]) -> None:
 def _write_mp4(path: Path, frames: Iterator["Picture"], size: tuple[int, int]) -> None:
     """Not through `imageio_ffmpeg.write_frames`, which ignores the encoder's exit status."""
     command = [
-        require("imageio_ffmpeg", "imageio-ffmpeg", "video").get_ffmpeg_exe(),
+        require_extra("imageio_ffmpeg", "video").get_ffmpeg_exe(),
         *("-v", "error", "-f", "rawvideo", "-pix_fmt", "rgb24", "-s", "{}x{}".format(*size)),
         *("-r", str(_FRAMES_PER_SECOND), "-i", "-", "-pix_fmt", "yuv420p", str(path.resolve())),
     ]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from marl_wrappers.arrays.errors import require
+from marl_wrappers.core.environment import Environment
 from marl_wrappers.core.types import Agent, WithState
 from marl_wrappers.factory import closed_on_failure, given_options, make, wrap
 
@@ -39,7 +40,6 @@ def to_jax(
     Raises:
         ValueError: The environment is of another backend, or has a wrapper of this library.
     """
-    export = require("marl_wrappers.exports.jax_environment", "jax")
     options |= given_options(
         groups=groups,
         with_state=with_state,
@@ -48,7 +48,13 @@ def to_jax(
         backend_time_limit=backend_time_limit,
     )
     if not (isinstance(env, str) or callable(env)):
-        return export.JaxEnvironment(wrap(env, **options))  # type: ignore[no-any-return]
+        return _exported(wrap(env, **options))
     made = make(env, **options)
     with closed_on_failure(made):
-        return export.JaxEnvironment(made)  # type: ignore[no-any-return]
+        return _exported(made)
+
+
+def _exported(env: Environment) -> "JaxEnvironment":
+    """It imports JAX only now, so that a missing backend has named its extra first."""
+    export = require("marl_wrappers.exports.jax_environment", "jax")
+    return export.JaxEnvironment(env)  # type: ignore[no-any-return]

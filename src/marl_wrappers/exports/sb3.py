@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from marl_wrappers.arrays.errors import require
+from marl_wrappers.arrays.errors import require_extra
 from marl_wrappers.exports.base import VectorExportable, environment_for
 from marl_wrappers.exports.farama import InfoKeys
 from marl_wrappers.vector.factory import make_vector
@@ -32,7 +32,7 @@ def to_sb3(
             `[]` is faster, since then none is fetched. This does not affect the mask.
         **options: For `make_vector`, such as `num_envs`.
     """
-    require("stable_baselines3", "stable-baselines3", "sb3")
+    require_extra("stable_baselines3", "sb3")
     from marl_wrappers.exports.sb3_vec_env import SB3Export
 
     with environment_for(venv, "to_sb3", options, make_vector) as ours:

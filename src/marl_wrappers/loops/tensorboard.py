@@ -9,12 +9,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
-from marl_wrappers.arrays.errors import require
+from marl_wrappers.arrays.errors import require_extra
 from marl_wrappers.loops.loggers import encodable, scalar
 
 
 def require_tensorboard() -> ModuleType:
-    return require("tensorboardX", "tensorboardX", "tensorboard")
+    return require_extra("tensorboardX", "tensorboard")
 
 
 class EventFile:

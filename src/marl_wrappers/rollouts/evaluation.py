@@ -241,7 +241,8 @@ def _outcomes(stack: Stack, sampler: VectorSampler) -> Iterator[tuple[int, Playe
     unreported: dict[int, PlayedEpisode] = {}
     while True:
         cut_short = []
-        while (batch := sampler.advance()) is None:
+        while not sampler.ready:
+            sampler.advance()
             for env, episode in sampler.ended_episodes():
                 number = int(episode.ids)
                 if recovery is not None and recovery.cut_short[env]:
@@ -251,7 +252,7 @@ def _outcomes(stack: Stack, sampler: VectorSampler) -> Iterator[tuple[int, Playe
                     unreported[number] = PlayedEpisode(
                         number, length, episode.returns, episode.infos, episode.wrapped_returns
                     )
-        for summary in batch.finished_episodes:
+        for summary in sampler.ready.pop().finished_episodes:
             if summary.episode_id in unreported:
                 yield summary.episode_id, unreported.pop(summary.episode_id)
         for number in cut_short:

@@ -11,7 +11,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from marl_wrappers.arrays.errors import WorkerError, check_timeout, require, whole_number
+from marl_wrappers.arrays.errors import (
+    WorkerError,
+    check_timeout,
+    require_extra,
+    whole_number,
+)
 from marl_wrappers.arrays.nests import Array
 from marl_wrappers.batches.sample_batch import SampleBatch
 from marl_wrappers.core.environment import Environment
@@ -35,7 +40,7 @@ _LONGEST_SECONDS = 10**9
 
 
 def _ray() -> Any:
-    return require("ray", "ray", "ray")
+    return require_extra("ray", "ray")
 
 
 class _RolloutActor:

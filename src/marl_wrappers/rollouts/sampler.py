@@ -21,6 +21,9 @@ class Sampler(abc.ABC):
     Users' code runs only while the recorder is whole, so its errors lose no row. While the recorder
     changes, `_recording` is True. If something strikes just then, as a second Ctrl-C may, it stays
     True, and nothing in that recorder is trusted again.
+
+    Attributes:
+        ready: A batch that is full, until someone takes it. So no interrupt finds it in no place.
     """
 
     def __init__(
@@ -33,15 +36,16 @@ class Sampler(abc.ABC):
         self._recorder = Recorder(size, roster, self._workers, info_keys)
         self._memories = Memories(len(roster.layout.agents), 0)
         self._recording = False
+        self.ready: list[SampleBatch] = []
 
     @abc.abstractmethod
-    def advance(self) -> SampleBatch | None:
-        """Returns a batch if one is full. Otherwise it plays one step, or waits a little."""
+    def advance(self) -> None:
+        """Makes a batch `ready` if one is full. Otherwise it plays one step, or waits a little."""
 
     def next_batch(self) -> SampleBatch:
-        while (batch := self.advance()) is None:
-            pass
-        return batch
+        while not self.ready:
+            self.advance()
+        return self.ready.pop()
 
     def set_policies(self, policies: Policies) -> None:
         if forgetful := self.roster.set_policies(policies):
@@ -65,8 +69,8 @@ class Sampler(abc.ABC):
             self._recorder.admit(answer)
         return answers
 
-    def _cut(self, short: bool = False) -> SampleBatch | None:
+    def _cut(self, short: bool = False) -> None:
         self._recording = True
-        batch = self._recorder.cut(short)
+        if (batch := self._recorder.cut(short)) is not None:
+            self.ready.append(batch)
         self._recording = False
-        return batch

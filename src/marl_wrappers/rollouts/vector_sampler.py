@@ -7,7 +7,6 @@ import numpy as np
 
 from marl_wrappers.arrays.kernels import all_equal
 from marl_wrappers.arrays.nests import map_leaves, take_rows, unstack
-from marl_wrappers.batches.sample_batch import SampleBatch
 from marl_wrappers.core.infos import KeyWatch
 from marl_wrappers.core.layout import Group, Layout
 from marl_wrappers.core.rows import map_blocks
@@ -56,19 +55,19 @@ class VectorSampler(Sampler):
         self._takeover: _Takeover | None = None
         self._ended_envs = _NO_ENVS
 
-    def advance(self) -> SampleBatch | None:
+    def advance(self) -> None:
         self._ended_envs = _NO_ENVS
         if self._recording:
             self._start_over()
         if self._recorder.may_be_full:
             self.key_watch.check(self._episodes_to_watch)
-            return self._cut()
+            self._cut()
+            return
         step = self._env.awaiting()
         if step is None or step is not self._latest:
             self._begin(step)
         else:
             self._play(step)
-        return None
 
     def ended_episodes(self) -> list[tuple[int, Tally]]:
         """The episodes that the latest call of `advance` has ended, each with its environment."""

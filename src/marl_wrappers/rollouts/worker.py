@@ -145,8 +145,6 @@ class RolloutWorker:
                 self._sampler = VectorSampler(stack, size, roster_for(stack.layout), index, keys)
             on_failure.pop_all()
         self._closed = False
-        self._ready: list[SampleBatch] = []
-        """A batch that became full just as Ctrl-C came."""
 
     def sample(self) -> SampleBatch:
         """Plays until a batch is full, and returns it.
@@ -161,10 +159,9 @@ class RolloutWorker:
         if self._closed:
             raise RuntimeError("This worker is closed. Make a new one.")
         with deferring_ctrl_c() as pressed:
-            while not (self._ready or pressed()):
-                if (batch := self._sampler.advance()) is not None:
-                    self._ready.append(batch)
-        return self._ready.pop()
+            while not (self._sampler.ready or pressed()):
+                self._sampler.advance()
+        return self._sampler.ready.pop()
 
     def set_policies(self, policies: Policies) -> None:
         """Replaces the policies with these names, from the next action on.

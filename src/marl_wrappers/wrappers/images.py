@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from gymnasium import spaces
 
-from marl_wrappers.arrays.errors import require, whole_number
+from marl_wrappers.arrays.errors import require_extra, whole_number
 from marl_wrappers.arrays.nests import Nest, Shape, leafwise, leaves, map_leaves
 from marl_wrappers.arrays.sizes import SPACE_COPIES, check_size
 from marl_wrappers.arrays.spaces import Space, box, map_space, space_parts
@@ -58,7 +58,7 @@ class _ImageWrapper(ObservationWrapper):
                 f"observes one: {agent!r} has {space}{stacked}. Put it beneath any wrapper that "
                 "flattens the image or changes its channels."
             )
-        self._cv2 = require("cv2", "opencv-python-headless", "images")
+        self._cv2 = require_extra("cv2", "images")
         self._converters: dict[str, Callable[[Nest], Nest]] = {}
         super().__init__(env)
 

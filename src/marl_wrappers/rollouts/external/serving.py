@@ -8,7 +8,6 @@ import numpy as np
 
 from marl_wrappers.arrays.errors import WorkerError
 from marl_wrappers.arrays.reading import reader_for
-from marl_wrappers.batches.sample_batch import SampleBatch
 from marl_wrappers.core.layout import Group
 from marl_wrappers.core.types import Agent
 from marl_wrappers.rollouts.asking import AgentTimesteps, Answer
@@ -50,24 +49,25 @@ class SimulatorSampler(Sampler):
         self._thread = threading.Thread(target=self._run, name="simulator", daemon=True)
         self._unanswered: list[tuple[_Entries, AgentTimesteps, Receipt]] = []
 
-    def advance(self) -> SampleBatch | None:
+    def advance(self) -> None:
         if self._recording:
             raise RuntimeError(
                 "An earlier sample() was interrupted while it recorded a call of the simulator, "
                 "so its episodes cannot go on. Make a new worker."
             )
         if self._recorder.may_be_full:
-            return self._cut()
+            self._cut()
+            return
         self._start()
         messages = self._mailbox.messages
         if messages and not isinstance(ending := messages[0], Call):  # which stays there
             if ending is not None:
                 raise ending
-            return self._last_batch()
+            self._cut_last_batch()
+            return
         self._answer()
         self._wait_a_little()
         self._read_calls()
-        return None
 
     def _run(self) -> None:
         try:
@@ -87,13 +87,13 @@ class SimulatorSampler(Sampler):
         if self._thread.ident is None:
             self._thread.start()
 
-    def _last_batch(self) -> SampleBatch:
-        if (batch := self._cut(short=True)) is None:
+    def _cut_last_batch(self) -> None:
+        self._cut(short=True)
+        if not self.ready:
             raise WorkerError(
                 "The simulator's run() has returned, and has left no more rows. Make a new worker, "
                 "or let run() loop for ever."
             )
-        return batch
 
     def _wait_a_little(self) -> None:
         started = time.monotonic()
