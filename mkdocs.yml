@@ -26,24 +26,25 @@ nav:
   - Start:
       - Overview: index.md
       - tutorial.md
+      - guide.md
       - environments.md
       - contract.md
-  - Guides:
+  - Topics:
       - wrappers.md
       - loops.md
       - vector.md
       - batched.md
       - jax.md
-      - rollouts.md
       - text.md
+      - rollouts.md
       - ray.md
       - datasets.md
-      - exports.md
-      - search.md
-      - conformance.md
       - cli.md
       - experiments.md
       - learners.md
+      - exports.md
+      - search.md
+      - conformance.md
       - mava.md
   - Reference:
       - api.md
