@@ -22,6 +22,7 @@ import marl_wrappers as mw
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = ROOT / "docs" / "tutorial.md"
+GUIDE = ROOT / "docs" / "guide.md"
 BLOCK = re.compile(r'^```(\w*)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
 BLOCK_AND_OUTPUT = re.compile(BLOCK.pattern + r"(?:\n+```text\n(.*?)^```$)?", BLOCK.flags)
 RUNNER = """
@@ -38,6 +39,26 @@ for number, (language, title, code, shown) in enumerate(json.loads(sys.argv[1]),
             sys.exit(f"The page shows\\n{shown}but block {number} printed\\n{output.getvalue()}")
     elif language == "bash":
         subprocess.run(["bash", "-euo", "pipefail", "-c", code], check=True)
+"""
+# Stands in for SMAX, which needs JAX. tests/simulators/test_examples.py trains on the real one.
+SKIRMISH = """
+import gymnasium
+
+class Skirmish(gymnasium.Env):
+    "One move. Action 1 wins three of four battles, and action 0 wins none."
+
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, num_allies, num_enemies):
+        pass
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        won = bool(action == 1 and self.np_random.random() < 0.75)
+        return int(won), float(won), True, False, {"battle_won": won}
 """
 
 
@@ -69,9 +90,32 @@ def run_blocks(markdown, folder):
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if p != TUTORIAL], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page not in (TUTORIAL, GUIDE)], ids=lambda page: page.name
+)
 def test_code_blocks_run(page, tmp_path):
     run_blocks(page.read_text(encoding="utf-8"), tmp_path)
+
+
+def test_the_guide_runs_on_a_small_game_and_finds_its_win_rate(tmp_path):
+    learners = BLOCK.findall((ROOT / "docs" / "learners.md").read_text(encoding="utf-8"))
+    (bandit,) = (code for _, title, code in learners if title == "bandit.py")
+    (tmp_path / "bandit.py").write_text(bandit)
+    (tmp_path / "skirmish.py").write_text(SKIRMISH)
+    markdown = GUIDE.read_text(encoding="utf-8")
+    for printed, small in {
+        "' torch": "'",
+        "jaxmarl:HeuristicEnemySMAX": "skirmish:Skirmish",
+        "examples.mappo:Learner": "bandit:Learner",
+        "--steps 1.5e5": "--steps 128",
+        "--resume": "--resume --steps 256",
+    }.items():
+        assert printed in markdown
+        markdown = markdown.replace(printed, small)
+    verdict = "```python\nassert len(win_rates) == 5 and 0.7 < low < 0.75 < high < 0.8\n```\n"
+    run_blocks(markdown + verdict, tmp_path)
+    assert len(list(tmp_path.glob("runs/mappo/run-*/checkpoints/step-*256.npz"))) == 5
+    assert (tmp_path / "curves.png").exists()
 
 
 def test_false_output_fails(tmp_path):
