@@ -17,21 +17,24 @@ NOT_ON_LOWEST := test_docs.py test_public_api.py test_types.py adapters/test_pet
 	core/test_interrupts.py rollouts/test_interrupts.py
 PICKLED_BY_NUMPY_2 := test_a_policy_executor_that_version
 
-.PHONY: demo test test-all test-lowest lint docs benchmark
+.PHONY: demo test test-all test-sweeps test-lowest lint docs benchmark
 
 demo: $(VENV)/.games
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n auto --dist loadgroup
+	$(BIN)/python -m pytest -q -n auto --dist worksteal -m 'not sweep'
 
-test-all: test test-lowest $(VENV)-all/.installed
+test-sweeps: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n auto --dist worksteal -m sweep
+
+test-all: test test-sweeps test-lowest $(VENV)-all/.installed
 	$(VENV)-all/bin/python -m pytest -q -n auto --dist loadfile \
 		tests/simulators tests/trainers tests/beside/test_rllib.py
 
 test-lowest: $(VENV)-lowest/.installed
 	$(VENV)-lowest/bin/python -m pytest -q tests/beside/test_flatland.py
-	$(VENV)-lowest/bin/python -m pytest -q -n auto --dist loadgroup \
+	$(VENV)-lowest/bin/python -m pytest -q -n auto --dist worksteal -m 'not sweep' \
 		-k 'not $(PICKLED_BY_NUMPY_2)' \
 		$(addprefix --ignore=tests/,$(NOT_ON_LOWEST))
 

@@ -21,12 +21,13 @@ EXAMPLES = sorted((TYPED.parents[1] / "examples").glob("[!_]*.py"))
 MISTAKES = TYPED / "typical_mistakes.py"
 
 
-def test_strict_mypy_refuses_the_mistakes_and_nothing_else(tmp_path):
+def test_strict_mypy_refuses_the_mistakes_and_nothing_else(tmp_path, cache):
     files = [*EXAMPLES, TYPED / "typical_code.py", MISTAKES]
     for file in [*files, TYPED / "mypy.ini"]:
         shutil.copy(file, tmp_path)
+    options = ["--output=json", f"--cache-dir={cache.mkdir('mypy')}"]
     run = subprocess.run(
-        [sys.executable, "-m", "mypy", "--output=json", *(file.name for file in files)],
+        [sys.executable, "-m", "mypy", *options, *(file.name for file in files)],
         cwd=tmp_path,
         # Mypy takes what is on this path for installed packages.
         env={**os.environ, "PYTHONPATH": str(Path(mw.__file__).parents[1])},

@@ -20,6 +20,7 @@ from tests.support.playing import (
 
 # coop_to_1p loads with its defaults although it says that it does not.
 GAMES = [name for name in known_ids() if name != "chat_game"] + ["coop_to_1p"]
+SLOW_GAMES = ("bridge", "bridge_uncontested_bidding", "colored_trails", "laser_tag")
 COMPARED_STEPS = 60
 
 
@@ -85,6 +86,7 @@ def replay(name, kind, given, steps):
 
 
 @pytest.mark.parametrize("name", GAMES)
+@pytest.mark.sweep_except(lambda name: name not in SLOW_GAMES)
 def test_replay_beside_the_raw_game(name):
     default, *others = provided(pyspiel.load_game(name))
     totals, raw_returns = replay(name, default, {}, steps=100_000)

@@ -60,6 +60,7 @@ def test_real_environments(env_id):
 
 
 @pytest.mark.parametrize("env_id", ["openspiel:leduc_poker", "pettingzoo:mpe/simple_spread-v4"])
+@pytest.mark.sweep_except(lambda env_id: "openspiel" in env_id)
 def test_real_environments_in_workers(env_id):
     assert_restores(lambda: mw.make_vector(env_id, 2, 1), positions=2, steps=8)
 
@@ -185,6 +186,7 @@ def test_a_game_in_extensive_form_that_begins_with_chance():
     ("env_id", "games", "simulations"),
     [("openspiel:connect_four", 20, 50), ("pettingzoo:classic/connect_four-v3", 6, 25)],
 )
+@pytest.mark.sweep_except(lambda env_id: "openspiel" in env_id)
 def test_the_search_example_beats_random_play(env_id, games, simulations):
     assert against_random(env_id, games, simulations)["search"].wins >= games - 1
 

@@ -27,6 +27,11 @@ MAKERS = {
 @pytest.mark.parametrize("game", [FORMS["sequential"], Fixed])
 @pytest.mark.parametrize("maker", MAKERS)
 @pytest.mark.parametrize("call", ["reset", "step", "send", "recv"])
+@pytest.mark.sweep_except(
+    lambda game, maker, call: (
+        game is Fixed if maker == "single" else game is not Fixed and call == "step"
+    )
+)
 def test_an_environment_is_right_or_asks_for_a_reset(game, maker, call):
     expected, actions = zip(*play(MAKERS[maker](game), 3), strict=True)
     env = MAKERS[maker](game)
@@ -70,6 +75,7 @@ def test_statistics_take_in_a_step_whole_or_not_at_all():
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.sweep_except(lambda form: form == "parallel")
 def test_an_export_is_right_or_asks_for_a_reset(form):
     export = mw.to_gymnasium(mw.make(FORMS[form], masks=None), "red_0")
     export.reset(seed=0)

@@ -74,6 +74,7 @@ def test_a_backend_that_seeds_them_itself_plays_as_its_raw_self(draw):
 
 @each_generator
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.sweep_except(lambda draw, workers: not workers or draw == "both")
 def test_each_row_is_what_it_would_be_alone(draw, workers):
     with mw.make_vector(Drift, 2, num_workers=workers, draw=draw) as venv:
         rows = seen(history(venv, 10, seed=[3, 4]))

@@ -18,12 +18,13 @@ from tests.support.futures import assert_restores, future
 from tests.support.interrupts import interrupted_at
 from tests.support.playing import assert_same, differ, history, random_action
 from tests.support.scripted import FORMS, Fixed, ScriptedParallel
-from tests.wrappers.test_battery import CASES, WRAPPERS, backend
+from tests.wrappers.test_battery import CASES, WRAPPERS, backend, without_variants
 
 forms = pytest.mark.parametrize("form", FORMS)
 
 
 @pytest.mark.parametrize(("name", "form"), CASES)
+@pytest.mark.sweep_except(lambda name, form: without_variants(name, form))
 def test_under_every_wrapper(name, form):
     def make():
         return WRAPPERS[name](mw.wrap(backend(name, form), with_state=True))
@@ -36,6 +37,7 @@ STACKABLE += ["DelayObservation", "TimeLimit", "PadActions", "StandardizeObserva
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sweep_except(lambda seed: seed < 4)
 def test_random_stacks_inside_and_around_vectors(seed):
     rng = random.Random(seed)
     form = list(FORMS)[seed % 2]
@@ -73,6 +75,9 @@ def test_with_options(options):
 
 @forms
 @pytest.mark.parametrize("options", [{}, {"restart": True}, {"copy": False}], ids=str)
+@pytest.mark.sweep_except(
+    lambda form, options: bool(options) and (form == "parallel") == ("copy" in options)
+)
 def test_in_workers(form, options):
     def row():
         return mw.FrameStack(mw.wrap(FORMS[form]()), 2)
@@ -147,6 +152,7 @@ class Doubling(mw.Wrapper):
 
 @forms
 @pytest.mark.parametrize("place", ["single", "around", "inside", "workers"])
+@pytest.mark.sweep_except(lambda form, place: place != "workers" or form == "parallel")
 def test_a_users_wrapper_with_attributes(form, place):
     def wrapped(env):
         return mw.ClipReward(Counting(StepsLived(env), 2))
@@ -217,6 +223,7 @@ def test_writing_into_a_timestep_does_not_reach_the_snapshot(form, make):
 
 @forms
 @pytest.mark.parametrize("make", [mw.make, partial(mw.make_vector, num_envs=2, num_workers=2)])
+@pytest.mark.sweep_except(lambda form, make: make is mw.make or form == "sequential")
 def test_a_seed_draws_the_future_anew(form, make):
     with make(FORMS[form]) as env:
         timestep = env.reset(seed=0)

@@ -106,6 +106,7 @@ def test_bad_probabilities_are_refused(answer, message):
 
 
 @pytest.mark.parametrize("solver", [cfr.CFRPlusSolver, pyspiel.CFRPlusSolver])
+@pytest.mark.sweep_except(lambda solver: solver is pyspiel.CFRPlusSolver)
 def test_a_cfr_policy_played_through_a_loop_earns_minus_one_eighteenth(solver):
     env = mw.make(KUHN)
     solved = solver(env.environment)

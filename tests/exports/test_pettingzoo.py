@@ -104,6 +104,9 @@ MOVES = {"bridge_uncontested_bidding": 1}
 
 
 @pytest.mark.parametrize("name", sorted(PLAYABLE.intersection(GAMES)))
+@pytest.mark.sweep_except(
+    lambda name: name in ("tic_tac_toe", "leduc_poker", "goofspiel", "python_kuhn_poker", "catch")
+)
 def test_every_openspiel_game_with_a_tensor(name):
     game = pyspiel.load_game(name, PARAMETERS.get(name, {}))
 

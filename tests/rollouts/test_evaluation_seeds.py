@@ -66,6 +66,7 @@ def training(env):
 
 
 @pytest.mark.parametrize("game", GAMES)
+@pytest.mark.sweep_except(lambda game: game != "workers")
 def test_training_goes_on_as_without_the_evaluation(game):
     with GAMES[game]() as env, GAMES[game]() as untouched:
         env.seed(7)

@@ -145,6 +145,7 @@ def test_record_without_a_matchmaker():
         (["p", "q"], "must return a dict"),
     ],
 )
+@pytest.mark.sweep_except(lambda bad_call, answer: bad_call or isinstance(answer, list))
 def test_a_bad_line_up_loses_nothing_and_a_seed_repeats(game, bad_call, answer, message):
     calls = itertools.count()
     policies = dict.fromkeys("pq", Counting())

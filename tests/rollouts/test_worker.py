@@ -103,6 +103,9 @@ def by_what_it_sees(seen):
     ],
 )
 @pytest.mark.parametrize(("mode", "unit"), list(itertools.product(MODES, UNITS)))
+@pytest.mark.sweep_except(
+    lambda mode, unit: (mode == "complete_episodes") == (unit == "agent_steps")
+)
 def test_fragments_hold_exactly_what_the_loops_see(game, options, mode, unit):
     names = ["observation", "legal_actions", "action", "reward", "discount"]
     names += ["next_observation", "next_legal_actions", "terminal"]
@@ -348,6 +351,7 @@ def test_each_environment_is_made_once_and_closed():
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.sweep_except(lambda mode: mode == "truncate_episodes")
 def test_memory_follows_the_fragment(mode):
     game = "openspiel:leduc_poker"  # few masks, so that their cache is full at once
     with mw.RolloutWorker(game, None, None, 50, mode, num_envs=4, seed=0) as worker:

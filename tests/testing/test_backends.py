@@ -17,6 +17,17 @@ ZOMBIES = "pettingzoo:butterfly/knights_archers_zombies-v11"
 WALKERS = "pettingzoo:sisl/multiwalker-v10"
 FORAGING = "gymnasium:lbforaging:Foraging-8x8-2p-2f-v3"
 WAREHOUSE = "gymnasium:rware:rware-tiny-2ag-v2"
+ONE_OF_EACH_KIND = (
+    "classic/tictactoe-v3",
+    "classic/rps-v2",
+    "mpe/simple_tag-v4",
+    "openspiel:kuhn_poker",
+    "openspiel:goofspiel",
+    "openspiel:chat_game",
+    "openspiel:python_dynamic_routing",
+    "Foraging-7x7-6p-3f-v3",
+    "rware-tiny-1ag-easy-v2",
+)
 STALE_OBSERVER = {"seed_repeats_when_reused", "snapshots_are_independent"}
 
 
@@ -44,6 +55,7 @@ def _short_sweep():
 
 
 @pytest.mark.parametrize(("name", "options", "max_steps"), list(_short_sweep()))
+@pytest.mark.sweep_except(lambda name: name.endswith(ONE_OF_EACH_KIND))
 def test_no_false_alarm(name, options, max_steps):
     report = check_environment(name, max_steps=max_steps, **options)
     failed = {result.check for result in report.failures}
@@ -77,11 +89,15 @@ def test_no_false_alarm(name, options, max_steps):
         ),
     ],
 )
+@pytest.mark.sweep_except(
+    lambda name: name.endswith(("goofspiel", "Blackjack-v1", "CartPole-v1", SPREAD))
+)
 def test_whole_episodes_raise_no_failure_and_no_warning(name, options):
     assert findings(name, 200, **options) == {}
 
 
 @pytest.mark.parametrize("game", ["pistonball-v6", "cooperative_pong-v6"])
+@pytest.mark.sweep_except(lambda game: "pong" in game)
 def test_frozen_observations(game):
     name = f"pettingzoo:butterfly/{game}"
     options = {"n_pistons": 4} if "piston" in game else {}

@@ -27,9 +27,11 @@ FIRST_SEEN_BY = {
     broken.ResetsOnce: "plays_without_error",
 }
 ALSO = {broken.ShrinkingMask: {"observation_shape"}}
+ONE_FOR_EACH_CHECK = {check: factory for factory, check in broken.BROKEN.items()}.values()
 
 
 @pytest.mark.parametrize("factory", broken.BROKEN, ids=lambda factory: factory.__name__)
+@pytest.mark.sweep_except(lambda factory: factory in {*ONE_FOR_EACH_CHECK, *ALSO, *FIRST_SEEN_BY})
 def test_fault_is_reported_once_by_its_check_and_its_lines_bring_it_back(factory):
     meant = broken.BROKEN[factory]
     report = check_environment(factory, max_steps=150)
@@ -54,6 +56,7 @@ def test_fault_is_reported_once_by_its_check_and_its_lines_bring_it_back(factory
 @pytest.mark.parametrize(
     "factory", [Race, Sticks, Drift, Auction, Countdown, SavedAuction, Relay, Siege, Slope, Climb]
 )
+@pytest.mark.sweep_except(lambda seed: seed == 0)
 def test_sound_game_has_no_failure_and_no_warning(factory, seed):
     report = check_environment(factory, seed=seed, max_steps=150)
     assert report.failures + report.warnings == [], str(report)

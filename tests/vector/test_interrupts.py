@@ -46,6 +46,9 @@ def step_or_refusal(vector, action):
 @pytest.mark.parametrize(
     ("name", "restart"), [("parallel", False), ("parallel", True), ("padded turns", False)]
 )
+@pytest.mark.sweep_except(
+    lambda name, restart, call: restart if call is send_and_recv else name == "padded turns"
+)
 def test_an_interrupt_at_any_line_leaves_no_wrong_row(name, restart, call):
     expected = history(mw.make_vector(FACTORIES[name], 2), 1)
     with mw.make_vector(FACTORIES[name], 2, 2, timeout=20, restart=restart) as vector:

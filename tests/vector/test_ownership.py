@@ -27,6 +27,9 @@ class ReadsItsBlock(mw.ActionWrapper):
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("masks", ["info", None])
 @pytest.mark.parametrize("wrapper", [mw.Wrapper, mw.AppendAgentId, ReadsItsBlock])
+@pytest.mark.sweep_except(
+    lambda workers, masks, wrapper: not workers or (masks and wrapper is ReadsItsBlock)
+)
 def test_the_caller_may_write_into_every_array(form, workers, masks, wrapper):
     def make(workers):
         options = {"nested": True, "masks": masks, "with_state": True}
@@ -66,6 +69,7 @@ def test_an_action_that_a_rows_wrapper_refuses_moves_no_row(workers):
 
 @pytest.mark.parametrize("wrapper", [mw.RescaleAction, mw.ClipAction])
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.sweep_except(lambda wrapper, workers: not workers or wrapper is mw.ClipAction)
 def test_bounds_that_padding_has_joined_are_known_around_a_vector(wrapper, workers):
     def make():
         return mw.PadActions(mw.wrap(Fixed(action_space=[spaces.Box(-1, 1), spaces.Box(-10, 10)])))

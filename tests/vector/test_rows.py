@@ -26,6 +26,17 @@ def outside(env):
 @both_forms
 @pytest.mark.parametrize("workers", [0, 1, 3])
 @pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.sweep_except(
+    lambda form, workers, wrapped: (
+        (form, workers, wrapped)
+        in {
+            ("parallel", 0, False),
+            ("sequential", 0, True),
+            ("parallel", 1, True),
+            ("sequential", 3, False),
+        }
+    )
+)
 def test_rows_match_single_environments(form, workers, wrapped):
     def make():
         raw = FORMS[form](nested=True, unequal=wrapped or form == "parallel")
@@ -49,6 +60,7 @@ def test_rows_match_single_environments(form, workers, wrapped):
         ("gymnasium:Blackjack-v1", 0, {}),
     ],
 )
+@pytest.mark.sweep_except(lambda name: "mpe" not in name)
 def test_real_backends(name, workers, options):
     with mw.make_vector(name, 3, workers, **options) as vector:
         assert_rows_match(vector, [mw.make(name, **options) for _ in range(3)], 30)
@@ -77,6 +89,7 @@ def test_finished_episodes_have_raw_returns(form):
 
 
 @both_forms
+@pytest.mark.sweep_except(lambda form: form == "parallel")
 def test_statistics_around_a_vector_pool_what_those_inside_merge_to(form):
     around = mw.StandardizeObservation(mw.make_vector(FORMS[form], 4))
     entries = [(mw.StandardizeObservation, None)]

@@ -103,6 +103,16 @@ CASES = [
 battery = pytest.mark.parametrize(("name", "form"), CASES)
 
 
+def in_one_form(name, form, shift=0):
+    """True for one form of each wrapper. The forms alternate, and a shift of 1 swaps them."""
+    forms = [each for wrapper, each in CASES if wrapper == name]
+    return form == forms[(list(WRAPPERS).index(name) + shift) % len(forms)]
+
+
+def without_variants(name, form):
+    return "-" not in name and in_one_form(name, form, shift=1)
+
+
 def backend(name, form, **options):
     if name in PICTURES:
         return type("Scripted", (Pictures, FORMS[form]), {})(**options)
@@ -123,6 +133,7 @@ def test_the_battery_holds_every_wrapper():
 
 @battery
 @pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.sweep_except(lambda name, form, nested: nested and in_one_form(name, form))
 def test_specs_spaces_masks_and_absent_agents(name, form, nested):
     env = WRAPPERS[name](base(name, form, nested=nested, unequal=True))
     raw, specs, kept = env.environment, env.observation_spec(), []
@@ -150,6 +161,7 @@ def test_specs_spaces_masks_and_absent_agents(name, form, nested):
 
 
 @battery
+@pytest.mark.sweep_except(lambda name, form: in_one_form(name, form, shift=1))
 def test_an_automatic_reset_is_like_a_fresh_start(name, form):
     used, fresh = (WRAPPERS[name](base(name, form)) for _ in range(2))
     for timestep, _ in play(used, 100):
@@ -162,6 +174,7 @@ def test_an_automatic_reset_is_like_a_fresh_start(name, form):
 
 
 @battery
+@pytest.mark.sweep_except(lambda name, form: without_variants(name, form))
 def test_around_a_vector_each_row_is_as_if_alone(name, form):
     vector = mw.make_vector(lambda: backend(name, form, nested=True), 3, with_state=True)
     vector = WRAPPERS[name](vector)
@@ -188,6 +201,7 @@ def test_around_a_vector_each_row_is_as_if_alone(name, form):
         "openspiel:kuhn_poker",
     ],
 )
+@pytest.mark.sweep_except(lambda game: game.endswith(("tictactoe-v3", "Blackjack-v1", "goofspiel")))
 def test_on_real_backends(name, game):
     plain, env = mw.make(game), mw.make(game)
     if name.endswith(("-groups", "-state")):

@@ -99,6 +99,11 @@ def twice(env):
 @pytest.mark.parametrize("stack", [limited, twice])
 @pytest.mark.parametrize("inside", [False, True])
 @pytest.mark.parametrize("workers", [{}, {"num_workers": 2, "restart": True}])
+@pytest.mark.sweep_except(
+    lambda stack, inside, workers: (
+        (stack, inside) == ((limited, False) if workers else (twice, True))
+    )
+)
 def test_rows_that_end_at_different_times_are_as_if_alone(stack, inside, workers):
     def make():
         return mw.wrap(ScriptedParallel(nested=True, unequal=True), with_state=True)

@@ -34,6 +34,7 @@ def counting(length):
 
 
 @pytest.mark.parametrize("probability", [0, 0.25, 0.9])
+@pytest.mark.sweep_except(lambda probability: probability == 0.25)
 def test_actions_stick_as_often_as_under_supersuit(probability):
     ours, theirs = counting(2000), counting(2000)
     envs = (
@@ -132,6 +133,7 @@ def test_a_padded_bit_sticks_and_a_bit_that_has_been_forbidden_does_not(form, in
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.sweep_except(lambda form: form == "sequential")
 def test_sticky_rows_are_as_if_alone_wherever_the_wrappers_are(form):
     def make():
         return mw.StickyActions(mw.ClipReward(mw.wrap(FORMS[form]())), 0.3)
