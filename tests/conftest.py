@@ -1,5 +1,6 @@
 """What all tests share: the settings of their processes, and which cases are sweeps."""
 
+import gc
 import inspect
 import os
 import signal
@@ -20,6 +21,10 @@ def pytest_configure(config):
         "sweep_except(lambda ...): marks as `sweep` each case for whose parameters it gives False.",
     ):
         config.addinivalue_line("markers", marker)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through all modules and cases
 
 
 @pytest.hookimpl(wrapper=True)

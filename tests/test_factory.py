@@ -32,6 +32,7 @@ def test_importing_loads_no_backend():
         ("rware", "gymnasium:rware:rware-tiny-2ag-v2", "rware"),
     ],
 )
+@pytest.mark.sweep_except(lambda module: module in ("pyspiel", "rlcard"))
 def test_a_missing_backend_names_the_install_command(module, name, package):
     code = f"import sys, marl_wrappers as mw; sys.modules['{module}'] = None; mw.make('{name}')"
     message = run_python(code).stderr.splitlines()[-1]

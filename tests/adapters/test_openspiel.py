@@ -20,7 +20,16 @@ from tests.support.playing import (
 
 # coop_to_1p loads with its defaults although it says that it does not.
 GAMES = [name for name in known_ids() if name != "chat_game"] + ["coop_to_1p"]
-SLOW_GAMES = ("bridge", "bridge_uncontested_bidding", "colored_trails", "laser_tag")
+ONE_OF_EACH_KIND = (
+    "tic_tac_toe",  # turns
+    "dots_and_boxes",  # several moves in a row
+    "leduc_poker",  # chance and hidden cards
+    "goofspiel",  # simultaneous moves
+    "matrix_rps",  # one joint move
+    "negotiation",  # chance that the game draws itself
+    "cliff_walking",  # one player, and rewards on the way
+    "python_kuhn_poker",  # written in Python
+)
 COMPARED_STEPS = 60
 
 
@@ -86,7 +95,7 @@ def replay(name, kind, given, steps):
 
 
 @pytest.mark.parametrize("name", GAMES)
-@pytest.mark.sweep_except(lambda name: name not in SLOW_GAMES)
+@pytest.mark.sweep_except(lambda name: name in ONE_OF_EACH_KIND)
 def test_replay_beside_the_raw_game(name):
     default, *others = provided(pyspiel.load_game(name))
     totals, raw_returns = replay(name, default, {}, steps=100_000)

@@ -83,12 +83,16 @@ def test_the_registry_is_covered():
 
 
 @pytest.mark.parametrize("name", PARALLEL_IDS)
+@pytest.mark.sweep_except(lambda name: "pistonball" not in name)
 def test_parallel_replay(name):
     env = mw.make(f"pettingzoo:{name}", **shortened(name))
     replay_parallel(env, raw_game("parallel", name))
 
 
 @pytest.mark.parametrize("name", AEC_IDS)
+@pytest.mark.sweep_except(
+    lambda name: not any(slow in name for slow in ("butterfly", "chess", "/go-"))
+)
 def test_aec_replay(name):
     env = mw.make(f"pettingzoo:{name}", env_type="sequential", **shortened(name))
     replay_aec(env, raw_game("aec", name))

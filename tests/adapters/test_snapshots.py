@@ -11,6 +11,7 @@ from open_spiel.python import rl_environment
 import marl_wrappers as mw
 from examples.search import against_random
 from marl_wrappers.adapters.openspiel.games import known_ids
+from tests.adapters.test_openspiel import ONE_OF_EACH_KIND
 from tests.support.futures import assert_a_restore_reseeds, assert_restores, future
 from tests.support.playing import assert_same, differ, history
 from tests.support.scripted import Fixed
@@ -21,6 +22,7 @@ GAMES = sorted(set(known_ids()) - {"chat_game", "python_dynamic_routing", *HIDDE
 
 
 @pytest.mark.parametrize("name", GAMES)
+@pytest.mark.sweep_except(lambda name: name in ONE_OF_EACH_KIND)
 def test_every_openspiel_game_here_and_through_a_pipe(name):
     env = mw.make(f"openspiel:{name}")
     timestep = history(env, 3)[-1]
@@ -131,6 +133,7 @@ def complete_games(env, timestep):
     return count
 
 
+@pytest.mark.sweep
 def test_tic_tac_toe_has_255168_complete_games():
     env = mw.make("openspiel:tic_tac_toe")
     corner, edge, centre = (

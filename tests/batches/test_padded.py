@@ -32,6 +32,7 @@ def assert_holds(table, columns, places, shape, states=()):
 
 @pytest.mark.parametrize("game", [*FORMS.values(), Phoenix, Nested, TIC_TAC_TOE])
 @pytest.mark.parametrize("length", [1, 3, 16])
+@pytest.mark.sweep_except(lambda game, length: length == 3 or game is Phoenix)
 def test_sequences(game, length):
     batch = later_batch(game, None if game is Nested else Counting())
     rows = batch["default"]

@@ -4,10 +4,12 @@ import shutil
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import pytest
 
+from marl_wrappers.cli.app import main
 from tests.experiments import games
 
 COMMAND = str(Path(sys.executable).with_name("marl-wrappers"))
@@ -53,3 +55,25 @@ def shell(tmp_path):
     for process in shell.started:
         with process:
             process.kill()
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capfd):
+    """Like `shell`, but in this process: for what does not depend on a new one."""
+    shutil.copy(games.__file__, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)  # which main() sets
+
+    def run(line, status=0):
+        monkeypatch.setattr(sys, "argv", [COMMAND, *shlex.split(line)])
+        with pytest.raises(SystemExit) as end:
+            main()
+        out, err = capfd.readouterr()
+        code = end.value.code
+        if isinstance(code, str):  # as the interpreter treats it
+            code, err = 1, f"{err}{code}\n"
+        assert code == status, out + err
+        return out, err
+
+    return run

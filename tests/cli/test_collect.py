@@ -5,10 +5,10 @@ import numpy as np
 import marl_wrappers as mw
 
 
-def test_it_prints_what_it_has_stored(shell, tmp_path):
-    shell("run games:Guess --executor games:Habit --episodes 1 --run-id a")
+def test_it_prints_what_it_has_stored(shell, command, tmp_path):
+    command("run games:Guess --executor games:Habit --episodes 1 --run-id a")
     line = "collect games:Guess --steps 31 --from-run runs/a -o data"
-    assert "--trust" in shell(line, status=1)[1]
+    assert "--trust" in command(line, status=1)[1]
     out, err = shell(f"{line} --trust")
     (batch,) = mw.Dataset(tmp_path / "data").batches()
     mean = np.mean([list(each.returns.values()) for each in batch.finished_episodes])

@@ -22,22 +22,22 @@ def test_help_imports_nothing_heavy(shell, line):
     assert not imported & {"numpy", "pydantic", "rich", "ruamel", "gymnasium", "tqdm", "filelock"}
 
 
-def test_list(shell):
-    found = shell("list 'TIC*toe'")[0].split()
+def test_list(command):
+    found = command("list 'TIC*toe'")[0].split()
     assert {"openspiel:tic_tac_toe", "pettingzoo:classic/tictactoe-v3"} <= set(found)
     assert all("toe" in each.lower() for each in found)
 
 
-def test_inspect_shows_specs_after_wrappers_and_names_as_they_are(shell):
-    out, _ = shell("inspect games:Guess --wrapper FrameStack:n=4 --env-args digits=7 name=[/red]")
+def test_inspect_shows_specs_after_wrappers_and_names_as_they_are(command):
+    out, _ = command("inspect games:Guess --wrapper FrameStack:n=4 --env-args digits=7 name=[/red]")
     assert "[/red]_0, [/red]_1" in out
     assert "float32 (4, 1), from 0 to 7" in out
     assert "7 values" in out
 
 
-def test_check_reports_and_sets_the_exit_status(shell):
-    assert json.loads(shell("check openspiel:kuhn_poker --json --max-steps 50")[0])["passed"]
-    assert not json.loads(shell("check games:Unseeded --json --max-steps 20", status=1)[0])[
+def test_check_reports_and_sets_the_exit_status(command):
+    assert json.loads(command("check openspiel:kuhn_poker --json --max-steps 50")[0])["passed"]
+    assert not json.loads(command("check games:Unseeded --json --max-steps 20", status=1)[0])[
         "passed"
     ]
 
@@ -52,9 +52,9 @@ def test_check_outlives_a_crash_and_keeps_prints_out_of_the_report(shell, tmp_pa
     shell("check fatal:game --no-isolate", status=7)
 
 
-def test_check_passes_on_the_backends_own_max_steps_and_keeps_the_id(shell):
+def test_check_passes_on_the_backends_own_max_steps_and_keeps_the_id(command):
     line = "check gymnasium:CartPole-v1 --json --max-steps 5 --env-args max_steps=3"
-    out, _ = shell(line, status=1)
+    out, _ = command(line, status=1)
     assert "unexpected keyword argument 'max_steps'" in out
     assert "gymnasium:CartPole-v1" in json.loads(out).values()
 
@@ -70,14 +70,14 @@ def test_collect_writes_the_same_batch_at_any_worker_count(shell, tmp_path):
     assert batch == mw.SampleBatch.load(tmp_path / "new/2.npz")
 
 
-def test_runs_have_the_same_rows_at_any_worker_count_and_are_plotted(shell, tmp_path):
+def test_runs_have_the_same_rows_at_any_worker_count_and_are_plotted(shell, command, tmp_path):
     line = "run games:Guess --executor games:Habit --episodes 20 --seed 3 --num-runs 3"
     assert shell(f"{line} --run-id one --quiet") == ("", "")
     assert shell(f"{line} --run-id two --num-workers 2")[0].count("finished") == 3
     one, two = ([rows(tmp_path / f"runs/{id}/run-{n}") for n in range(3)] for id in ("one", "two"))
     assert one == two
     assert one[0] != one[1] != one[2]
-    shell("plot runs/one runs/two/run-0")
+    command("plot runs/one runs/two/run-0")
     with Image.open(tmp_path / "curves.png") as picture:
         colors = {color for _, color in picture.convert("RGB").getcolors(10**6)}
     assert {(31, 119, 180), (255, 127, 14)} <= colors
@@ -110,6 +110,7 @@ def test_events_and_videos_match_the_rows_after_a_kill(shell, tmp_path):
     ("flag", "env", "styled"),
     [("", {}, True), ("--no-color", {}, False), ("", {"NO_COLOR": "1"}, False)],
 )
+@pytest.mark.sweep_except(lambda env: not env)
 def test_a_terminal_gets_a_bar_and_a_summary(shell, monkeypatch, flag, env, styled):
     monkeypatch.delenv("NO_COLOR", raising=False)
     ours, theirs = pty.openpty()
@@ -139,6 +140,7 @@ def test_a_terminal_gets_a_bar_and_a_summary(shell, monkeypatch, flag, env, styl
         ("collect games:Guess --steps 1 -o new/a.npz --wrapper TimeLimt", 1, "'TimeLimit'"),
     ],
 )
+@pytest.mark.sweep_except(lambda line: line.endswith(("--episods 3", "epsilon", "TimeLimt")))
 def test_mistakes_get_a_short_message_and_make_no_file(shell, tmp_path, line, status, message):
     out, err = shell(line, status=status)
     assert message in err
@@ -147,19 +149,19 @@ def test_mistakes_get_a_short_message_and_make_no_file(shell, tmp_path, line, st
     assert {path.name for path in tmp_path.iterdir()} <= {"games.py", "__pycache__"}
 
 
-def test_text_gets_its_type_and_stays_text_in_quotes(shell, tmp_path):
+def test_text_gets_its_type_and_stays_text_in_quotes(command, tmp_path):
     line = "run games:Guess --run-id a --episodes 1 --executor games:Perfect --set fail=no"
-    assert "extra is the text 'no'" in shell(f"{line} --env-args extra=no", status=1)[1]
-    shell(f"{line} --env-args \"extra='no'\"")
+    assert "extra is the text 'no'" in command(f"{line} --env-args extra=no", status=1)[1]
+    command(f"{line} --env-args \"extra='no'\"")
     assert column(tmp_path / "runs/a", "extra", str) == ["'no'"]
 
 
-def test_resume_takes_the_same_command_or_trust(shell, tmp_path):
+def test_resume_takes_the_same_command_or_trust(command, tmp_path):
     line = "run games:Guess --executor games:Keeper"
-    shell(f"{line} --episodes 1")
-    shell(f"{line} --episodes 2 --resume")
-    assert "--trust" in shell("run games:Guess --episodes 3 --resume", status=1)[1]
-    shell("run games:Guess --episodes 3 --resume --trust")
+    command(f"{line} --episodes 1")
+    command(f"{line} --episodes 2 --resume")
+    assert "--trust" in command("run games:Guess --episodes 3 --resume", status=1)[1]
+    command("run games:Guess --episodes 3 --resume --trust")
     assert len(rows(tmp_path / "runs/games-Guess")) == 3
 
 

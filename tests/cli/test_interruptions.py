@@ -64,6 +64,7 @@ def test_kills_at_any_moment_lose_and_double_nothing(shell, tmp_path, whole):
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+@pytest.mark.sweep_except(lambda name: name == "SIGINT")
 def test_a_signal_saves_at_the_episodes_end_and_summarises(shell, tmp_path, whole, resume, name):
     out, err = shell(f"{RUN} --episodes 20", status=130, env={"SIGNAL_AT": f"{name} 11"})
     assert "unfinished" in out
@@ -153,6 +154,7 @@ def test_a_closed_line_that_raises_a_broken_pipe_stops_no_run(tmp_path, whole, m
 
 
 @pytest.mark.parametrize(("digits", "full"), [(2, "episodes.csv"), (500, ".npz")])
+@pytest.mark.sweep_except(lambda full: full == ".npz")
 def test_a_full_disk_is_reported_and_the_run_resumes(shell, tmp_path, whole, resume, digits, full):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))

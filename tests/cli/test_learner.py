@@ -19,7 +19,7 @@ def resume(tmp_path, monkeypatch):
     return lambda **more: run_experiment("games:Scored", resume=True, **settings, **more)
 
 
-def test_ctrl_c_saves_at_the_end_of_the_batch(shell, tmp_path, resume):
+def test_ctrl_c_saves_at_the_end_of_the_batch(shell, command, tmp_path, resume):
     line = f"{RUN} --steps 1e6 --info total --info first --set slow=1"
     out, err = shell(line, status=130, env={"SIGNAL_AT": "SIGINT 15"})
     assert all(text in out for text in ("unfinished", "steps a second", "--resume"))
@@ -30,7 +30,7 @@ def test_ctrl_c_saves_at_the_end_of_the_batch(shell, tmp_path, resume):
     resume(steps=36)
     assert column(folder, "batches") == [1] * 4 + [2] * 4 + [3] * 4
     assert column(folder, "info/total")[4:] == [3] * 8
-    shell("plot runs/a --metric info/total --aggregate iqm -o a.png")
+    command("plot runs/a --metric info/total --aggregate iqm -o a.png")
     assert size(tmp_path / "a.png")
 
 
@@ -56,5 +56,5 @@ def test_kills_at_any_moment_leave_no_row_twice(shell, tmp_path, resume):
 
 
 @pytest.mark.parametrize("text", ["1.5", "1.000", "1e-3", "0", "nan", "1e999"])
-def test_a_count_must_be_whole(shell, text):
-    assert "no whole number" in shell(f"{RUN} --steps {text}", status=2)[1]
+def test_a_count_must_be_whole(command, text):
+    assert "no whole number" in command(f"{RUN} --steps {text}", status=2)[1]

@@ -78,13 +78,7 @@ def joint_actions(vector, actions):
 )
 @pytest.mark.sweep_except(
     lambda form, workers, around: (
-        (form, len(workers), around)
-        in {
-            ("parallel", 0, wrapped),
-            ("sequential", 0, StepsLived),
-            ("parallel", 1, mw.Wrapper),
-            ("sequential", 2, wrapped),
-        }
+        (form, len(workers), around) in {("parallel", 0, StepsLived), ("sequential", 2, wrapped)}
     )
 )
 def test_some_rows_step_or_reset_while_the_others_stand_still(form, workers, inside, around):

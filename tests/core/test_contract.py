@@ -26,6 +26,7 @@ both_forms = pytest.mark.parametrize("form", FORMS)
 
 @both_forms
 @pytest.mark.parametrize("masks", ["observation", "info", None])
+@pytest.mark.sweep_except(lambda form, masks: (form == "parallel") == (masks == "info"))
 def test_random_scripts(form, masks):
     for seed in range(40):
         raw = FORMS[form](masks=masks, unequal=seed % 2)

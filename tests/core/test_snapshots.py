@@ -18,13 +18,13 @@ from tests.support.futures import assert_restores, future
 from tests.support.interrupts import interrupted_at
 from tests.support.playing import assert_same, differ, history, random_action
 from tests.support.scripted import FORMS, Fixed, ScriptedParallel
-from tests.wrappers.test_battery import CASES, WRAPPERS, backend, without_variants
+from tests.wrappers.test_battery import CASES, WRAPPERS, backend, each_class_once
 
 forms = pytest.mark.parametrize("form", FORMS)
 
 
 @pytest.mark.parametrize(("name", "form"), CASES)
-@pytest.mark.sweep_except(lambda name, form: without_variants(name, form))
+@each_class_once
 def test_under_every_wrapper(name, form):
     def make():
         return WRAPPERS[name](mw.wrap(backend(name, form), with_state=True))
@@ -37,7 +37,7 @@ STACKABLE += ["DelayObservation", "TimeLimit", "PadActions", "StandardizeObserva
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.sweep_except(lambda seed: seed < 4)
+@pytest.mark.sweep_except(lambda seed: seed < 2)
 def test_random_stacks_inside_and_around_vectors(seed):
     rng = random.Random(seed)
     form = list(FORMS)[seed % 2]
@@ -75,9 +75,7 @@ def test_with_options(options):
 
 @forms
 @pytest.mark.parametrize("options", [{}, {"restart": True}, {"copy": False}], ids=str)
-@pytest.mark.sweep_except(
-    lambda form, options: bool(options) and (form == "parallel") == ("copy" in options)
-)
+@pytest.mark.sweep_except(lambda form, options: form == "sequential" and "restart" in options)
 def test_in_workers(form, options):
     def row():
         return mw.FrameStack(mw.wrap(FORMS[form]()), 2)
@@ -96,6 +94,7 @@ class Copied:
 
 @forms
 @pytest.mark.parametrize("rows", [None, 3])
+@pytest.mark.sweep_except(lambda form, rows: (form == "parallel") == bool(rows))
 def test_a_batched_adapter_with_the_two_methods(form, rows):
     adapter = type("Simulator", (Copied, BATCHED[form]), {})
     options = {"with_state": "observations", "keep_all_agents": form == "parallel"}

@@ -46,6 +46,7 @@ EVERYTHING = {
         ("gymnasium:Pendulum-v1", {"wrappers": [("TimeLimit", {"max_steps": 4})]}),
     ],
 )
+@pytest.mark.sweep_except(lambda settings: settings is EVERYTHING or "Keeper" in str(settings))
 def test_every_checkpoint_leads_to_the_same_rows(run, env, settings):
     folder = run(env=env, episodes=16, checkpoint_secs=1e-9, keep_checkpoints=99, **settings)
     expected = rows(folder)

@@ -106,7 +106,7 @@ def test_bad_probabilities_are_refused(answer, message):
 
 
 @pytest.mark.parametrize("solver", [cfr.CFRPlusSolver, pyspiel.CFRPlusSolver])
-@pytest.mark.sweep_except(lambda solver: solver is pyspiel.CFRPlusSolver)
+@pytest.mark.sweep
 def test_a_cfr_policy_played_through_a_loop_earns_minus_one_eighteenth(solver):
     env = mw.make(KUHN)
     solved = solver(env.environment)

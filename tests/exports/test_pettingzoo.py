@@ -12,6 +12,7 @@ from pettingzoo.test import api_test, parallel_api_test, parallel_seed_test, see
 import marl_wrappers as mw
 from marl_wrappers.adapters.openspiel.games import known_ids
 from marl_wrappers.arrays.errors import UnknownOptionsError
+from tests.adapters.test_openspiel import ONE_OF_EACH_KIND
 from tests.adapters.unity_scene import respawning
 from tests.exports.scripted import Echo, Generations, Turns, hybrid
 
@@ -104,9 +105,7 @@ MOVES = {"bridge_uncontested_bidding": 1}
 
 
 @pytest.mark.parametrize("name", sorted(PLAYABLE.intersection(GAMES)))
-@pytest.mark.sweep_except(
-    lambda name: name in ("tic_tac_toe", "leduc_poker", "goofspiel", "python_kuhn_poker", "catch")
-)
+@pytest.mark.sweep_except(lambda name: name in ONE_OF_EACH_KIND)
 def test_every_openspiel_game_with_a_tensor(name):
     game = pyspiel.load_game(name, PARAMETERS.get(name, {}))
 

@@ -44,6 +44,7 @@ def test_q_learning_finds_the_winning_strategy_of_nim():
         assert learner.select_action("player_0", seen) == stones % 4
 
 
+@pytest.mark.sweep
 def test_self_play_on_tic_tac_toe_beats_random_play():
     rates = loss_rates(mw.make("openspiel:tic_tac_toe"), episodes=8000, games=300)
     assert rates["player_0"] < 0.05  # random play loses 29% and 58%

@@ -35,6 +35,7 @@ both_forms = pytest.mark.parametrize("num_envs", [None, 4])
 
 
 @pytest.mark.parametrize("episodes", [100, 128, 300])
+@pytest.mark.sweep_except(lambda episodes: episodes == 100)
 def test_short_episodes_are_not_favoured(episodes):
     with mw.make_vector(ShortWins, 128) as vector:
         result = mw.evaluate(vector, None, episodes, seed=0)["default"]

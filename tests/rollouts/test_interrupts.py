@@ -140,7 +140,11 @@ modes = pytest.mark.parametrize("mode", ["truncate_episodes", "complete_episodes
 
 @modes
 @pytest.mark.parametrize("game", [Together, InTurns, Simulator])
-@pytest.mark.sweep_except(lambda game, mode: (game is InTurns) == (mode == "complete_episodes"))
+@pytest.mark.sweep_except(
+    lambda game, mode: (
+        (game, mode) in {(InTurns, "complete_episodes"), (Simulator, "truncate_episodes")}
+    )
+)
 def test_the_first_ctrl_c_changes_no_batch(game, mode):
     batches = []
     with league(game, mode) as worker:
@@ -170,7 +174,7 @@ def test_ctrl_c_on_the_last_lines_keeps_the_batch():
 
 @modes
 @pytest.mark.parametrize("game", [Together, InTurns])
-@pytest.mark.sweep_except(lambda game, mode: (game is InTurns) == (mode == "truncate_episodes"))
+@pytest.mark.sweep_except(lambda game, mode: (game, mode) == (InTurns, "truncate_episodes"))
 def test_a_second_ctrl_c_leaves_no_wrong_row(game, mode):
     batches = []
     with league(game, mode) as worker:

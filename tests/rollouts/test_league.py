@@ -36,6 +36,9 @@ def samples(count, game, policies, *args, **options):
 
 @pytest.mark.parametrize("game", GAMES)
 @pytest.mark.parametrize(("mode", "unit"), list(itertools.product(MODES, UNITS)))
+@pytest.mark.sweep_except(
+    lambda mode, unit: (mode == "complete_episodes") == (unit == "agent_steps")
+)
 def test_each_episode_has_one_line_up_and_is_in_one_batch(game, mode, unit):
     asked = []
 
@@ -145,7 +148,9 @@ def test_record_without_a_matchmaker():
         (["p", "q"], "must return a dict"),
     ],
 )
-@pytest.mark.sweep_except(lambda bad_call, answer: bad_call or isinstance(answer, list))
+@pytest.mark.sweep_except(
+    lambda game, bad_call, answer: game is GAMES[0] if bad_call else isinstance(answer, list)
+)
 def test_a_bad_line_up_loses_nothing_and_a_seed_repeats(game, bad_call, answer, message):
     calls = itertools.count()
     policies = dict.fromkeys("pq", Counting())
@@ -215,6 +220,7 @@ def test_bad_arguments_are_clear(options, message):
         mw.RolloutWorker(Clock, **options)
 
 
+@pytest.mark.sweep
 def test_in_the_example_later_copies_beat_earlier_ones():
     table = league.round_robin(league.train())
     assert len(table) == 4

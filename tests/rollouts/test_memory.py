@@ -61,6 +61,7 @@ class Noting(Counting):
 
 @pytest.mark.parametrize(("game", "options"), GAMES)
 @pytest.mark.parametrize("driver", ["loop", "by hand", "evaluate", "copy elsewhere"])
+@pytest.mark.sweep_except(lambda game, driver: driver == "loop" or game == GAMES[0][0])
 def test_an_executor_gives_the_context_that_a_worker_gives(game, options, driver):
     with mw.RolloutWorker(game, expected := Noting(), None, 60, **options) as worker:
         worker.env.seed([4])

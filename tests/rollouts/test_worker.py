@@ -351,7 +351,7 @@ def test_each_environment_is_made_once_and_closed():
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.sweep_except(lambda mode: mode == "truncate_episodes")
+@pytest.mark.sweep
 def test_memory_follows_the_fragment(mode):
     game = "openspiel:leduc_poker"  # few masks, so that their cache is full at once
     with mw.RolloutWorker(game, None, None, 50, mode, num_envs=4, seed=0) as worker:

@@ -39,7 +39,7 @@ def rows_alone(form, count, **options):
 )
 @pytest.mark.parametrize("wrapper", [mw.Wrapper, stack])
 @pytest.mark.sweep_except(
-    lambda options, wrapper: (wrapper is stack) == ("unequal" in options or "groups" in options)
+    lambda options, wrapper: "groups" in options if wrapper is stack else "unequal" in options
 )
 def test_each_row_is_what_the_other_stepper_gives(form, options, wrapper):
     options = {"nested": True, "with_state": True, **options}

@@ -3,7 +3,7 @@
 import gymnasium
 import pytest
 
-from tests.support.targets import PATHS, in_a_loop, replay_on_gym_lists
+from tests.support.targets import PATHS, in_a_loop, in_a_rollout_worker, replay_on_gym_lists
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore::DeprecationWarning")
 FORAGING = "lbforaging:Foraging-5x5-2p-1f-v3"
@@ -11,7 +11,7 @@ WAREHOUSE = "rware:rware-tiny-2ag-v2"
 
 
 @pytest.mark.parametrize("path", PATHS)
-@pytest.mark.sweep_except(lambda path: path is not in_a_loop)
+@pytest.mark.sweep_except(lambda path: path is in_a_rollout_worker)
 def test_foraging_is_truncated_unless_all_food_is_eaten(path):
     limit = 6
     kinds = set()

@@ -89,15 +89,13 @@ def test_no_false_alarm(name, options, max_steps):
         ),
     ],
 )
-@pytest.mark.sweep_except(
-    lambda name: name.endswith(("goofspiel", "Blackjack-v1", "CartPole-v1", SPREAD))
-)
+@pytest.mark.sweep_except(lambda name: name in ("openspiel:goofspiel", "gym:CartPole-v1"))
 def test_whole_episodes_raise_no_failure_and_no_warning(name, options):
     assert findings(name, 200, **options) == {}
 
 
 @pytest.mark.parametrize("game", ["pistonball-v6", "cooperative_pong-v6"])
-@pytest.mark.sweep_except(lambda game: "pong" in game)
+@pytest.mark.sweep
 def test_frozen_observations(game):
     name = f"pettingzoo:butterfly/{game}"
     options = {"n_pistons": 4} if "piston" in game else {}
@@ -121,6 +119,7 @@ def test_reused_zombies_do_not_repeat():
     assert not np.array_equal(play(), play())
 
 
+@pytest.mark.sweep
 def test_multiwalker_state_raises_after_a_fall():
     assert findings(WALKERS, 120) == {"state_fits_space": "failed"}
     env = raw(WALKERS)
@@ -141,6 +140,7 @@ def test_mpe_overwrites_an_action():
 
 
 @pytest.mark.parametrize(("name", "limit"), [(FORAGING, 50), (WAREHOUSE, 20)])
+@pytest.mark.sweep_except(lambda name: name == FORAGING)
 def test_time_limit_is_reported_as_termination(name, limit):
     def factory():
         return raw(name, **({"max_steps": limit} if name == WAREHOUSE else {}))
@@ -152,6 +152,7 @@ def test_time_limit_is_reported_as_termination(name, limit):
     assert flags[-2:] == [(False, False), (True, False)]
 
 
+@pytest.mark.sweep
 def test_reused_foraging_does_not_always_repeat():
     assert findings(FORAGING, 1000)["seed_repeats_when_reused"] == "failed"
     used = raw(FORAGING)
@@ -209,6 +210,7 @@ def test_game_that_is_over_at_once():
         ),
     ],
 )
+@pytest.mark.sweep_except(lambda check: check == "rewards_accumulate")
 def test_supersuit(wrapper, arguments, form, check):
     options = {"env_type": form, "max_cycles": 10}
     assert check not in findings(SPREAD, 25, **options)

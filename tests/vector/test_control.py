@@ -51,6 +51,7 @@ class Level(Fixed):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.sweep_except(lambda form, workers: not workers or form == "parallel")
 def test_each_row_is_what_its_factory_gives(form, workers):
     game = FORMS[form]
     factories = [game, partial(game, None), lambda: mw.TimeLimit(mw.wrap(game()), 3), game]

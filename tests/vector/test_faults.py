@@ -93,6 +93,9 @@ def test_a_lost_worker_is_an_error_and_ends_the_others(fault, message):
     ("form", "fault"),
     [("parallel", "die"), ("parallel", "hang"), ("sequential", "die"), ("sequential", "raise")],
 )
+@pytest.mark.sweep_except(
+    lambda form, fault: (form, fault) in {("parallel", "die"), ("sequential", "raise")}
+)
 def test_a_restarted_workers_rows_end_as_truncated(form, fault):
     with mw.make_vector(faulty(form, fault), 4, 2, timeout=3, restart=True) as vector:
         vector = mw.ValidateSpecs(vector)  # noqa: PLW2901
@@ -248,6 +251,7 @@ if sys.argv[1] != "no close":
 
 
 @pytest.mark.parametrize("ending", ["no close", "exception", "ctrl-c", "kill"])
+@pytest.mark.sweep_except(lambda ending: ending in ("no close", "kill"))
 def test_nothing_outlives_the_parent(ending, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(SCRIPT)

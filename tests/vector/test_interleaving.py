@@ -207,6 +207,6 @@ def run_trial(seed, rounds=4, calls=16):
 
 @pytest.mark.timeout(120)
 @pytest.mark.parametrize("seed", [0, 1, 5, 6])
-@pytest.mark.sweep_except(lambda seed: seed < 2)
+@pytest.mark.sweep_except(lambda seed: seed == 1)
 def test_every_row_is_what_the_model_says(seed):
     assert run_trial(seed) >= 2

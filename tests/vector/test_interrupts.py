@@ -46,9 +46,7 @@ def step_or_refusal(vector, action):
 @pytest.mark.parametrize(
     ("name", "restart"), [("parallel", False), ("parallel", True), ("padded turns", False)]
 )
-@pytest.mark.sweep_except(
-    lambda name, restart, call: restart if call is send_and_recv else name == "padded turns"
-)
+@pytest.mark.sweep_except(lambda restart, call: restart and call is send_and_recv)
 def test_an_interrupt_at_any_line_leaves_no_wrong_row(name, restart, call):
     expected = history(mw.make_vector(FACTORIES[name], 2), 1)
     with mw.make_vector(FACTORIES[name], 2, 2, timeout=20, restart=restart) as vector:
@@ -66,6 +64,7 @@ def test_an_interrupt_at_any_line_leaves_no_wrong_row(name, restart, call):
         assert refusals > 50
 
 
+@pytest.mark.sweep
 def test_statistics_can_be_saved_after_an_interrupt_at_any_line():
     with mw.make_vector(standardized, 2, 2, timeout=20) as vector:
         history(vector, 3)
@@ -80,6 +79,7 @@ def test_statistics_can_be_saved_after_an_interrupt_at_any_line():
         assert line > 50
 
 
+@pytest.mark.sweep
 def test_an_interrupted_question_does_not_lose_the_step_under_way():
     with mw.make_vector(standardized, 2, 2, timeout=20) as vector:
         vector.freeze()

@@ -127,6 +127,7 @@ def test_a_reset_that_fails_within_a_step_is_restarted():
 
 
 @pytest.mark.parametrize("reseed", [True, False])
+@pytest.mark.sweep_except(lambda reseed: reseed)
 def test_a_reset_that_meets_a_failure_keeps_its_seed(reseed):
     with restarting(Copied, 2, reseed=reseed) as vector:
         vector.reset()
@@ -172,6 +173,7 @@ class Crashing(Copied):
 
 
 @pytest.mark.parametrize(("moves", "rotate_seats"), [(0, False), (3, True)])
+@pytest.mark.sweep_except(lambda rotate_seats: rotate_seats)
 def test_evaluate_counts_only_whole_episodes(moves, rotate_seats, tmp_path):
     marker = tmp_path / "marker"
     marker.touch()

@@ -109,8 +109,9 @@ def in_one_form(name, form, shift=0):
     return form == forms[(list(WRAPPERS).index(name) + shift) % len(forms)]
 
 
-def without_variants(name, form):
-    return "-" not in name and in_one_form(name, form, shift=1)
+each_class_once = pytest.mark.sweep_except(
+    lambda name, form: "-" not in name and in_one_form(name, form, shift=1)
+)
 
 
 def backend(name, form, **options):
@@ -174,7 +175,7 @@ def test_an_automatic_reset_is_like_a_fresh_start(name, form):
 
 
 @battery
-@pytest.mark.sweep_except(lambda name, form: without_variants(name, form))
+@each_class_once
 def test_around_a_vector_each_row_is_as_if_alone(name, form):
     vector = mw.make_vector(lambda: backend(name, form, nested=True), 3, with_state=True)
     vector = WRAPPERS[name](vector)

@@ -55,6 +55,7 @@ def skipped(env, timestep, action, n, max_pool):
 
 @pytest.mark.parametrize("masks", [None, "info"])
 @pytest.mark.parametrize(("n", "max_pool"), [(1, False), (1, True), (3, False), (4, True)])
+@pytest.mark.sweep_except(lambda max_pool, masks: max_pool == bool(masks))
 def test_it_is_a_loop_over_the_inner_steps(n, max_pool, masks):
     plain = mw.wrap(ScriptedParallel(masks, unequal=True))
     env = mw.FrameSkip(mw.wrap(ScriptedParallel(masks, unequal=True)), n, max_pool)
