@@ -56,7 +56,7 @@ def test_mappo_solves_a_game_that_needs_memory(tmp_path):
 @pytest.mark.parametrize(("example", "steps"), [(mappo, 4096), (qmix, 1600)])
 def test_the_commands_of_an_example_run_and_stand_in_the_manual(example, steps, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    manual = (ROOT / "docs/learners.md").read_text(encoding="utf-8")
+    manual = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
     manual = " ".join(manual.replace("\\\n", "").split())
     commands = re.findall(r"^marl-wrappers (.*)$", example.__doc__, re.MULTILINE)
     assert len(commands) == 2
