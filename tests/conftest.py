@@ -29,6 +29,7 @@ def pytest_collection_finish():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pycollect_makeitem(name):
+    """Applies `sweep_except`. It needs a lambda: pytest would take a named function for a test."""
     cases = yield
     if isinstance(cases, list) and (mark := cases[0].get_closest_marker("sweep_except")):
         (is_kept,) = mark.args

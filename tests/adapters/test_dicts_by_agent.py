@@ -78,6 +78,7 @@ class Wrapped(gymnasium.Wrapper):
 @pytest.mark.parametrize(
     ("rounds", "form"), [(["abc"] * 3, "parallel"), (["b", "ac", "a", "a", "abc"], "sequential")]
 )
+@pytest.mark.sweep_except(lambda game, ending: ending == "truncated" or game is Rounds)
 def test_each_agent_in_the_right_form(game, ending, rounds, form):
     env = mw.wrap(game(rounds, ending))
     assert (env.env_type, env.possible_agents) == (form, AGENTS)

@@ -105,6 +105,7 @@ def test_aec_replay(name):
         ("butterfly/knights_archers_zombies-v11", {"spawn_delay": 1, "max_zombies": 30}),
     ],
 )
+@pytest.mark.sweep_except(lambda name: "multiwalker" in name)
 def test_replay_with_deaths(name, options):
     env = mw.make(f"pettingzoo:{name}", **options)
     assert replay_parallel(env, pettingzoo.make("parallel", name, **options)) > 0

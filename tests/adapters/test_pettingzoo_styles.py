@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("error", "ignore::DeprecationWarning")
 
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.sweep_except(lambda form, nested: nested == (form == "sequential"))
 def test_a_mask_that_the_space_does_not_declare(form, nested):
     class Tutorial(FORMS[form]):
         def observation_space(self, agent):

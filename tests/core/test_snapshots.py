@@ -151,7 +151,7 @@ class Doubling(mw.Wrapper):
 
 @forms
 @pytest.mark.parametrize("place", ["single", "around", "inside", "workers"])
-@pytest.mark.sweep_except(lambda form, place: place != "workers" or form == "parallel")
+@pytest.mark.sweep_except(lambda place: place != "workers")
 def test_a_users_wrapper_with_attributes(form, place):
     def wrapped(env):
         return mw.ClipReward(Counting(StepsLived(env), 2))
@@ -222,7 +222,7 @@ def test_writing_into_a_timestep_does_not_reach_the_snapshot(form, make):
 
 @forms
 @pytest.mark.parametrize("make", [mw.make, partial(mw.make_vector, num_envs=2, num_workers=2)])
-@pytest.mark.sweep_except(lambda form, make: make is mw.make or form == "sequential")
+@pytest.mark.sweep_except(lambda make: make is mw.make)
 def test_a_seed_draws_the_future_anew(form, make):
     with make(FORMS[form]) as env:
         timestep = env.reset(seed=0)

@@ -82,6 +82,7 @@ def test_a_single_environment(form, wrappers):
         ("sequential", 1, WRAPPERS),
     ],
 )
+@pytest.mark.sweep_except(lambda workers: workers < 2)
 def test_a_vector(form, workers, wrappers):
     with mw.make_vector(Echo, 5, workers, env_type=form, env_preprocess_wrappers=wrappers) as env:
         env.reset()

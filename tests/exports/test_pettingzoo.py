@@ -86,6 +86,7 @@ def pass_upstream_tests(factory, cycles, **options):
 
 
 @pytest.mark.parametrize("name", ENVIRONMENTS)
+@pytest.mark.sweep_except(lambda name: "spread" not in name)
 def test_it_passes_pettingzoos_tests_and_replays(name):
     for mask_in in ["info"] if name == "hybrid" else ["info", "observation"]:
         pass_upstream_tests(ENVIRONMENTS[name], 20, mask_in=mask_in)

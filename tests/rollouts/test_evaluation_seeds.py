@@ -87,6 +87,7 @@ def test_a_failed_evaluation_gives_the_seeds_back():
 
 @pytest.mark.parametrize("game", [SPREAD, "gymnasium:CartPole-v1", LEDUC, Dice])
 @pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.sweep_except(lambda game: game != SPREAD)
 def test_a_worker_does_not_replay_its_episodes(game, seed):
     def first_legal(seen):
         return seen.legal_actions.argmax(-1)

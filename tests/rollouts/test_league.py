@@ -115,6 +115,7 @@ def test_an_episode_that_a_reset_cuts_short_is_reported_once():
 
 @pytest.mark.parametrize("game", GAMES)
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.sweep_except(lambda game, mode: mode == "truncate_episodes" or game is GAMES[0])
 def test_record_leaves_out_rows_and_nothing_else(game, mode):
     def play(*args, **options):
         policies = {name: Counting() for name in "pqr"}

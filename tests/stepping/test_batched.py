@@ -57,6 +57,7 @@ def test_each_row_is_what_the_other_stepper_gives(form, options, wrapper):
     ("form", "options"),
     [("parallel", {}), ("parallel", {"keep_all_agents": True}), ("sequential", {})],
 )
+@pytest.mark.sweep_except(lambda options: not options)
 def test_some_rows_move_while_the_others_stand_still(form, options):
     rng, vector = np.random.default_rng(0), mw.make_vector(BATCHED[form], 5, **options)
     singles = rows_alone(form, 5, **options)
@@ -91,6 +92,7 @@ def test_finished_episodes_infos_and_pictures(form):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.sweep_except(lambda workers: not workers)
 def test_a_row_under_its_seed_is_the_single_environment_in_every_episode(workers):
     with mw.make_vector(Rendezvous, 5, workers, env_preprocess_wrappers=[(stack, None)]) as vector:
         assert_rows_match(vector, [stack(mw.make(Rendezvous)) for _ in range(5)], 40)

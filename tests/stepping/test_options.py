@@ -48,6 +48,7 @@ def test_the_state_is_all_observations_with_zeros_for_the_absent(backend, option
     ("form", "more"),
     [("parallel", {}), ("parallel", {"keep_all_agents": True}), ("sequential", {})],
 )
+@pytest.mark.sweep_except(lambda more: not more)
 def test_a_batched_simulator_gives_what_each_row_would_alone(form, more):
     options = {"with_state": "observations", "backend_time_limit": 6, "nested": True, **more}
     venv = mw.make_vector(BATCHED[form], 5, **options)

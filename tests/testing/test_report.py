@@ -130,6 +130,7 @@ def legal_moves(game, agent):
         (broken.StateShrinks, "state_fits_space", "with_state", "observations"),
     ],
 )
+@pytest.mark.sweep_except(lambda option: option in ("keep_all_agents", "legal_actions_fn"))
 def test_the_option_that_a_fix_names_repairs_the_finding(factory, check, option, value):
     shown = "" if callable(value) else repr(value)
     assert f"{option}={shown}" in results_of(factory, max_steps=150)[check].fix

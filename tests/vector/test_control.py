@@ -196,6 +196,7 @@ def test_a_call_has_the_deadline():
 
 
 @everywhere
+@pytest.mark.sweep_except(lambda options: not options)
 def test_an_interrupt_at_any_line_of_a_call_mixes_up_no_answer(options):
     with mw.make_vector(Level, 4, **options) as vector:
         expected = history(vector, 1)

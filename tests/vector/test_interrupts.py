@@ -144,6 +144,7 @@ def test_a_large_request_and_an_unread_large_answer_pass_each_other():
 
 @pytest.mark.filterwarnings("ignore:Restarting")
 @pytest.mark.parametrize("fatal_call", ["unpickle", "build", "reset"])
+@pytest.mark.sweep_except(lambda fatal_call: fatal_call == "build")
 def test_an_interrupt_inside_a_replacement(fatal_call, tmp_path):
     armed = tmp_path / "armed"
 

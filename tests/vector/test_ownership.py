@@ -28,7 +28,9 @@ class ReadsItsBlock(mw.ActionWrapper):
 @pytest.mark.parametrize("masks", ["info", None])
 @pytest.mark.parametrize("wrapper", [mw.Wrapper, mw.AppendAgentId, ReadsItsBlock])
 @pytest.mark.sweep_except(
-    lambda workers, masks, wrapper: not workers or (masks and wrapper is ReadsItsBlock)
+    lambda form, workers, masks, wrapper: (
+        not workers or (form, masks, wrapper) == ("parallel", "info", ReadsItsBlock)
+    )
 )
 def test_the_caller_may_write_into_every_array(form, workers, masks, wrapper):
     def make(workers):
