@@ -11,6 +11,7 @@ from open_spiel.python import rl_environment
 import marl_wrappers as mw
 from examples.search import against_random
 from marl_wrappers.adapters.openspiel.games import known_ids
+from tests.adapters.test_openspiel import ONE_OF_EACH_KIND
 from tests.support.futures import assert_a_restore_reseeds, assert_restores, future
 from tests.support.playing import assert_same, differ, history
 from tests.support.scripted import Fixed
@@ -21,6 +22,7 @@ GAMES = sorted(set(known_ids()) - {"chat_game", "python_dynamic_routing", *HIDDE
 
 
 @pytest.mark.parametrize("name", GAMES)
+@pytest.mark.sweep_except(lambda name: name in ONE_OF_EACH_KIND)
 def test_every_openspiel_game_here_and_through_a_pipe(name):
     env = mw.make(f"openspiel:{name}")
     timestep = history(env, 3)[-1]
@@ -60,6 +62,7 @@ def test_real_environments(env_id):
 
 
 @pytest.mark.parametrize("env_id", ["openspiel:leduc_poker", "pettingzoo:mpe/simple_spread-v4"])
+@pytest.mark.sweep_except(lambda env_id: "openspiel" in env_id)
 def test_real_environments_in_workers(env_id):
     assert_restores(lambda: mw.make_vector(env_id, 2, 1), positions=2, steps=8)
 
@@ -130,6 +133,7 @@ def complete_games(env, timestep):
     return count
 
 
+@pytest.mark.sweep
 def test_tic_tac_toe_has_255168_complete_games():
     env = mw.make("openspiel:tic_tac_toe")
     corner, edge, centre = (
@@ -185,6 +189,7 @@ def test_a_game_in_extensive_form_that_begins_with_chance():
     ("env_id", "games", "simulations"),
     [("openspiel:connect_four", 20, 50), ("pettingzoo:classic/connect_four-v3", 6, 25)],
 )
+@pytest.mark.sweep_except(lambda env_id: "openspiel" in env_id)
 def test_the_search_example_beats_random_play(env_id, games, simulations):
     assert against_random(env_id, games, simulations)["search"].wins >= games - 1
 

@@ -18,12 +18,13 @@ from tests.support.futures import assert_restores, future
 from tests.support.interrupts import interrupted_at
 from tests.support.playing import assert_same, differ, history, random_action
 from tests.support.scripted import FORMS, Fixed, ScriptedParallel
-from tests.wrappers.test_battery import CASES, WRAPPERS, backend
+from tests.wrappers.test_battery import CASES, WRAPPERS, backend, each_class_once
 
 forms = pytest.mark.parametrize("form", FORMS)
 
 
 @pytest.mark.parametrize(("name", "form"), CASES)
+@each_class_once
 def test_under_every_wrapper(name, form):
     def make():
         return WRAPPERS[name](mw.wrap(backend(name, form), with_state=True))
@@ -36,6 +37,7 @@ STACKABLE += ["DelayObservation", "TimeLimit", "PadActions", "StandardizeObserva
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sweep_except(lambda seed: seed < 2)
 def test_random_stacks_inside_and_around_vectors(seed):
     rng = random.Random(seed)
     form = list(FORMS)[seed % 2]
@@ -73,6 +75,7 @@ def test_with_options(options):
 
 @forms
 @pytest.mark.parametrize("options", [{}, {"restart": True}, {"copy": False}], ids=str)
+@pytest.mark.sweep_except(lambda form, options: form == "sequential" and "restart" in options)
 def test_in_workers(form, options):
     def row():
         return mw.FrameStack(mw.wrap(FORMS[form]()), 2)
@@ -91,6 +94,7 @@ class Copied:
 
 @forms
 @pytest.mark.parametrize("rows", [None, 3])
+@pytest.mark.sweep_except(lambda form, rows: (form == "parallel") == bool(rows))
 def test_a_batched_adapter_with_the_two_methods(form, rows):
     adapter = type("Simulator", (Copied, BATCHED[form]), {})
     options = {"with_state": "observations", "keep_all_agents": form == "parallel"}
@@ -147,6 +151,7 @@ class Doubling(mw.Wrapper):
 
 @forms
 @pytest.mark.parametrize("place", ["single", "around", "inside", "workers"])
+@pytest.mark.sweep_except(lambda place: place != "workers")
 def test_a_users_wrapper_with_attributes(form, place):
     def wrapped(env):
         return mw.ClipReward(Counting(StepsLived(env), 2))
@@ -217,6 +222,7 @@ def test_writing_into_a_timestep_does_not_reach_the_snapshot(form, make):
 
 @forms
 @pytest.mark.parametrize("make", [mw.make, partial(mw.make_vector, num_envs=2, num_workers=2)])
+@pytest.mark.sweep_except(lambda make: make is mw.make)
 def test_a_seed_draws_the_future_anew(form, make):
     with make(FORMS[form]) as env:
         timestep = env.reset(seed=0)

@@ -12,6 +12,7 @@ from pettingzoo.test import api_test, parallel_api_test, parallel_seed_test, see
 import marl_wrappers as mw
 from marl_wrappers.adapters.openspiel.games import known_ids
 from marl_wrappers.arrays.errors import UnknownOptionsError
+from tests.adapters.test_openspiel import ONE_OF_EACH_KIND
 from tests.adapters.unity_scene import respawning
 from tests.exports.scripted import Echo, Generations, Turns, hybrid
 
@@ -85,6 +86,7 @@ def pass_upstream_tests(factory, cycles, **options):
 
 
 @pytest.mark.parametrize("name", ENVIRONMENTS)
+@pytest.mark.sweep_except(lambda name: "spread" not in name)
 def test_it_passes_pettingzoos_tests_and_replays(name):
     for mask_in in ["info"] if name == "hybrid" else ["info", "observation"]:
         pass_upstream_tests(ENVIRONMENTS[name], 20, mask_in=mask_in)
@@ -104,6 +106,7 @@ MOVES = {"bridge_uncontested_bidding": 1}
 
 
 @pytest.mark.parametrize("name", sorted(PLAYABLE.intersection(GAMES)))
+@pytest.mark.sweep_except(lambda name: name in ONE_OF_EACH_KIND)
 def test_every_openspiel_game_with_a_tensor(name):
     game = pyspiel.load_game(name, PARAMETERS.get(name, {}))
 

@@ -36,6 +36,9 @@ def samples(count, game, policies, *args, **options):
 
 @pytest.mark.parametrize("game", GAMES)
 @pytest.mark.parametrize(("mode", "unit"), list(itertools.product(MODES, UNITS)))
+@pytest.mark.sweep_except(
+    lambda mode, unit: (mode == "complete_episodes") == (unit == "agent_steps")
+)
 def test_each_episode_has_one_line_up_and_is_in_one_batch(game, mode, unit):
     asked = []
 
@@ -112,6 +115,7 @@ def test_an_episode_that_a_reset_cuts_short_is_reported_once():
 
 @pytest.mark.parametrize("game", GAMES)
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.sweep_except(lambda game, mode: mode == "truncate_episodes" or game is GAMES[0])
 def test_record_leaves_out_rows_and_nothing_else(game, mode):
     def play(*args, **options):
         policies = {name: Counting() for name in "pqr"}
@@ -144,6 +148,9 @@ def test_record_without_a_matchmaker():
         ({"red": "p", "bleu": "q"}, "'bleu', which is no agent or group"),
         (["p", "q"], "must return a dict"),
     ],
+)
+@pytest.mark.sweep_except(
+    lambda game, bad_call, answer: game is GAMES[0] if bad_call else isinstance(answer, list)
 )
 def test_a_bad_line_up_loses_nothing_and_a_seed_repeats(game, bad_call, answer, message):
     calls = itertools.count()
@@ -214,6 +221,7 @@ def test_bad_arguments_are_clear(options, message):
         mw.RolloutWorker(Clock, **options)
 
 
+@pytest.mark.sweep
 def test_in_the_example_later_copies_beat_earlier_ones():
     table = league.round_robin(league.train())
     assert len(table) == 4

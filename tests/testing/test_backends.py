@@ -17,6 +17,17 @@ ZOMBIES = "pettingzoo:butterfly/knights_archers_zombies-v11"
 WALKERS = "pettingzoo:sisl/multiwalker-v10"
 FORAGING = "gymnasium:lbforaging:Foraging-8x8-2p-2f-v3"
 WAREHOUSE = "gymnasium:rware:rware-tiny-2ag-v2"
+ONE_OF_EACH_KIND = (
+    "classic/tictactoe-v3",
+    "classic/rps-v2",
+    "mpe/simple_tag-v4",
+    "openspiel:kuhn_poker",
+    "openspiel:goofspiel",
+    "openspiel:chat_game",
+    "openspiel:python_dynamic_routing",
+    "Foraging-7x7-6p-3f-v3",
+    "rware-tiny-1ag-easy-v2",
+)
 STALE_OBSERVER = {"seed_repeats_when_reused", "snapshots_are_independent"}
 
 
@@ -44,6 +55,7 @@ def _short_sweep():
 
 
 @pytest.mark.parametrize(("name", "options", "max_steps"), list(_short_sweep()))
+@pytest.mark.sweep_except(lambda name: name.endswith(ONE_OF_EACH_KIND))
 def test_no_false_alarm(name, options, max_steps):
     report = check_environment(name, max_steps=max_steps, **options)
     failed = {result.check for result in report.failures}
@@ -77,11 +89,13 @@ def test_no_false_alarm(name, options, max_steps):
         ),
     ],
 )
+@pytest.mark.sweep_except(lambda name: name in ("openspiel:goofspiel", "gym:CartPole-v1"))
 def test_whole_episodes_raise_no_failure_and_no_warning(name, options):
     assert findings(name, 200, **options) == {}
 
 
 @pytest.mark.parametrize("game", ["pistonball-v6", "cooperative_pong-v6"])
+@pytest.mark.sweep
 def test_frozen_observations(game):
     name = f"pettingzoo:butterfly/{game}"
     options = {"n_pistons": 4} if "piston" in game else {}
@@ -105,6 +119,7 @@ def test_reused_zombies_do_not_repeat():
     assert not np.array_equal(play(), play())
 
 
+@pytest.mark.sweep
 def test_multiwalker_state_raises_after_a_fall():
     assert findings(WALKERS, 120) == {"state_fits_space": "failed"}
     env = raw(WALKERS)
@@ -125,6 +140,7 @@ def test_mpe_overwrites_an_action():
 
 
 @pytest.mark.parametrize(("name", "limit"), [(FORAGING, 50), (WAREHOUSE, 20)])
+@pytest.mark.sweep_except(lambda name: name == FORAGING)
 def test_time_limit_is_reported_as_termination(name, limit):
     def factory():
         return raw(name, **({"max_steps": limit} if name == WAREHOUSE else {}))
@@ -136,6 +152,7 @@ def test_time_limit_is_reported_as_termination(name, limit):
     assert flags[-2:] == [(False, False), (True, False)]
 
 
+@pytest.mark.sweep
 def test_reused_foraging_does_not_always_repeat():
     assert findings(FORAGING, 1000)["seed_repeats_when_reused"] == "failed"
     used = raw(FORAGING)
@@ -193,6 +210,7 @@ def test_game_that_is_over_at_once():
         ),
     ],
 )
+@pytest.mark.sweep_except(lambda check: check == "rewards_accumulate")
 def test_supersuit(wrapper, arguments, form, check):
     options = {"env_type": form, "max_cycles": 10}
     assert check not in findings(SPREAD, 25, **options)

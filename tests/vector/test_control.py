@@ -51,6 +51,7 @@ class Level(Fixed):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.sweep_except(lambda form, workers: not workers or form == "parallel")
 def test_each_row_is_what_its_factory_gives(form, workers):
     game = FORMS[form]
     factories = [game, partial(game, None), lambda: mw.TimeLimit(mw.wrap(game()), 3), game]
@@ -195,6 +196,7 @@ def test_a_call_has_the_deadline():
 
 
 @everywhere
+@pytest.mark.sweep_except(lambda options: not options)
 def test_an_interrupt_at_any_line_of_a_call_mixes_up_no_answer(options):
     with mw.make_vector(Level, 4, **options) as vector:
         expected = history(vector, 1)

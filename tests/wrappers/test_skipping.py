@@ -55,6 +55,7 @@ def skipped(env, timestep, action, n, max_pool):
 
 @pytest.mark.parametrize("masks", [None, "info"])
 @pytest.mark.parametrize(("n", "max_pool"), [(1, False), (1, True), (3, False), (4, True)])
+@pytest.mark.sweep_except(lambda max_pool, masks: max_pool == bool(masks))
 def test_it_is_a_loop_over_the_inner_steps(n, max_pool, masks):
     plain = mw.wrap(ScriptedParallel(masks, unequal=True))
     env = mw.FrameSkip(mw.wrap(ScriptedParallel(masks, unequal=True)), n, max_pool)
@@ -99,6 +100,11 @@ def twice(env):
 @pytest.mark.parametrize("stack", [limited, twice])
 @pytest.mark.parametrize("inside", [False, True])
 @pytest.mark.parametrize("workers", [{}, {"num_workers": 2, "restart": True}])
+@pytest.mark.sweep_except(
+    lambda stack, inside, workers: (
+        (stack, inside) == ((limited, False) if workers else (twice, True))
+    )
+)
 def test_rows_that_end_at_different_times_are_as_if_alone(stack, inside, workers):
     def make():
         return mw.wrap(ScriptedParallel(nested=True, unequal=True), with_state=True)
