@@ -23,6 +23,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = ROOT / "docs" / "tutorial.md"
 GUIDE = ROOT / "docs" / "guide.md"
+START_MANY_PROCESSES = ("cli", "conformance", "datasets", "experiments", "learners", "vector")
 BLOCK = re.compile(r'^```(\w*)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
 BLOCK_AND_OUTPUT = re.compile(BLOCK.pattern + r"(?:\n+```text\n(.*?)^```$)?", BLOCK.flags)
 RUNNER = """
@@ -93,10 +94,12 @@ def run_blocks(markdown, folder):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if page not in (TUTORIAL, GUIDE)], ids=lambda page: page.name
 )
+@pytest.mark.sweep_except(lambda page: page.stem not in START_MANY_PROCESSES)
 def test_code_blocks_run(page, tmp_path):
     run_blocks(page.read_text(encoding="utf-8"), tmp_path)
 
 
+@pytest.mark.sweep
 def test_the_guide_runs_on_a_small_game_and_finds_its_win_rate(tmp_path):
     learners = BLOCK.findall((ROOT / "docs" / "learners.md").read_text(encoding="utf-8"))
     (bandit,) = (code for _, title, code in learners if title == "bandit.py")
@@ -141,6 +144,7 @@ def return_against_random(moves_to_try):
     return mean(value(start, seat) for seat in (0, 1))
 
 
+@pytest.mark.sweep
 def test_the_tutorial_runs_and_its_agent_is_nearly_the_best(tmp_path):
     markdown = TUTORIAL.read_text(encoding="utf-8")
     run_blocks(markdown, tmp_path)
