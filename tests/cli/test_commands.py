@@ -122,6 +122,7 @@ def test_a_terminal_gets_a_bar_and_a_summary(shell, monkeypatch, flag, env, styl
     with open(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):
         while more := terminal.read(4096):
             shown += more
+    assert shown.startswith(b"Starting...")
     assert b"100%" in shown
     assert b"runs/games-Guess: finished" in shown
     assert (b"\x1b[" in shown) == styled

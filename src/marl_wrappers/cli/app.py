@@ -127,6 +127,8 @@ def check(
 
     if no_isolate and hang_timeout is not None:
         raise ValueError("--hang-timeout needs another process. Leave --no-isolate out.")
+    if sys.stderr.isatty():  # a backend that compiles makes it take minutes
+        typer.echo(f"Checking {env}...", err=True)
     with contextlib.redirect_stdout(sys.stderr):  # an environment's prints are not the report
         # A recipe, since the checks would take a backend's seed or max_steps for their own.
         recipe = Recipe.of(env, _options_for_make(env, env_args, wrapper))

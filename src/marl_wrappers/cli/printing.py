@@ -1,5 +1,6 @@
 """Tables and the progress bar. Names are printed as they are, never as markup."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -61,7 +62,7 @@ def _described(specs: Nest) -> str:
 def print_summary(summaries: list[RunSummary], interrupted: bool) -> None:
     for each in summaries:
         cells = {
-            "seed": each.seed,
+            "seed" if each.num_runs == 1 else "experiment's seed": each.seed,
             "episodes": each.episodes,
             "steps": each.steps,
             "seconds": f"{each.seconds:.1f}",
@@ -73,6 +74,8 @@ def print_summary(summaries: list[RunSummary], interrupted: bool) -> None:
         }
         rows = [(name, _short(value)) for name, value in cells.items() if value is not None]
         print_table(f"{each.folder}: {each.status}", rows)
+    if waiting := summaries[0].num_runs - len(summaries):
+        print(f"{waiting} of {summaries[0].num_runs} runs have not had their turn.")
     if interrupted:
         print("Interrupted. Go on with --resume.")
 
@@ -82,7 +85,7 @@ def _short(value: object) -> str:
 
 
 class ProgressBar:
-    """Shows the runs that have begun as one bar, on a terminal.
+    """Shows all runs as one bar, on a terminal.
 
     Attributes:
         summaries: The latest.
@@ -92,17 +95,25 @@ class ProgressBar:
         self.summaries: list[RunSummary] = []
         self._hidden = hidden
         self._bar: tqdm[NoReturn] | None = None
+        if not hidden and sys.stderr.isatty():  # a backend may compile for a minute
+            print("Starting...", file=sys.stderr)
 
     def show(self, summaries: list[RunSummary]) -> None:
+        known = {each.folder for each in self.summaries}
         self.summaries = summaries
         steps = sum(each.steps for each in summaries)
         if self._bar is None:
-            self._bar = tqdm(
-                initial=steps, unit="step", unit_scale=True, disable=self._hidden or None
-            )
+            self._bar = tqdm(unit="step", unit_scale=True, disable=self._hidden or None)
+        if self._bar.disable:
+            return
+        # A run first reports what it has resumed from, which must not count for the speed.
+        resumed = sum(each.steps for each in summaries if each.folder not in known)
+        self._bar.initial += resumed
+        self._bar.n += resumed
+        self._bar.last_print_n += resumed
         # The total in steps is an estimate if the runs count episodes.
         shares = [each.share_done for each in summaries if each.share_done]
-        self._bar.total = round(steps * len(summaries) / sum(shares)) if shares else None
+        self._bar.total = round(steps * summaries[0].num_runs / sum(shares)) if shares else None
         returns = [each.mean_return for each in summaries if each.mean_return is not None]
         episodes = sum(each.episodes for each in summaries)
         shown = f", return {np.mean(returns):.4g}" if returns else ""

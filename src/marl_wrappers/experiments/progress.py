@@ -26,7 +26,7 @@ class RunSummary:
 
     Attributes:
         folder: Holds the run's `episodes.csv` and `checkpoints`.
-        seed: The seed of the experiment, which was given or drawn at random.
+        seed: The seed of the experiment, given or drawn at random. Each run derives its own.
         status: `"unfinished"`, `"finished"` or `"reached stop-at"`.
         episodes: The number of episodes so far, without those of periodic evaluations.
         steps: The number of steps in those episodes. For a learner, those of all its batches.
@@ -36,6 +36,7 @@ class RunSummary:
         evaluation_return: The smoothed evaluation return, which `stop_at` watches.
         best_return: The highest return of any episode.
         lesson: The current lesson, or None without a curriculum.
+        num_runs: How many runs the experiment has, with those that have not begun.
     """
 
     folder: Path
@@ -49,6 +50,7 @@ class RunSummary:
     evaluation_return: float | None
     best_return: float | None
     lesson: int | None
+    num_runs: int = 1
 
 
 class Progress(BaseModel):
@@ -146,6 +148,7 @@ class Progress(BaseModel):
             evaluation_return=fmean(self.evaluation_returns) if self.evaluation_returns else None,
             best_return=self.best_return,
             lesson=self.lesson.number if settings.curriculum else None,
+            num_runs=settings.num_runs,
         )
 
     def _window(self, settings: Settings) -> int:

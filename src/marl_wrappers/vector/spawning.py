@@ -5,6 +5,7 @@ user's script again, refuse to start in a pool's worker, and be ended by a forke
 """
 
 import contextlib
+import gc
 import multiprocessing.process
 import multiprocessing.spawn
 import os
@@ -129,6 +130,7 @@ def _main() -> None:
         target, memory, arguments = channel.receive()
     except ConnectionError:
         return  # the owner was interrupted, and has given this process up
+    gc.freeze()  # spares every collection, and the exit, a walk through the imported modules
     target(channel, memory.map(), *arguments)
 
 
