@@ -101,8 +101,15 @@ def learn(learner: Tree, first: mw.OLT, steps: Tree) -> Tree:
 
 
 def train(env_id: str, num_envs: int, seed: int) -> Iterator[dict[str, float]]:
-    """Yields a row after each iteration, for ever. Its `seconds` leave out compiling."""
+    """Yields a row after each iteration, for ever. Its `seconds` leave out compiling.
+
+    Its return is the mean of each environment's latest episode, and NaN until each has ended one.
+    """
+    if num_envs <= 0 or num_envs % MINIBATCHES:
+        raise ValueError(f"The number of environments must be a multiple of {MINIBATCHES}.")
     env = mw.to_jax(env_id)
+    if env.env_type != mw.EnvType.PARALLEL:
+        raise ValueError(f"The agents must act together, but those of {env_id} take turns.")
 
     @jax.jit
     def start(key: jax.Array) -> Tree:
@@ -113,11 +120,12 @@ def train(env_id: str, num_envs: int, seed: int) -> Iterator[dict[str, float]]:
             size, choices = features(seen).shape[-1], seen.legal_actions.shape[-1]
             net = {"actor": new_mlp(actor, size, choices), "critic": new_mlp(critic, size, 1)}
             learners[name] = net, OPTIMIZER.init(net)
-        return key, learners, (state, timestep.observation, jnp.zeros(num_envs))
+        returns = jnp.zeros(num_envs)
+        return key, learners, (state, timestep.observation, returns, returns + jnp.nan)
 
     def iterate(key: jax.Array, learners: Tree, games: Tree) -> Tree:
         def play(games: Tree, key: jax.Array) -> Tree:
-            state, seen, returns = games
+            state, seen, returns, latest = games
             old = {name: log_policy(learners[name][0], seen[name]) for name in seen}
             keys = dict(zip(seen, jax.random.split(key, len(seen)), strict=True))
             actions = jax.tree.map(jax.random.categorical, keys, old)
@@ -126,15 +134,13 @@ def train(env_id: str, num_envs: int, seed: int) -> Iterator[dict[str, float]]:
             returns += jnp.concatenate(list(reward.values()), 1).mean(1)
             steps = {n: (actions[n], old[n], reward[n], discount[n], seen[n]) for n in seen}
             last = timestep.last()
-            return (state, seen, returns * ~last), (steps, returns, last)
+            return (state, seen, returns * ~last, jnp.where(last, returns, latest)), steps
 
         key, for_steps = jax.random.split(key)
         first = games[1]
-        games, (steps, returns, last) = jax.lax.scan(
-            play, games, jax.random.split(for_steps, HORIZON)
-        )
+        games, steps = jax.lax.scan(play, games, jax.random.split(for_steps, HORIZON))
         learners = {name: learn(learners[name], first[name], steps[name]) for name in learners}
-        return (key, learners, games), returns.mean(where=last)
+        return (key, learners, games), games[-1].mean()
 
     started = time.monotonic()
     carry = start(jax.random.PRNGKey(seed))
@@ -144,7 +150,7 @@ def train(env_id: str, num_envs: int, seed: int) -> Iterator[dict[str, float]]:
         carry, mean_return = compiled(*carry)
         yield {
             "steps": iteration * num_envs * HORIZON,
-            "mean_raw_return": float(mean_return),  # NaN if no episode has ended
+            "mean_raw_return": float(mean_return),
             "seconds": time.monotonic() - started,
             "seconds_to_compile": compiling,
         }
@@ -158,9 +164,11 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--log", help="a CSV file for the learning curve")
     args = parser.parse_args()
-    loggers: list[mw.TerminalLogger | mw.CSVLogger] = [mw.TerminalLogger(time_delta=2)]
-    if args.log:
-        loggers.append(mw.CSVLogger(args.log))
-    for row in itertools.islice(train(args.env, args.envs, args.seed), args.iterations):
-        for logger in loggers:
-            logger.write(row)
+    terminal, file = mw.TerminalLogger(), mw.CSVLogger(args.log) if args.log else None
+    print(f"Compiling {args.env} and the update", flush=True)
+    rows = itertools.islice(train(args.env, args.envs, args.seed), args.iterations)
+    for iteration, row in enumerate(rows, 1):
+        if iteration % 20 == 0 or iteration == args.iterations:
+            terminal.write(row)
+        if file is not None:
+            file.write(row)
