@@ -411,7 +411,8 @@ def test_an_install_command_names_only_extras_that_exist(family, request):
     with pytest.raises(ImportError, match="absent_package") as caught:
         mw.make(f"pettingzoo:{name}")
     extras = importlib.metadata.metadata("pettingzoo").get_all("Provides-Extra")
-    assert (f"'pettingzoo[{family}]'" in str(caught.value)) == (family in extras)
+    extra = "'.[games]'" if family == "classic" else f"'pettingzoo[{family}]'"
+    assert (extra in str(caught.value)) == (family in extras)
 
 
 def test_wrap_and_make_take_what_the_other_refuses():

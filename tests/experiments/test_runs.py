@@ -234,3 +234,12 @@ def test_without_reseed_the_backend_gets_only_the_seed_of_each_run(run):
     run(seed=3, episodes=2, **settings)
     run(seed=3, episodes=3, resume=True, **settings)
     assert FewSeeds.given == [3, None, 4, None, None, None]
+
+
+def test_a_module_that_cannot_be_imported_names_the_way_out(tmp_path, monkeypatch):
+    (tmp_path / "far_away.py").write_text("from marl_wrappers import RandomExecutor")
+    settings = {"output_dir": tmp_path, "episodes": 1, "executor": "far_away:RandomExecutor"}
+    with pytest.raises(ValueError, match="on PYTHONPATH"):
+        run_experiment("openspiel:kuhn_poker", **settings)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert run_experiment("openspiel:kuhn_poker", **settings)[0].status == "finished"

@@ -242,6 +242,16 @@ def test_one_illegal_action_stops_the_joint_step(patrol, illegal):
     assert patrol.step(after, beyond_bounds)[1].reward["base"] == 6
 
 
+def test_a_seed_for_a_key_and_a_pair_for_a_state_are_refused(board):
+    with pytest.raises(TypeError, match=r"jax\.random\.key\(3\)"):
+        board.reset(3)
+    pair = state, timestep = board.reset(jax.random.key(3))
+    for wrong in (pair, timestep):
+        with pytest.raises(TypeError, match=r"state, timestep = env\.reset"):
+            board.step(wrong, 0)
+    assert board.step(state, 0)[1].mid()
+
+
 def test_actions_of_another_form_are_refused(board, patrol):
     with pytest.raises(mw.IllegalActionError, match=r"shape \(\).*jax\.vmap"):
         board.step(board.reset(KEY)[0], np.zeros(4, int))

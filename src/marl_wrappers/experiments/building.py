@@ -115,7 +115,10 @@ def _look_up(
     try:
         imported: object = import_name(name)
     except ModuleNotFoundError as error:
-        raise ValueError(f"Cannot import the {kind} {name!r}: {error}.") from error
+        raise ValueError(
+            f"Cannot import the {kind} {name!r}: {error}. Install that module, or put the folder "
+            "that holds it on PYTHONPATH."
+        ) from error
     if not callable(imported):
         raise ValueError(
             f"The {kind} {name!r} must be a class or a function, not {imported!r:.100}."

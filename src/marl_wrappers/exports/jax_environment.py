@@ -77,6 +77,8 @@ class JaxEnvironment:
 
     def reset(self, key: jax.Array) -> tuple[State, TimeStep]:
         """Starts an episode. The key fixes it and all later ones."""
+        if isinstance(key, int):
+            raise TypeError(f"reset takes a key, not a seed. Pass jax.random.key({key}).")
         return self._reset(key)  # type: ignore[no-any-return]
 
     def step(self, state: State, action: Any) -> tuple[State, TimeStep]:
@@ -87,6 +89,11 @@ class JaxEnvironment:
         Raises:
             IllegalActionError: The action has the wrong structure or shape.
         """
+        if not isinstance(state, State):
+            raise TypeError(
+                f"step takes the state first, not a {type(state).__name__}. Unpack each result, "
+                "as in: state, timestep = env.reset(key)"
+            )
         return self._step(state, action)  # type: ignore[no-any-return]
 
     def current_agent(self, state: State) -> jax.Array:
