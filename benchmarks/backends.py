@@ -44,7 +44,13 @@ def work_for(env_id: str, options: dict, rows: int) -> Work:
     if rows == 1:
         return alone(mw.make(env_id, **options))
     vector = mw.make_vector(env_id, rows, **options)
-    return turns(vector) if vector.env_type == "sequential" else joint_steps(vector)
+    work = turns(vector) if vector.env_type == "sequential" else joint_steps(vector)
+    # In its first episode each environment is watched for the global generators, which costs time.
+    watched = set(range(rows))
+    while watched:
+        work()
+        watched -= {episode.row for episode in vector.finished_episodes}
+    return work
 
 
 def compare(game: str, rows: int) -> Iterator[Row]:
