@@ -37,6 +37,11 @@ def checked_keys(keys: object) -> list[str]:
     return list(dict.fromkeys(listed))
 
 
+def info_columns(keys: Sequence[str], values: Iterable[float]) -> dict[str, float]:
+    """One value for each key, under the name of its column."""
+    return {PREFIX + key: value for key, value in zip(keys, values, strict=True)}
+
+
 def read_info_values(
     infos: Sequence[Mapping[Agent, Raw]], agents: Sequence[Agent], keys: Sequence[str]
 ) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 from marl_wrappers.batches.sample_batch import SampleBatch, episode_tables
 from marl_wrappers.core.environment import Environment, refuse_overrides, stack_of
 from marl_wrappers.core.global_generators import seed_globals
+from marl_wrappers.core.infos import info_columns
 from marl_wrappers.core.labels import labels_of
 from marl_wrappers.core.seeding import derive_seed
 from marl_wrappers.experiments.building import factory_named
@@ -242,5 +243,5 @@ class LearnerRun(Run):
             "steps_per_second": speed,
             "episodes": None,
             "steps": None,
-            **self._info_columns(infos),
+            **info_columns(self._info_keys, infos),
         }

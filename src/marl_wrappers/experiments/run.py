@@ -16,7 +16,7 @@ from marl_wrappers.arrays.archives import sync
 from marl_wrappers.arrays.nests import take
 from marl_wrappers.core.environment import Environment, frozen, stack_of
 from marl_wrappers.core.global_generators import seed_globals
-from marl_wrappers.core.infos import PREFIX, checked_keys
+from marl_wrappers.core.infos import checked_keys, info_columns
 from marl_wrappers.core.seeding import DerivedSeed, derive_seed
 from marl_wrappers.experiments import checkpoints
 from marl_wrappers.experiments.episodes_file import EPISODES, EventLog, cut_back, read_rows
@@ -189,15 +189,13 @@ class Run(abc.ABC):
                 seat = progress.next_seat()
                 result = self._opponent.play(executor, seat, for_opponent, observers)
                 if self._info_keys:  # like the returns, they are those of the executor's seat
-                    result |= self._info_columns(take(self._infos.latest, [seat]).means().tolist())
+                    means = take(self._infos.latest, [seat]).means().tolist()
+                    result |= info_columns(self._info_keys, means)
                 return result
             loop = make_loop(env, executor, observers=observers)
             result = loop.run_episode()
         watch_for_zero_sum(self._settings, progress, raw_returns_of(loop).values())
         return result
-
-    def _info_columns(self, values: Iterable[float]) -> dict[str, float]:
-        return {PREFIX + key: value for key, value in zip(self._info_keys, values, strict=True)}
 
     def _record(
         self,

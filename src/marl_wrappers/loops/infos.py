@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from marl_wrappers.core.environment import Environment, refuse_overrides, stack_of
-from marl_wrappers.core.infos import PREFIX, KeyWatch, LatestInfos
+from marl_wrappers.core.infos import KeyWatch, LatestInfos, info_columns
 from marl_wrappers.core.types import TimeStep
 
 EPISODES_TO_WATCH = 10
@@ -41,5 +41,4 @@ class InfoObserver:
             self.watch.check(EPISODES_TO_WATCH)
 
     def get_metrics(self) -> dict[str, float]:
-        means = self.latest.means().tolist()
-        return {PREFIX + key: mean for key, mean in zip(self._keys, means, strict=True)}
+        return info_columns(self._keys, self.latest.means().tolist())

@@ -3,7 +3,7 @@
 import numpy as np
 
 from marl_wrappers.arrays.nests import map_leaves, put, take_rows, zeros_like_rows
-from marl_wrappers.batches.columns import Columns, form_of
+from marl_wrappers.batches.columns import Columns, form_of, without_rows
 from marl_wrappers.rollouts.table import Table
 
 
@@ -22,7 +22,7 @@ class AttachedColumns(Table):
                 f"Policy {name!r} cannot attach columns named {taken}. A name must be a string "
                 f"other than {reserved}."
             )
-        super().__init__(map_leaves(lambda leaf: leaf[:0].copy(), model))
+        super().__init__(without_rows(model))
         self.form = form_of(model)
 
     def for_rows(self, numbers: np.ndarray) -> Columns:
