@@ -45,19 +45,25 @@ def size(path):
     return path.stat().st_size if path.exists() else 0
 
 
-def test_kills_at_any_moment_lose_and_double_nothing(shell, tmp_path, whole):
-    folder, rng = tmp_path / "runs/a", random.Random(0)
-    line = f"{RUN} --episodes 1000000 --save-freq 9 --eval-every 4 --wrapper StandardizeReward"
-    shell(line, status=-9, env={"SIGNAL_AT": "SIGKILL 8"})
-    assert len(rows(folder)) == 2
-    assert not (folder / "checkpoints").exists()
-    for _ in range(4):
-        grown = size(folder / "episodes.csv") + 1000
+def resume_and_kill(shell, line, folder, times, growth):
+    """Each kill comes at a random moment, once the rows have grown by so many bytes."""
+    rng = random.Random(0)
+    for _ in range(times):
+        grown = size(folder / "episodes.csv") + growth
         process = shell.start(f"{line} --resume")
         shell.wait_until(lambda grown=grown: size(folder / "episodes.csv") > grown)
         time.sleep(rng.uniform(0, 0.03))
         process.kill()
         process.wait()
+
+
+def test_kills_at_any_moment_lose_and_double_nothing(shell, tmp_path, whole):
+    folder = tmp_path / "runs/a"
+    line = f"{RUN} --episodes 1000000 --save-freq 9 --eval-every 4 --wrapper StandardizeReward"
+    shell(line, status=-9, env={"SIGNAL_AT": "SIGKILL 8"})
+    assert len(rows(folder)) == 2
+    assert not (folder / "checkpoints").exists()
+    resume_and_kill(shell, line, folder, times=4, growth=1000)
     total = int(checkpoints(folder)[-1].stem.removeprefix("step-")) + 30
     assert shell(f"{RUN} --resume --steps {total} --quiet") == ("", "")
     assert [rows(folder)] == whole(steps=total, eval_every=4, wrappers=[("StandardizeReward", {})])

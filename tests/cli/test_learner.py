@@ -1,12 +1,9 @@
 """`run --learner` as a process: its flags, signals and kills."""
 
-import random
-import time
-
 import pytest
 
 from marl_wrappers.experiments import run_experiment
-from tests.cli.test_interruptions import size
+from tests.cli.test_interruptions import resume_and_kill, size
 from tests.experiments.reading import checkpoints, column, rows
 
 RUN = "run games:Scored --learner games:Student --num-envs 4 --run-id a --seed 1"
@@ -35,17 +32,11 @@ def test_ctrl_c_saves_at_the_end_of_the_batch(shell, command, tmp_path, resume):
 
 
 def test_kills_at_any_moment_leave_no_row_twice(shell, tmp_path, resume):
-    folder, rng = tmp_path / "runs/a", random.Random(0)
+    folder = tmp_path / "runs/a"
     line = f"{RUN} --steps 1e9 --save-freq 30 --eval-every 8 --eval-episodes 2"
     shell(line, status=-9, env={"SIGNAL_AT": "SIGKILL 15"})
     assert len(rows(folder)) == 4
-    for _ in range(3):
-        grown = size(folder / "episodes.csv") + 2000
-        process = shell.start(f"{line} --resume")
-        shell.wait_until(lambda grown=grown: size(folder / "episodes.csv") > grown)
-        time.sleep(rng.uniform(0, 0.03))
-        process.kill()
-        process.wait()
+    resume_and_kill(shell, line, folder, times=3, growth=2000)
     pairs = int(checkpoints(folder)[-1].stem.removeprefix("step-")) // 24 + 2
     resume(steps=24 * pairs)
     found = rows(folder)
